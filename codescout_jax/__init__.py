@@ -1,0 +1,1 @@
+"""Train language-model agents that work in code repositories."""

@@ -1,0 +1,3 @@
+from codescout_jax.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Load, plot and diagnose runs. Nothing here imports JAX."""

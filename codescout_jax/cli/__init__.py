@@ -1,0 +1,1 @@
+"""The `codescout` command, one file a subcommand."""

@@ -1,0 +1,1 @@
+"""Typed settings. An unknown key is an error."""

@@ -1,0 +1,53 @@
+"""The model and the devices that hold it."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from codescout_jax.config.base import Settings
+
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class YarnSettings(Settings):
+    factor: float = Field(gt=1)
+    """How many times longer the context becomes."""
+    original_context: PositiveInt
+    """The context that the model was trained with."""
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 32
+    """The inner width of each adapter."""
+    alpha: PositiveFloat = 32.0
+    """Adapters are scaled by alpha / rank."""
+    targets: tuple[Projection, ...] = Field(("q_proj", "k_proj", "v_proj", "o_proj"), min_length=1)
+    """The projections that get an adapter."""
+
+
+class ModelSettings(Settings):
+    path: str
+    """A hub name, a folder in Hugging Face's layout, or `tiny-random`: a small Qwen3 that needs no download."""
+    revision: str | None = None
+    """A hub branch, tag or commit."""
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in float32."""
+    yarn: YarnSettings | None = None
+    """Stretch the context with YaRN, in the trainer, the servers and the export alike."""
+    lora: LoraSettings | None = None
+    """Train adapters and freeze everything else."""
+    freeze_embeddings: bool = False
+    """Leave the token embeddings and the output head untrained."""
+    template_args: dict[str, Any] = {}
+    """Extra variables for the chat template, such as `enable_thinking: false`."""
+
+
+class MeshSettings(Settings):
+    """The sizes multiply to the number of the trainer's devices."""
+
+    data: PositiveInt = 1
+    """Copies of the model, each with its own rows."""
+    fsdp: PositiveInt | None = None
+    """Shards of the weights, each with its own rows. By default, all the devices that the other axes leave."""
+    tensor: PositiveInt = 1
+    """Devices that share one row, each with some of the heads and MLP columns."""

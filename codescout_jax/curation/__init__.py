@@ -1,0 +1,1 @@
+"""Make and filter tasks."""

@@ -1,0 +1,1 @@
+"""Samplers that take token ids and return token ids."""

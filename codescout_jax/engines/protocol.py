@@ -1,0 +1,62 @@
+"""What the rest of the project asks of a sampler."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from codescout_jax.config.rollout import Sampling
+from codescout_jax.episodes.records import Ids
+
+if TYPE_CHECKING:
+    from codescout_jax.models.decoder import Decoder
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Ids
+    max_new_tokens: int
+    stop_ids: tuple[int, ...]
+    sampling: Sampling
+    seed: int
+    """Under 2**63. It fixes the draw, in engines that can."""
+    affinity: str = ""
+    """Requests with the same key share a prefix, so they should meet the same cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    tokens: Ids
+    """The stop token included."""
+    logprobs: NDArray[np.float32]
+    """After temperature, and before top-k or top-p. Greedy requests report temperature 1."""
+    versions: Ids
+    finish: Literal["stop", "length"]
+
+
+class Engine(Protocol):
+    """An engine lives on one event loop. It serves nothing until its first `update_weights`."""
+
+    max_tokens: int
+    """The most that a prompt and its new tokens may add up to. Known once `start` returns."""
+
+    async def start(self) -> None: ...
+
+    async def generate(self, request: Request) -> Generation:
+        """Raises InfrastructureError when it can't. Cancelling the call frees the generation."""
+
+    async def update_weights(self, model: "Decoder", version: int) -> None:
+        """Every token drawn after this returns comes from `model`. Requests in flight go on, and none is lost.
+
+        The engine keeps no reference to the model's arrays, which the trainer's next update destroys.
+        """
+
+    def caller(self) -> AbstractContextManager[None]:
+        """Held by an episode while it may make requests. An engine that batches in lock step waits for each holder."""
+
+    def drain_metrics(self) -> dict[str, float]:
+        """Counts since the last call, named `engine/…`."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Environments: the prompts, tools and rewards of one kind of task."""

@@ -1,0 +1,45 @@
+"""What the agent loop asks of an environment."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from codescout_jax.chat.messages import Message, Reply, Tool
+from codescout_jax.episodes.records import Ending
+from codescout_jax.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: float
+    parts: dict[str, float] = field(default_factory=dict)
+    """Logged as `reward/NAME`."""
+    stats: dict[str, float] = field(default_factory=dict)
+    """Logged under their own names. Give every name in every episode, zero or not."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """Stored with the episode, as JSON."""
+    untrained: str | None = None
+    """Keeps the reward in the group's mean but the tokens out of the loss, for this reason."""
+
+
+class Session(Protocol):
+    """One episode's side of the world. A failure that is not the agent's doing raises InfrastructureError."""
+
+    messages: list[Message]
+    """The opening of the conversation."""
+    tools: list[Tool]
+
+    async def step(self, reply: Reply) -> list[Message] | Ending:
+        """Act on a reply: the messages to show the agent next, or how the episode ended."""
+
+    async def grade(self, ending: Ending, turns: int) -> Outcome: ...
+
+
+class Env(Protocol):
+    last_turn_reminder: str
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Before step 1: raise CodeScoutError if these tasks can't be played or graded on this machine."""
+
+    def session(self, task: Task) -> AbstractAsyncContextManager[Session]: ...

@@ -1,0 +1,1 @@
+"""What was sampled, how it is stored, and how it becomes training rows. NumPy only."""

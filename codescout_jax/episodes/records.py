@@ -1,0 +1,75 @@
+"""What happened in an attempt at a task. Training reads these records and nothing else."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"
+    """The agent handed in its answer."""
+    NO_TOOL_CALL = "no_tool_call"
+    TURN_LIMIT = "turn_limit"
+    CONTEXT_LIMIT = "context_limit"
+    FAILED = "failed"
+    """Lost to the infrastructure: it has no reward, and counts in no baseline."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One model request. Its sampled ids, and only those, become targets."""
+
+    prompt: Ids
+    sampled: Ids
+    logprobs: NDArray[np.float32]
+    """The sampler's, one a sampled token; NaN where nothing sampled it, as in SFT."""
+    versions: Ids
+    """The policy version that drew each sampled token."""
+    text: str = ""
+    """The sampled ids decoded, for people to read. Never encoded again."""
+
+    def __post_init__(self) -> None:
+        if not len(self.prompt):
+            raise ValueError("A call needs a prompt: nothing could predict its first token.")
+        if not len(self.sampled) == len(self.logprobs) == len(self.versions):
+            raise ValueError("A call needs one log-probability and one version for each sampled token.")
+
+    @classmethod
+    def demonstration(cls, prompt: Ids, written: Ids, text: str = "") -> "Call":
+        """A turn to imitate, which no sampler drew."""
+        return cls(prompt, written, np.full(len(written), np.nan, np.float32), np.zeros(len(written), np.int32), text)
+
+
+@dataclass
+class Episode:
+    task_id: str
+    calls: list[Call] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    ending: Ending = Ending.FINISHED
+    reward: float | None = None
+    """None for a failed episode and for an SFT conversation."""
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    stats: dict[str, float] = field(default_factory=dict)
+    """Counts and scores, such as `tools/timeout`; a step logs the mean of each under its name."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """What the environment wants kept, such as the answer; for a failed episode, `error`."""
+    untrained: str | None = None
+    """Why none of its tokens are in the loss. They are counted under `tokens/dropped/` and this reason."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(call.sampled) for call in self.calls)
+
+
+@dataclass
+class Group:
+    """Episodes whose rewards are compared with each other."""
+
+    key: str
+    episodes: list[Episode]

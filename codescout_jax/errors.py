@@ -1,0 +1,9 @@
+"""The two kinds of failure that the project expects. Anything else is a bug and keeps its traceback."""
+
+
+class CodeScoutError(Exception):
+    """Something the user can put right. The message names the cause and the cure."""
+
+
+class InfrastructureError(CodeScoutError):
+    """A sandbox, repository or server failed. It says nothing about the policy, so it never becomes a reward."""

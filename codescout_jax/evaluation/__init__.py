@@ -1,0 +1,1 @@
+"""Run a policy on tasks and score it."""

@@ -1,0 +1,1 @@
+"""The decoder, its attention, its sharding, and Hugging Face weights in and out."""

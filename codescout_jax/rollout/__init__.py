@@ -1,0 +1,1 @@
+"""Play episodes: the agent loop, its policies and the scheduler."""

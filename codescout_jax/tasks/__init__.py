@@ -1,0 +1,1 @@
+"""Read task rows, label them from patches, and order them."""

@@ -1,0 +1,1 @@
+"""Advantages, losses, the train step and the loop around it."""

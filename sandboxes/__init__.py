@@ -1,0 +1,1 @@
+"""Repository snapshots and isolated shells."""

@@ -1,0 +1,12 @@
+"""Package layout; the metadata is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+RECIPES = "codescout_jax.config.recipes"
+
+setup(
+    # The top-level configs/ folder ships inside the package, so `--config quickstart` works anywhere.
+    packages=[*find_packages(include=["codescout_jax*", "sandboxes*"]), RECIPES],
+    package_dir={"": ".", RECIPES: "configs"},
+    package_data={"": ["py.typed", "**/*.yaml", "**/*.jinja", "**/*.json", "**/*.js", "**/*.css", "**/*.sh"]},
+)
