@@ -1,17 +1,41 @@
 """Where tasks and their repositories come from."""
 
 from pathlib import Path
+from typing import Annotated, Self
 
-from pydantic import PositiveFloat
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
 
 from codescout_jax.config.base import Settings
 
 
+class InjectSettings(Settings):
+    inject: tuple[str, ...] = Field(min_length=1)
+    """Installed packages or source folders to put bugs into, one bug a task."""
+    count: PositiveInt = 64
+    """Tasks to make, shared evenly among them."""
+    name_function: bool = True
+    """The issue names the function that misbehaves. If false, it quotes the function's docstring instead."""
+
+
+TaskSource = Annotated[
+    Annotated[str, Tag("name")] | Annotated[InjectSettings, Tag("mapping")],
+    Discriminator(lambda value: "mapping" if isinstance(value, dict | InjectSettings) else "name"),
+]
+
+
 class DataSettings(Settings):
-    train: str | None = None
-    """A parquet or JSON Lines file, or a hub data set."""
-    validation: str | None = None
+    train: TaskSource | None = None
+    """A parquet or JSON file, `FOLDER[:SPLIT]`, a hub data set `OWNER/NAME[@REVISION][:SPLIT]`, or bugs to inject."""
+    validation: TaskSource | None = None
     """As `train`."""
+    holdout: PositiveInt | None = None
+    """In place of `validation`: shuffle `train` with seed 42 and validate on this many tasks from its end."""
+
+    @model_validator(mode="after")
+    def _one_validation_set(self) -> Self:
+        if self.holdout and self.validation is not None:
+            raise ValueError("`holdout` and `validation` both give validation tasks; set one of them to null")
+        return self
 
 
 class RepoSettings(Settings):

@@ -1,16 +1,28 @@
 """The environment and its rewards."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Discriminator, PositiveInt, Tag
 
 from codescout_jax.config.base import Settings
 
 
 class LocalizationSettings(Settings):
     kind: Literal["localization"] = "localization"
+    """Search a repository and name the code that must change."""
+    prompts: str = "full"
+    """`full`, `brief` (the fewest tokens), or a folder whose files replace those of `full`."""
     prompt_turns: PositiveInt = 4
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
+    max_calls_per_turn: PositiveInt = 5
+    """Further tool calls in a turn get an error and are not run."""
+
+
+class CustomEnvSettings(Settings):
+    kind: str
+    """`your.module:Thing`: a class or function that makes an environment."""
+    args: dict[str, Any] = {}
+    """Its keyword arguments. It also gets `rewards`, `repos` and `sandbox` if it has parameters of those names."""
 
 
 class RewardSettings(Settings):
@@ -22,4 +34,14 @@ class RewardSettings(Settings):
     """Keyword arguments of the function."""
 
 
-EnvSettings = LocalizationSettings
+def _kind(value: Any) -> str:
+    kind = str(value.get("kind", "localization") if isinstance(value, dict) else getattr(value, "kind", None))
+    return "custom" if ":" in kind else kind
+
+
+EnvSettings = Annotated[
+    Annotated[LocalizationSettings, Tag("localization")] | Annotated[CustomEnvSettings, Tag("custom")],
+    Discriminator(
+        _kind, custom_error_type="env_kind", custom_error_message="`kind` must be localization or your.module:Thing"
+    ),
+]
