@@ -51,3 +51,5 @@ class MeshSettings(Settings):
     """Shards of the weights, each with its own rows. By default, all the devices that the other axes leave."""
     tensor: PositiveInt = 1
     """Devices that share one row, each with some of the heads and MLP columns."""
+    sequence: PositiveInt = 1
+    """Devices that share one row, each with some of its tokens. They shard the weights too."""

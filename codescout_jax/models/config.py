@@ -1,0 +1,98 @@
+"""A decoder's shape, read from Hugging Face's config.json in the spelling of transformers 4 or 5."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.rope import Rope
+
+SUPPORTED = ("qwen3", "qwen3_moe", "llama")
+
+# Options of these families that the decoder does not implement, with the values that leave them off.
+_MUST_BE = {
+    "hidden_act": ("silu", None),
+    "attention_bias": (False, None),
+    "mlp_bias": (False, None),
+    "use_sliding_window": (False, None),
+    "quantization_config": (None,),
+    "mlp_only_layers": ([], None),
+    "decoder_sparse_step": (1, None),
+}
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    """Of one expert, where there are experts."""
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    qk_norm: bool
+    tied_head: bool
+    max_positions: int
+    rope: Rope
+    experts: Experts | None = None
+
+    @classmethod
+    def from_hf(cls, hf: dict[str, Any]) -> "DecoderConfig":
+        family = hf.get("model_type")
+        if family not in SUPPORTED:
+            name = ", ".join(hf.get("architectures") or []) or family
+            raise CodeScoutError(
+                f"The architecture {name} (model_type '{family}') is not supported. "
+                f"Use a model of type {', '.join(SUPPORTED)}."
+            )
+        for key, allowed in _MUST_BE.items():
+            if hf.get(key) not in allowed:
+                raise CodeScoutError(f"This {family} model sets {key}={hf[key]!r}, which is not supported.")
+        try:
+            return cls._read(hf, family)
+        except KeyError as error:
+            raise CodeScoutError(f"The model's config.json lacks {error}.") from error
+
+    @classmethod
+    def _read(cls, hf: dict[str, Any], family: str) -> "DecoderConfig":
+        experts = None
+        if family == "qwen3_moe":
+            count = hf.get("num_local_experts") or hf["num_experts"]
+            experts = Experts(count, hf["num_experts_per_tok"], hf.get("norm_topk_prob", False))
+        heads = hf["num_attention_heads"]
+        return cls(
+            vocab_size=hf["vocab_size"],
+            width=hf["hidden_size"],
+            mlp_width=hf["moe_intermediate_size" if experts else "intermediate_size"],
+            layers=hf["num_hidden_layers"],
+            heads=heads,
+            kv_heads=hf.get("num_key_value_heads") or heads,
+            head_dim=hf.get("head_dim") or (128 if family == "qwen3" else hf["hidden_size"] // heads),
+            norm_eps=hf.get("rms_norm_eps", 1e-6),
+            qk_norm=family != "llama",
+            tied_head=hf.get("tie_word_embeddings", False),
+            max_positions=hf["max_position_embeddings"],
+            rope=Rope.from_hf(hf),
+            experts=experts,
+        )
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the position encoding was made for."""
+        stretched = int(self.rope.factor * self.rope.original_context) if self.rope.kind == "yarn" else 0
+        return max(self.max_positions, stretched)
+
+    @property
+    def matmul_weights_per_token(self) -> int:
+        """Weights that each token multiplies in the layers; the output head is not among them."""
+        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
+        mlp = 3 * self.width * self.mlp_width * (self.experts.per_token if self.experts else 1)
+        return self.layers * (attention + mlp)

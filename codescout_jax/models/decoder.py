@@ -1,0 +1,138 @@
+"""One decoder for Qwen3, Qwen3-MoE and Llama.
+
+Every layer's weights are stacked on a leading axis and scanned, so compile time does not grow with depth.
+The caller supplies attention: the trainer's runs over a forest, the sampler's over its cache.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from codescout_jax.config.model import LoraSettings
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.experts import MixtureOfExperts
+from codescout_jax.models.layers import Axis, Linear, Matrix, RMSNorm
+from codescout_jax.models.sharding import constrain
+
+Weights = dict[str, jax.Array]
+"""By dotted name, such as `layers.self_attn.q_proj.weight`."""
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""Queries [rows, tokens, heads, head_dim], keys and values [rows, tokens, kv_heads, head_dim] to the queries' shape."""
+
+Rotation = tuple[jax.Array, jax.Array]
+"""Cosines and sines, [rows, tokens, 1, head_dim / 2]."""
+
+
+def rotation_at(config: DecoderConfig, positions: jax.Array) -> Rotation:
+    angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
+    return jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude
+
+
+def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def _linear(name: str, config: DecoderConfig, lora: LoraSettings | None, outputs: Axis, inputs: Axis) -> Linear:
+    return Linear(("layers", config.layers), outputs, inputs, lora if lora and name in lora.targets else None)
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
+        embed = ("embed", config.width)
+        heads, kv_heads = ("heads", config.heads * config.head_dim), ("heads", config.kv_heads * config.head_dim)
+        self.config = config
+        self.q_proj = _linear("q_proj", config, lora, heads, embed)
+        self.k_proj = _linear("k_proj", config, lora, kv_heads, embed)
+        self.v_proj = _linear("v_proj", config, lora, kv_heads, embed)
+        self.o_proj = _linear("o_proj", config, lora, embed, heads)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(("layers", config.layers), (None, config.head_dim), eps=config.norm_eps)
+            self.k_norm = RMSNorm(("layers", config.layers), (None, config.head_dim), eps=config.norm_eps)
+
+    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+        q, k, v = (
+            constrain(project(x), "rows", "tokens", "heads").reshape(*x.shape[:2], -1, self.config.head_dim)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.config.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        mixed = attend(_rotate(q, rotation), _rotate(k, rotation), v)
+        return self.o_proj(constrain(mixed.reshape(*x.shape[:2], -1), "rows", "tokens", "heads"))
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
+        embed, inner = ("embed", config.width), ("mlp", config.mlp_width)
+        self.gate_proj = _linear("gate_proj", config, lora, inner, embed)
+        self.up_proj = _linear("up_proj", config, lora, inner, embed)
+        self.down_proj = _linear("down_proj", config, lora, embed, inner)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), "rows", "tokens", "mlp"))
+
+
+class Layer(nnx.Module):
+    """Built as the whole stack; called on one slice of it."""
+
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
+        norm = ("layers", config.layers), (None, config.width)
+        self.input_layernorm = RMSNorm(*norm, eps=config.norm_eps)
+        self.self_attn = SelfAttention(config, lora)
+        self.post_attention_layernorm = RMSNorm(*norm, eps=config.norm_eps)
+        self.mlp = MixtureOfExperts(config) if config.experts else MLP(config, lora)
+
+    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:  # [rows, tokens, width]
+        x = constrain(x + self.self_attn(self.input_layernorm(x), rotation, attend), "rows", "tokens_alone")
+        return constrain(x + self.mlp(self.post_attention_layernorm(x)), "rows", "tokens_alone")
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None = None) -> None:
+        self.config, self.lora = config, lora
+        table = ("vocab", config.vocab_size), ("embed", config.width)
+        self.embed_tokens = Matrix(*table)
+        self.layers = Layer(config, lora)
+        self.norm = RMSNorm((None, config.width), eps=config.norm_eps)
+        if not config.tied_head:
+            self.lm_head = Matrix(*table)
+
+    def __call__(
+        self,
+        tokens: jax.Array,  # [rows, tokens]
+        positions: jax.Array,  # [rows, tokens]
+        attend: Attend,
+        dtype: jnp.dtype,
+        saved: Callable[..., Any] | None = None,
+    ) -> jax.Array:
+        """Final hidden states, [rows, tokens, width]. The backward pass recomputes all but what `saved` keeps."""
+        rotation = rotation_at(self.config, positions)
+
+        def apply(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
+            return layer(x, rotation, attend), None
+
+        x = constrain(self.embed_tokens.weight[...][tokens].astype(dtype), "rows", "tokens_alone")
+        x, _ = jax.lax.scan(jax.checkpoint(apply, policy=saved, prevent_cse=False), x, self.layers)
+        return self.norm(x)
+
+    @property
+    def head(self) -> jax.Array:
+        """[vocab, width]."""
+        return (self.embed_tokens if self.config.tied_head else self.lm_head).weight[...]
+
+    def parameters(self) -> dict[str, nnx.Param]:
+        return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(self))}
+
+    def weights(self) -> Weights:
+        return {name: variable.get_value() for name, variable in self.parameters().items()}
+
+    def with_weights(self, weights: Weights) -> "Decoder":
+        """A copy that holds these arrays."""
+        model = nnx.clone(self)
+        for name, variable in model.parameters().items():
+            variable.set_raw_value(weights[name])
+        return model

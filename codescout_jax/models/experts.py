@@ -1,0 +1,65 @@
+"""Qwen3's mixture of experts. Dropless: tokens are sorted by expert and multiplied in groups of any size."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.layers import Matrix
+from codescout_jax.models.sharding import spec
+
+
+class ExpertWeights(nnx.Module):
+    def __init__(self, config: DecoderConfig, count: int) -> None:
+        stack = ("layers", config.layers), ("experts", count)
+        embed, inner = ("embed", config.width), (None, config.mlp_width)
+        self.gate_proj = Matrix(*stack, inner, embed)
+        self.up_proj = Matrix(*stack, inner, embed)
+        self.down_proj = Matrix(*stack, embed, inner)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        assert config.experts is not None
+        self.routing = config.experts
+        self.gate = Matrix(("layers", config.layers), (None, config.experts.count), ("embed", config.width))
+        self.experts = ExpertWeights(config, config.experts.count)
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # [rows, tokens, width]
+        router = self.gate.weight[...].astype(x.dtype)
+        scores = jnp.einsum("rtw,ew->rte", x, router, preferred_element_type=jnp.float32)
+        shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), self.routing.per_token)
+        if self.routing.normalize:
+            shares /= shares.sum(-1, keepdims=True)
+        matrices = (self.experts.gate_proj, self.experts.up_proj, self.experts.down_proj)
+        tokens, experts = spec("rows", "tokens"), spec("experts")
+        return jax.shard_map(
+            _apply_own_experts, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False
+        )(x, chosen, shares.astype(x.dtype), *(matrix.weight[...].astype(x.dtype) for matrix in matrices))
+
+
+def _apply_own_experts(
+    x: jax.Array,  # [rows, tokens, width]
+    chosen: jax.Array,  # [rows, tokens, per_token]
+    shares: jax.Array,  # [rows, tokens, per_token]
+    gate: jax.Array,  # [own experts, inner, width]
+    up: jax.Array,  # [own experts, inner, width]
+    down: jax.Array,  # [own experts, width, inner]
+) -> jax.Array:
+    """One device's experts on all of its tokens, summed over the devices that hold the others."""
+    own, per_token = gate.shape[0], chosen.shape[-1]
+    local = chosen.reshape(-1) - jax.lax.axis_index("tensor") * own
+    local = jnp.where((local >= 0) & (local < own), local, own)  # other devices' work sorts last, outside any group
+    order = jnp.argsort(local)
+    sizes = jnp.bincount(local, length=own + 1)[:own]
+    is_own = (local[order] < own)[:, None]  # a grouped product leaves the rows outside its groups undefined
+
+    inputs = jnp.where(is_own, x.reshape(-1, x.shape[-1])[order // per_token], 0)
+    hidden = jax.nn.silu(_grouped_product(inputs, gate, sizes)) * _grouped_product(inputs, up, sizes)
+    outputs = jnp.where(is_own, _grouped_product(jnp.where(is_own, hidden, 0), down, sizes), 0)
+    by_token = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    return jax.lax.psum(jnp.einsum("rtkw,rtk->rtw", by_token, shares), "tensor")
+
+
+def _grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(x, weights.swapaxes(1, 2), sizes)

@@ -1,0 +1,93 @@
+"""The output head, applied in chunks and to targets only. Logits exist for one chunk at a time."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from codescout_jax.models.sharding import shards, spec
+
+Arrays = tuple[jax.Array, ...]
+
+
+def target_logprobs(
+    hidden: jax.Array,  # [rows, tokens, width]
+    head: jax.Array,  # [vocab, width]
+    positions: jax.Array,  # [rows, targets]: where in the row each target is predicted; -1 pads the end
+    tokens: jax.Array,  # [rows, targets]
+    temperature: float,
+) -> tuple[jax.Array, jax.Array]:
+    """Each target's log-probability, and the entropy there (without a gradient). Padding gives zeros."""
+    rows, targets = positions.shape
+    ways = shards("tokens_alone")
+
+    def deal(x: jax.Array) -> jax.Array:  # like cards, so that the devices of a row share its padding evenly
+        return x.reshape(rows, -1, ways).swapaxes(1, 2)
+
+    def score_own(picked: jax.Array, head: jax.Array, tokens: jax.Array, real: jax.Array) -> Arrays:
+        chunk = min(max(real.size // 16, 64), 1024)
+        spare = -real.size % chunk
+        count = jnp.max(jnp.where(real.ravel(), jnp.arange(real.size) + 1, 0))
+        scored = _score_chunks(
+            jnp.pad(picked.reshape(real.size, -1), ((0, spare), (0, 0))).reshape(-1, chunk, picked.shape[-1]),
+            head,
+            jnp.pad(tokens.ravel(), (0, spare)).reshape(-1, chunk),
+            -(-count // chunk),
+            temperature,
+        )
+        return tuple(jnp.where(real, x.ravel()[: real.size].reshape(real.shape), 0) for x in scored)
+
+    picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
+    dealt = spec("rows", "tokens_alone")
+    logprobs, entropy = jax.shard_map(
+        score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
+    )(picked, head.astype(hidden.dtype), deal(tokens), deal(positions >= 0))
+    return logprobs.swapaxes(1, 2).reshape(rows, targets), entropy.swapaxes(1, 2).reshape(rows, targets)
+
+
+def _logits(hidden: jax.Array, head: jax.Array, temperature: float) -> jax.Array:
+    return jnp.einsum("cw,vw->cv", hidden, head, preferred_element_type=jnp.float32) / temperature
+
+
+def _forward(
+    hidden: jax.Array, head: jax.Array, tokens: jax.Array, used: jax.Array, temperature: float
+) -> tuple[Arrays, Arrays]:
+    def score(i: jax.Array, results: Arrays) -> Arrays:
+        logits = _logits(hidden[i], head, temperature)
+        log_sum = jax.nn.logsumexp(logits, axis=-1)
+        logprob = jnp.take_along_axis(logits, tokens[i][:, None], axis=-1)[:, 0] - log_sum
+        entropy = log_sum - (jnp.exp(logits - log_sum[:, None]) * logits).sum(-1)
+        return tuple(all_.at[i].set(new) for all_, new in zip(results, (logprob, entropy, log_sum), strict=True))
+
+    logprobs, entropy, log_sums = jax.lax.fori_loop(0, used, score, (jnp.zeros(tokens.shape, jnp.float32),) * 3)
+    return (logprobs, entropy), (hidden, head, tokens, used, log_sums)
+
+
+def _backward(temperature: float, kept: Arrays, cotangents: Arrays) -> tuple[jax.Array, jax.Array, None, None]:
+    hidden, head, tokens, used, log_sums = kept
+
+    def add(i: jax.Array, gradients: Arrays) -> Arrays:
+        d_hidden, d_head = gradients
+        probabilities = jnp.exp(_logits(hidden[i], head, temperature) - log_sums[i][:, None])
+        scale = cotangents[0][i][:, None] / temperature
+        d_logits = ((jax.nn.one_hot(tokens[i], len(head)) - probabilities) * scale).astype(hidden.dtype)
+        d_head += jnp.einsum("cv,cw->vw", d_logits, hidden[i], preferred_element_type=jnp.float32)
+        return d_hidden.at[i].set(d_logits @ head), d_head
+
+    d_hidden, d_head = jax.lax.fori_loop(0, used, add, (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)))
+    return d_hidden, d_head.astype(head.dtype), None, None
+
+
+# The loop stops after the last chunk in use, which autodiff can't follow: hence a backward pass of its own.
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _score_chunks(
+    hidden: jax.Array,  # [chunks, chunk, width]
+    head: jax.Array,  # [vocab, width]
+    tokens: jax.Array,  # [chunks, chunk]
+    used: jax.Array,
+    temperature: float,
+) -> Arrays:
+    return _forward(hidden, head, tokens, used, temperature)[0]
+
+
+_score_chunks.defvjp(_forward, _backward)

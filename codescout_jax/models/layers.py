@@ -1,0 +1,53 @@
+"""The decoder's building blocks. Weights keep Hugging Face's names and its [out, in] layout.
+
+A new module holds shapes only, so building one allocates nothing; `Decoder.with_weights` gives it arrays.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from codescout_jax.config.model import LoraSettings
+
+Axis = tuple[str | None, int]
+"""A logical axis of the sharding table, and its size."""
+
+
+def parameter(*axes: Axis, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
+    names, shape = zip(*axes, strict=True)
+    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names)
+
+
+class Matrix(nnx.Module):
+    def __init__(self, *axes: Axis) -> None:
+        self.weight = parameter(*axes)
+
+
+class Linear(nnx.Module):
+    """One projection of every layer, stacked, with an optional LoRA adapter (Hu et al., 2021)."""
+
+    def __init__(self, layers: Axis, outputs: Axis, inputs: Axis, lora: LoraSettings | None = None) -> None:
+        self.weight = parameter(layers, outputs, inputs)
+        self.lora_scale = lora.alpha / lora.rank if lora else None
+        if lora:
+            self.lora_A = parameter(layers, (None, lora.rank), inputs, kind=nnx.LoRAParam)
+            self.lora_B = parameter(layers, outputs, (None, lora.rank), kind=nnx.LoRAParam)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = _project(x, self.weight)
+        return y if self.lora_scale is None else y + _project(_project(x, self.lora_A) * self.lora_scale, self.lora_B)
+
+
+def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight[...].astype(x.dtype))
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, *axes: Axis, eps: float) -> None:
+        self.weight = parameter(*axes)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        exact = x.astype(jnp.float32)
+        normed = exact * jax.lax.rsqrt(jnp.mean(jnp.square(exact), axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight[...].astype(jnp.float32)).astype(x.dtype)

@@ -1,0 +1,116 @@
+"""Load Hugging Face safetensors straight into their shards. Each host reads only the slices that its devices hold."""
+
+import zlib
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from safetensors import SafetensorError, safe_open
+
+from codescout_jax.config.model import ModelSettings
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.decoder import Decoder
+from codescout_jax.models.names import hf_names
+from codescout_jax.models.save import hf_shapes
+from codescout_jax.models.sharding import check_divisible, sharding
+from codescout_jax.models.source import ModelSource
+
+
+def compute_dtype(settings: ModelSettings, platform: str) -> jnp.dtype:
+    automatic = "float32" if platform == "cpu" else "bfloat16"
+    return jnp.dtype(automatic if settings.compute_dtype == "auto" else settings.compute_dtype)
+
+
+def is_trained(name: str, settings: ModelSettings) -> bool:
+    if settings.lora:
+        return ".lora_" in name
+    return not (settings.freeze_embeddings and name in ("embed_tokens.weight", "lm_head.weight"))
+
+
+def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
+    """The model with each weight's shape, type and sharding, and no memory. Frozen weights need no float32 copy."""
+    config, settings = source.config, source.settings
+    check_divisible(config, mesh)
+    if config.experts and settings.lora and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets}):
+        raise CodeScoutError(f"Experts take no adapters. Remove {', '.join(sorted(mlp))} from model.lora.targets.")
+    frozen = compute_dtype(settings, mesh.devices.flat[0].platform)
+    model = Decoder(config, settings.lora)
+    shapes: dict[str, Any] = {
+        name: jax.ShapeDtypeStruct(
+            weight.shape, jnp.float32 if is_trained(name, settings) else frozen, sharding=sharding(mesh, *weight.axes)
+        )
+        for name, weight in model.parameters().items()
+    }
+    return model.with_weights(shapes)
+
+
+def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
+    """The seed draws new LoRA adapters, which start as no change to the model."""
+    model = abstract_model(source, mesh)
+    with ExitStack() as files:
+        stored = _open_tensors(source.folder, files)
+        _check_tensors(source, stored)
+        weights = {}
+        for name, parameter in model.parameters().items():
+            like = parameter.get_value()
+            if isinstance(parameter, nnx.LoRAParam):
+                read = _new_adapter(name, like.shape, seed).__getitem__
+            else:
+                read = partial(_read_shard, stored, hf_names(name, parameter), like)
+            weights[name] = jax.make_array_from_callback(like.shape, like.sharding, read)
+    return model.with_weights(weights)
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    stored = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            file = files.enter_context(safe_open(path, framework="numpy"))
+        except SafetensorError as error:
+            raise CodeScoutError(f"{path} is damaged ({error}). Download or export it again.") from error
+        stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    if not stored:
+        raise CodeScoutError(f"{folder} holds no model*.safetensors. Other weight formats are not read.")
+    return stored
+
+
+def _check_tensors(source: ModelSource, stored: dict[str, Any]) -> None:
+    expected = hf_shapes(source.config)
+    # A tied checkpoint may hold its head a second time, and old ones hold RoPE's frequencies.
+    extra = [name for name in stored.keys() - expected if name != "lm_head.weight" and "rotary_emb" not in name]
+    shared = expected.keys() & stored.keys()
+    for problem, names in (
+        ("lacks", expected.keys() - stored.keys()),
+        ("has no use for", extra),
+        ("has the wrong shape for", [name for name in shared if tuple(stored[name].get_shape()) != expected[name]]),
+    ):
+        if names:
+            raise CodeScoutError(
+                f"The model in {source.folder} {problem} {len(names)} tensors, such as {min(names)}. "
+                "Its weights are incomplete, or do not match its config.json."
+            )
+
+
+def _read_shard(
+    stored: dict[str, Any], names: dict[tuple[int, ...], str], like: jax.ShapeDtypeStruct, shard: Any
+) -> np.ndarray:
+    ranges = [range(size)[part] for size, part in zip(like.shape, shard, strict=True)]
+    depth = len(next(iter(names)))
+    within = tuple(slice(span.start, span.stop) for span in ranges[depth:])
+    block = np.empty([len(span) for span in ranges], like.dtype)
+    for place in np.ndindex(block.shape[:depth]):
+        block[place] = stored[names[tuple(span[i] for span, i in zip(ranges, place, strict=False))]][within]
+    return block
+
+
+def _new_adapter(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    if name.endswith("lora_B"):
+        return np.zeros(shape, np.float32)
+    bound = shape[-1] ** -0.5
+    return np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape).astype(np.float32)

@@ -1,0 +1,69 @@
+"""Rotary position frequencies: plain, YaRN (Peng et al., 2023) and Llama 3's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from codescout_jax.errors import CodeScoutError
+
+
+def hf_rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
+    """The settings in one mapping, as transformers 5 keeps them; 4 splits them into `rope_theta` and `rope_scaling`."""
+    parameters = dict(hf.get("rope_scaling") or hf.get("rope_parameters") or {})
+    old_name = parameters.pop("type", "default")
+    parameters.setdefault("rope_type", old_name)
+    parameters.setdefault("rope_theta", hf.get("rope_theta") or 10_000.0)
+    return {key: value for key, value in parameters.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    original_context: int = 0
+    slow_turns: float = 1.0
+    """A frequency that turns fewer times than this in the original context is divided by `factor`."""
+    fast_turns: float = 32.0
+    """One that turns more often than this is left alone. Those between are blended."""
+    amplitude: float = 1.0
+
+    @classmethod
+    def from_hf(cls, hf: dict[str, Any]) -> "Rope":
+        given = hf_rope_parameters(hf)
+        kind, theta = given["rope_type"], float(given["rope_theta"])
+        for key, default in (("partial_rotary_factor", 1), ("mscale", None), ("truncate", True)):
+            if given.get(key, hf.get(key, default)) != default:
+                raise CodeScoutError(f"The model's RoPE setting '{key}' is not supported.")
+        if kind == "default":
+            return cls(theta)
+        if kind not in ("yarn", "llama3"):
+            raise CodeScoutError(f"RoPE of type '{kind}' is not supported; default, yarn and llama3 are.")
+        factor = float(given["factor"])
+        original = given.get("original_max_position_embeddings", hf["max_position_embeddings"])
+        if kind == "llama3":
+            return cls(theta, kind, factor, original, given["low_freq_factor"], given["high_freq_factor"])
+        amplitude = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        return cls(theta, kind, factor, original, given.get("beta_slow", 1), given.get("beta_fast", 32), amplitude)
+
+    def frequencies(self, head_dim: int) -> NDArray[np.float32]:
+        """Radians a position, [head_dim / 2]."""
+        pairs = np.arange(head_dim // 2)
+        plain = self.theta ** (-2 * pairs / head_dim)
+        if self.kind == "default":
+            return plain.astype(np.float32)
+        if self.kind == "llama3":
+            turns = plain * self.original_context / (2 * math.pi)
+            stretched = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)
+        else:
+            first = max(math.floor(self._pair_turning(self.fast_turns, head_dim)), 0)
+            last = min(math.ceil(self._pair_turning(self.slow_turns, head_dim)), head_dim - 1)
+            stretched = (pairs - first) / max(last - first, 1e-3)
+        stretched = np.clip(stretched, 0, 1)
+        return (plain * (1 - stretched) + plain / self.factor * stretched).astype(np.float32)
+
+    def _pair_turning(self, turns: float, head_dim: int) -> float:
+        return head_dim / 2 * math.log(self.original_context / (2 * math.pi * turns), self.theta)

@@ -1,0 +1,98 @@
+"""The decoder's weights as Hugging Face tensors and files."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+from safetensors.numpy import save_file
+
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.decoder import Decoder, Weights
+from codescout_jax.models.names import hf_names
+from codescout_jax.models.sharding import spec
+
+SHARD_BYTES = 2 * 1024**3
+
+
+def hf_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor of a complete checkpoint. A tied head is not among them."""
+    return {
+        hf_name: parameter.shape[len(index) :]
+        for name, parameter in Decoder(config).parameters().items()
+        for index, hf_name in hf_names(name, parameter).items()
+    }
+
+
+def merged_weight(model: Decoder, weights: Weights, name: str, layer: int | None, dtype: DTypeLike) -> jax.Array:
+    """A new array with one layer of the weight (or all of an unstacked one), its adapter added in."""
+    base = name.removesuffix("weight")
+    adapter = (weights[f"{base}lora_A"], weights[f"{base}lora_B"]) if f"{base}lora_A" in weights else None
+    scale = model.lora.alpha / model.lora.rank if model.lora else 0.0
+    return _merge(weights[name], adapter, layer, scale, jnp.dtype(dtype))
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _merge(
+    weight: jax.Array, adapter: tuple[jax.Array, jax.Array] | None, layer: int | None, scale: float, dtype: jnp.dtype
+) -> jax.Array:
+    if layer is None:
+        return jnp.array(weight, dtype, copy=True)
+    change = scale * jnp.matmul(adapter[1][layer], adapter[0][layer], precision="highest") if adapter else 0
+    return (weight[layer] + change).astype(dtype)
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """With several hosts this is a collective: all of them call it, in the same order."""
+    if not array.is_fully_addressable:
+        assert isinstance(array.sharding, NamedSharding)
+        array = jax.device_put(array, array.sharding.update(spec=spec()))
+    return np.asarray(array)
+
+
+def hf_tensors(model: Decoder, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarray]]:
+    """Adapters are merged. One layer of one weight is on the host at a time."""
+    weights = model.weights()
+    for name, parameter in Decoder(model.config).parameters().items():
+        names = hf_names(name, parameter)
+        if () in names:
+            yield names[()], to_host(merged_weight(model, weights, name, None, dtype))
+            continue
+        for layer in range(model.config.layers):
+            tensor = to_host(merged_weight(model, weights, name, layer, dtype))
+            yield from ((hf_name, tensor[index[1:]]) for index, hf_name in names.items() if index[0] == layer)
+
+
+def write_weights(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """Write sharded safetensors and their index, holding one shard in memory."""
+    contents: list[list[str]] = []
+    shard: dict[str, np.ndarray] = {}
+    held = total = 0
+
+    def flush() -> None:
+        save_file(shard, folder / f"{len(contents)}.part", metadata={"format": "pt"})
+        contents.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > shard_bytes:
+            flush()
+            held = 0
+        shard[name] = np.ascontiguousarray(tensor)
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    if len(contents) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        path = (folder / f"{number}.part").rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
+        weight_map |= dict.fromkeys(names, path.name)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

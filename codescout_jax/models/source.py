@@ -1,0 +1,91 @@
+"""Find a model's files, on the hub or in a folder. No weights are read here, and JAX is not imported."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+from codescout_jax.config.model import ModelSettings
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models import tiny
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.rope import hf_rope_parameters
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    settings: ModelSettings
+    folder: Path
+
+    @classmethod
+    def open(cls, settings: ModelSettings, *, weights: bool = True) -> "ModelSource":
+        """Download what is missing. The architecture is checked before any weights are fetched."""
+        source = cls(settings, _locate(settings, _SMALL_FILES))
+        _ = source.config
+        return cls(settings, _locate(settings, _SMALL_FILES + _WEIGHT_FILES)) if weights else source
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return DecoderConfig.from_hf(self.hf_config("float32"))
+
+    def hf_config(self, dtype: str) -> dict[str, Any]:
+        """config.json with this run's RoPE, spelled as in transformers 4, which 5 reads too."""
+        path = self.folder / "config.json"
+        try:
+            hf = json.loads(path.read_text(encoding="utf-8-sig"))
+        except FileNotFoundError as error:
+            raise CodeScoutError(f"{self.settings.path} has no config.json, so it is not a model folder.") from error
+        except ValueError as error:
+            raise CodeScoutError(f"{path} is not valid JSON: {error}") from error
+        scaling = hf_rope_parameters(hf)
+        theta = scaling.pop("rope_theta")
+        if yarn := self.settings.yarn:
+            if scaling["rope_type"] not in ("default", "yarn"):
+                raise CodeScoutError(f"model.yarn can't be added to this model's own {scaling['rope_type']} RoPE.")
+            original = yarn.original_context
+            scaling = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": original}
+            # Some readers take the factor from the ratio of the two lengths, so they must agree.
+            hf["max_position_embeddings"] = int(yarn.factor * original)
+        if "num_local_experts" in hf:
+            hf["num_experts"] = hf.pop("num_local_experts")
+        for key in ("rope_parameters", "dtype", "transformers_version"):
+            hf.pop(key, None)
+        plain = scaling == {"rope_type": "default"}
+        return hf | {"rope_theta": theta, "rope_scaling": None if plain else scaling, "torch_dtype": dtype}
+
+
+def _locate(settings: ModelSettings, patterns: tuple[str, ...]) -> Path:
+    if settings.path == tiny.NAME:
+        return tiny.cached_folder()
+    folder = Path(settings.path).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if settings.path.startswith(("/", ".", "~")) or settings.path.count("/") > 1 or folder.exists():
+        raise CodeScoutError(f"model.path '{settings.path}' is not a folder. Give a model's folder or its hub name.")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(settings.path, revision=settings.revision, allow_patterns=list(patterns))
+        )
+    except (OSError, HfHubHTTPError, HFValidationError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise CodeScoutError(
+            f"model.path '{settings.path}' is no folder here, and the hub did not give it: {reason} "
+            "Check the name, model.revision and the network; a private model needs `hf auth login`."
+        ) from error

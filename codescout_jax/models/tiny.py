@@ -1,0 +1,92 @@
+"""`tiny-random`: a two-layer Qwen3 with a byte tokenizer, made on the spot for smoke runs and tests."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+NAME = "tiny-random"
+
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CONFIG: dict[str, Any] = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 264,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+    "eos_token_id": 258,
+    "torch_dtype": "float32",
+}
+
+
+def cached_folder() -> Path:
+    folder = platformdirs.user_cache_path("codescout-jax", ensure_exists=True) / f"{NAME}-1"
+    with FileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            (draft / "config.json").write_text(json.dumps(_CONFIG, indent=2))
+            _write_tokenizer(draft)
+            save_file(_random_weights(), draft / "model.safetensors", metadata={"format": "pt"})
+            draft.rename(folder)
+    return folder
+
+
+def _write_tokenizer(folder: Path) -> None:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_tokens(_TAGS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _TEMPLATE}, indent=2))
+
+
+def _random_weights() -> dict[str, np.ndarray]:
+    width, inner, head = _CONFIG["hidden_size"], _CONFIG["intermediate_size"], _CONFIG["head_dim"]
+    queries, keys = _CONFIG["num_attention_heads"] * head, _CONFIG["num_key_value_heads"] * head
+    layer = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_norm": (head,),
+        "self_attn.k_norm": (head,),
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    shapes = {"embed_tokens": (_CONFIG["vocab_size"], width), "norm": (width,)}
+    shapes |= {
+        f"layers.{i}.{name}": shape for i in range(_CONFIG["num_hidden_layers"]) for name, shape in layer.items()
+    }
+    random = np.random.RandomState(0)  # the legacy generator: its stream never changes
+    return {
+        f"model.{name}.weight": (random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)).astype(np.float32)
+        for name, shape in shapes.items()
+    }

@@ -1,0 +1,74 @@
+"""Tiny random models made by transformers, the independent reference."""
+
+import shutil
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from codescout_jax.config.model import MeshSettings, ModelSettings
+from codescout_jax.models import tiny
+from codescout_jax.models.attention import forest_attention
+from codescout_jax.models.load import load_model
+from codescout_jax.models.sharding import make_mesh
+from codescout_jax.models.source import ModelSource
+
+SHAPE = {
+    "vocab_size": 264,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+
+
+def save_reference(folder, family="qwen3", **options):
+    """Write a random model with the byte tokenizer, and return it as transformers runs it."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name:  # all ones would hide a missing or swapped norm
+                weight.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny.cached_folder() / name, folder)
+    return model
+
+
+def reference_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens))[None].long()).logits[0].numpy()
+
+
+def mesh_of(**sizes):
+    return make_mesh(MeshSettings(**sizes), jax.devices()[: int(np.prod([1, *sizes.values()]))])
+
+
+def load(path, mesh=None, **settings):
+    return load_model(ModelSource.open(ModelSettings(path=str(path), **settings)), mesh or mesh_of())
+
+
+@jax.jit
+def _logits(model, tokens):
+    length = tokens.shape[1]
+    attend = partial(forest_attention, ends=jnp.full_like(tokens, length), tile=16)
+    return model(tokens, jnp.arange(length)[None], attend, jnp.float32) @ model.head.T
+
+
+def our_logits(model, tokens):
+    padded = np.pad(tokens, (0, -len(tokens) % 16))[None]
+    with jax.set_mesh(mesh_of()):
+        return np.asarray(_logits(model, padded))[0, : len(tokens)]
