@@ -1,0 +1,223 @@
+"""Starting and ending a sandbox: supervisor.sh, under bubblewrap or, if asked, bare. Everything here blocks."""
+
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import psutil
+
+from sandboxes.errors import SandboxError
+from sandboxes.limits import Limits
+from sandboxes.programs import TOOLS, find_program, host_root
+
+WORKDIR = "/testbed"
+_STATE = "/run/shell"
+_STATE_BYTES = 8 * 2**20
+_NOBODY = 65534
+_START_SECONDS = 60
+_SUPERVISOR, _SESSION = (files("sandboxes").joinpath(name).read_text() for name in ("supervisor.sh", "session.sh"))
+_CURE = (
+    "It needs bubblewrap 0.8 or later, and user namespaces: see `sysctl user.max_user_namespaces`; on Ubuntu 24.04, "
+    "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`; in Docker, --security-opt seccomp=unconfined, "
+    "apparmor=unconfined and systempaths=unconfined. To run commands with no isolation, set sandbox.isolation=none."
+)
+
+
+@dataclass
+class Sandbox:
+    """A running supervisor."""
+
+    process: subprocess.Popen[bytes]
+    control: socket.socket
+    output: int
+    """The pipe that commands write to."""
+    pid: int
+    """The supervisor's, as the host sees it."""
+    isolated: bool
+    workdir: str = WORKDIR
+
+    def send(self, number: signal.Signals) -> None:
+        if self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def usage(self) -> tuple[int, int]:
+        """The commands' processes and threads, and the bytes of memory that they hold."""
+        proc = Path(f"/proc/{self.pid}/root/proc" if self.isolated else "/proc")
+        try:
+            if self.isolated:
+                pids = [path.name for path in proc.iterdir() if path.name.isdigit() and path.name != "1"]
+            else:
+                pids = [str(child.pid) for child in psutil.Process(self.pid).children(recursive=True)]
+        except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+            return 0, 0
+        threads = kilobytes = 0
+        for pid in pids:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                status = (proc / pid / "status").read_bytes()
+                threads += sum(map(int, re.findall(rb"^Threads:\s+(\d+)", status, re.MULTILINE)))
+                kilobytes += sum(map(int, re.findall(rb"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.MULTILINE)))
+        return threads, kilobytes * 1024
+
+
+@contextmanager
+def launch(tree: Path, limits: Limits, isolated: bool) -> Iterator[Sandbox]:
+    """A sandbox on `tree`. It dies with the calling thread; when the block ends, so have all its processes."""
+    _allow_many_open_files()
+    with ExitStack() as stack:
+        try:
+            sandbox = (_under_bubblewrap if isolated else _on_host)(stack, tree, limits)
+            sandbox.control.settimeout(_START_SECONDS)
+            if sandbox.control.recv(16) != b"ready\n":
+                sandbox.process.wait(_START_SECONDS)
+                reason = os.read(sandbox.output, 2000).decode(errors="replace").strip()
+                raise SandboxError(f"The sandbox can't start ({reason}). {_CURE if isolated else ''}".strip())
+            sandbox.control.setblocking(False)
+            os.set_blocking(sandbox.output, False)
+            sandbox.usage()  # If the limits can't be watched here, say so now.
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SandboxError(f"The sandbox can't start ({error}). {_CURE if isolated else ''}".strip()) from error
+        yield sandbox
+
+
+def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
+    drop_root = os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid")
+    programs = {name: find_program(name) for name in ("rg", *(["setpriv"] if drop_root else []))}
+    # Before Linux 5.14 this limit counts all of a user's processes together, so only the watch on usage applies.
+    counted_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+    supervisor = _supervisor(_STATE, limits, str(limits.processes + 1) if counted_apart else "", "")
+    options = [
+        *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
+        *("--as-pid-1", "--new-session", "--die-with-parent", "--clearenv"),
+        *("--perms", "1777", "--size", str(limits.scratch_bytes), "--tmpfs", "/tmp", "--dir", "/run"),
+        *("--perms", "1777", "--size", str(_STATE_BYTES), "--tmpfs", _STATE, "--proc", "/proc", "--dev", "/dev"),
+        *("--perms", "1777", "--size", str(_STATE_BYTES), "--tmpfs", "/dev/shm"),
+        *host_root(**programs),
+        *("--ro-bind", str(tree), WORKDIR, "--chdir", WORKDIR, "--remount-ro", "/dev", "--remount-ro", "/"),
+    ]
+    for name, value in _variables(f"{TOOLS}:/usr/bin:/bin", "/tmp", _STATE).items():
+        options += ["--setenv", name, value]
+
+    with ExitStack() as handshake:
+        info, their_info = (handshake.enter_context(end) for end in socket.socketpair())
+        gate, their_gate = (handshake.enter_context(end) for end in socket.socketpair())
+        options += ["--info-fd", str(their_info.fileno())]
+        if drop_root:
+            # Root ignores the process limit and owns the host's devices and sysctls, even with no capabilities. So we
+            # map the ids ourselves, let bubblewrap mount as root, and become nobody before the first command.
+            options += ["--userns-block-fd", str(their_gate.fileno())]
+            options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SYS_RESOURCE"]
+            become = f"--reuid {_NOBODY} --regid {_NOBODY} --clear-groups --inh-caps -all --pdeathsig KILL"
+            script = (
+                f'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv {become} "$@" {their_gate.fileno()}>&-'
+            )
+            supervisor = ["bash", "--norc", "-c", script, "bash", *supervisor]
+        else:
+            options += ["--disable-userns", "--uid", str(_NOBODY), "--gid", str(_NOBODY), "--remount-ro", "/proc"]
+        passed = [their_info.fileno(), *([their_gate.fileno()] if drop_root else [])]
+        sandbox = _spawn(stack, [str(find_program("bwrap")), *options, "--", *supervisor], {}, passed, isolated=True)
+        their_info.close()
+        info.settimeout(_START_SECONDS)
+        report = b""
+        while not report.rstrip().endswith(b"}") and (chunk := info.recv(4096)):
+            report += chunk
+        if report:  # Otherwise bubblewrap gave up, and has said why.
+            sandbox.pid = json.loads(report)["child-pid"]
+            if drop_root:
+                for kind in ("uid", "gid"):
+                    Path(f"/proc/{sandbox.pid}/{kind}_map").write_text(f"0 0 1\n{_NOBODY} {_NOBODY} 1\n")
+                gate.send(b"1")
+    return sandbox
+
+
+def _on_host(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
+    """Nothing here can make the shared snapshot read-only, so commands get a copy."""
+    private = Path(tempfile.mkdtemp(prefix="codescout-")).resolve()
+    stack.callback(shutil.rmtree, private, ignore_errors=True)
+    workdir = shutil.copytree(tree, private / "testbed", symlinks=True)
+    for name in ("tmp", "bin"):
+        (private / name).mkdir()
+    (private / "bin" / "rg").symlink_to(find_program("rg"))
+    variables = _variables(f"{private}/bin:/usr/bin:/bin", f"{private}/tmp", str(private))
+    supervisor = _supervisor(str(private), limits, "", str(private))
+    command = [str(find_program("setpriv")), "--pdeathsig", "TERM", *supervisor]
+    sandbox = _spawn(stack, command, variables, [], isolated=False, cwd=workdir)
+    sandbox.workdir = str(workdir)
+    return sandbox
+
+
+def _spawn(
+    stack: ExitStack,
+    command: list[str],
+    variables: dict[str, str],
+    passed: Sequence[int],
+    isolated: bool,
+    cwd: Path = Path("/"),
+) -> Sandbox:
+    # A socket, because commands could reopen a pipe through /proc. For output they must: that is /dev/stdout.
+    control, their_control = socket.socketpair()
+    stack.enter_context(control)
+    with their_control:
+        output, their_output = os.pipe()
+        stack.callback(os.close, output)
+        try:
+            os.fchmod(their_output, 0o622)
+            process = subprocess.Popen(
+                command,
+                stdin=their_control,
+                stdout=their_output,
+                stderr=their_output,
+                env=variables,
+                cwd=cwd,
+                pass_fds=passed,
+                start_new_session=True,  # Ctrl-C is for the trainer, which ends its sandboxes itself.
+            )
+        finally:
+            os.close(their_output)
+    sandbox = Sandbox(process, control, output, process.pid, isolated)
+    stack.callback(_end, sandbox)
+    return sandbox
+
+
+def _end(sandbox: Sandbox) -> None:
+    # When process 1 dies the kernel kills the rest, and only then lets bubblewrap exit.
+    sandbox.send(signal.SIGKILL if sandbox.isolated else signal.SIGTERM)
+    try:
+        sandbox.process.wait(_START_SECONDS)
+    except subprocess.TimeoutExpired:
+        sandbox.process.kill()
+        sandbox.process.wait()
+
+
+def _supervisor(state: str, limits: Limits, processes: str, private_folder: str) -> list[str]:
+    arguments = [state, _SESSION, str(limits.memory_bytes // 1024), processes, private_folder]
+    return ["bash", "--norc", "-c", _SUPERVISOR, "supervisor", *arguments]
+
+
+def _variables(path: str, scratch: str, state: str) -> dict[str, str]:
+    fixed = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "dumb", "PAGER": "cat"}
+    return fixed | {"PATH": path, "HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
+
+
+def _nobody_exists(kind: str) -> bool:
+    """A rootless container may have no id but root's, which is then an ordinary user to the kernel."""
+    ranges = (map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
+    return any(first <= _NOBODY < first + count for first, _, count in ranges)
+
+
+def _allow_many_open_files() -> None:
+    """A shell holds three descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < min(hard, 65536):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

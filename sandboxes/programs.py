@@ -1,0 +1,67 @@
+"""The host's programs: finding them, and the mounts that show them, and nothing else, to a sandbox."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from sandboxes.errors import SandboxError
+
+TOOLS = "/opt/tools"
+_PACKAGES = {"bwrap": "bubblewrap", "rg": "ripgrep", "setpriv": "util-linux"}
+# Not all of /usr: /usr/local and /usr/src hold the machine owner's own code and data.
+_SYSTEM = (
+    *(f"{top}/{name}" for top in ("/usr", "") for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec")),
+    "/usr/share",
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+)
+
+
+def find_program(name: str) -> Path:
+    """On the PATH, or beside this Python, where conda puts programs."""
+    found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+    if not found:
+        package = _PACKAGES.get(name, name)
+        raise SandboxError(
+            f"{name} is not installed. Install it with `apt-get install {package}` "
+            f"or `conda install -c conda-forge {package}`."
+        )
+    return Path(found).resolve()
+
+
+def host_root(**programs: Path) -> list[str]:
+    """bubblewrap arguments for a root of the system's programs, with `programs` in TOOLS wherever they came from."""
+    arguments = ["--dir", str(Path(TOOLS).parent), "--dir", TOOLS]
+    for path in map(Path, _SYSTEM):
+        if path.is_symlink() and path.is_dir() and str(path.resolve()) in _SYSTEM:
+            arguments += ["--symlink", str(path.resolve()), str(path)]
+        elif path.exists():
+            arguments += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+    for name, program in programs.items():
+        arguments += ["--symlink", str(program), f"{TOOLS}/{name}"]
+        for file in _files_outside_system(program):
+            # One by one, since bubblewrap would make missing parents that only their owner can enter.
+            for parent in reversed(file.parents[:-1]):
+                arguments += ["--dir", str(parent)]
+            arguments += ["--ro-bind", str(file), str(file)]
+    return arguments
+
+
+@functools.cache
+def _files_outside_system(program: Path) -> list[Path]:
+    """A program from another prefix and its own libraries, without the rest of that prefix."""
+    if _in_system(program):
+        return []
+    # ldd fails on a static program, which needs no libraries.
+    listing = subprocess.run([find_program("ldd"), program], capture_output=True, text=True, env={"PATH": os.defpath})
+    libraries = re.findall(r"^\s*(?:\S+ => )?(/.*) \(0x", listing.stdout, flags=re.MULTILINE)
+    files = {program, *(Path(os.path.normpath(library)) for library in libraries)}
+    return sorted(file for file in files if not _in_system(file))
+
+
+def _in_system(path: Path) -> bool:
+    return any(path.is_relative_to(folder) for folder in _SYSTEM)

@@ -1,0 +1,241 @@
+"""Git repositories by name, and snapshots of their files. Safe across threads and processes."""
+
+import logging
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from sandboxes.errors import SandboxError
+from sandboxes.files import locked, staged
+from sandboxes.git import GitError, git, init_verbatim
+from sandboxes.snapshots import FILE_TIME, Snapshots
+
+logger = logging.getLogger(__name__)
+
+_LAYOUT = "v1"  # Each version of the cache's layout has its own folder, so none misreads another's.
+_NAME_PART = r"(?!\.\.?(?:/|$))[A-Za-z0-9_.][A-Za-z0-9_.-]{0,149}"
+_REPO = re.compile(f"{_NAME_PART}/{_NAME_PART}")
+_SWE_SMITH = re.compile(r"swesmith/(?P<owner>.+?)__(?P<name>.+)\.(?P<commit>[0-9a-f]{7,40})")
+_REVISION = re.compile(r"\w[\w./+~^-]{0,249}")
+_COMMIT_ID = re.compile(r"[0-9a-f]{7,64}")
+_BRANCHES_AND_TAGS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+
+
+class Repositories:
+    """`source` is a URL with `{repo}` in it, mirrored into the cache, or a folder of repositories, read in place."""
+
+    def __init__(self, source: str, cache_dir: Path | None, cache_bytes: int) -> None:
+        if "{repo}" not in source and "://" in source:
+            raise SandboxError(
+                f"The repository source '{_without_password(source)}' needs {{repo}} where owner/name goes, "
+                "as in https://github.com/{repo}.git."
+            )
+        self._source = source
+        self._cache = _cache_root(cache_dir)
+        self._snapshots = Snapshots(self._cache / "snapshots", cache_bytes)
+        self._located: dict[str, tuple[Path, str | None]] = {}
+        self._commits: dict[tuple[Path, str], str] = {}
+        self._repo_locks: dict[str, threading.Lock] = {}
+
+    def mirror(self, repo: str) -> Path:
+        """A git dir, to be read with `git --git-dir`."""
+        with self._repo_locks.setdefault(repo, threading.Lock()):
+            return self._locate(repo)[0]
+
+    def resolve(self, repo: str, commit: str | None) -> tuple[Path, str]:
+        """The git dir and the full commit id. No commit means HEAD."""
+        if commit and not _REVISION.fullmatch(commit):
+            raise SandboxError(f"{commit[:80]!r} is not a commit. Give a commit id, a tag or a branch.")
+        with self._repo_locks.setdefault(repo, threading.Lock()):
+            git_dir, commit_in_name = self._locate(repo)
+            revision = commit_in_name or commit or "HEAD"
+            found = self._commits.get((git_dir, revision)) or _find(git_dir, revision) or self._fetch(git_dir, revision)
+            if not found:
+                raise SandboxError(
+                    f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
+                    "Check the task's base_commit, and that the repository has its whole history."
+                )
+            if _COMMIT_ID.fullmatch(revision):  # Branches move.
+                self._commits[git_dir, revision] = found
+            return git_dir, found
+
+    @contextmanager
+    def snapshot(self, repo: str, commit: str | None, patch: str = "") -> Iterator[Path]:
+        """The commit's files with the patch applied, without history. Shared, so never write to them."""
+        with ExitStack() as stack:
+            try:
+                tree = stack.enter_context(self._snapshots.lease(*self.resolve(repo, commit), patch))
+            except OSError as error:
+                raise SandboxError(
+                    f"Can't make a snapshot of {repo}: {error}. Set repos.cache_dir to a writable folder with space."
+                ) from error
+            yield tree
+
+    def _locate(self, repo: str) -> tuple[Path, str | None]:
+        """The git dir and, if a SWE-smith name fell back to its original, the commit in that name."""
+        if repo not in self._located:
+            try:
+                self._located[repo] = self._open(repo), None
+            except SandboxError as missing:
+                if not (name := _SWE_SMITH.fullmatch(repo)):
+                    raise
+                original = f"{name['owner']}/{name['name']}"
+                try:
+                    self._located[repo] = self._open(original), name["commit"]
+                except SandboxError as error:
+                    raise SandboxError(f"{missing} Its original is no help: {error}") from error
+                logger.debug("Using %s at %s, because: %s", original, name["commit"], missing)
+        return self._located[repo]
+
+    def _open(self, repo: str) -> Path:
+        if not _REPO.fullmatch(repo):
+            raise SandboxError(f"{repo[:80]!r} is not a repository name. It must look like owner/name.")
+        if repo.startswith("local/") and (self._cache / repo).is_dir():
+            return self._cache / repo
+        if "{repo}" not in self._source:
+            return _in_folder(Path(self._source).expanduser().absolute(), repo)
+        if repo.startswith("local/"):
+            raise SandboxError(
+                f"{repo} was made from a folder, and is not in {self._cache}. "
+                "Make the tasks again here, or set repos.source to the folder that holds their repositories."
+            )
+        return self._clone(repo)
+
+    def _clone(self, repo: str) -> Path:
+        git_dir = self._mirrors() / f"{repo}.git"
+        if not git_dir.exists():
+            with locked(git_dir.with_suffix(".lock")):
+                if not git_dir.exists():
+                    url = self._url(repo)
+                    logger.info("Mirroring %s", _without_password(url))
+                    try:
+                        with staged(git_dir) as folder:
+                            git("clone", "--quiet", "--bare", "--template=", "--", url, folder, remote=True)
+                            git("--git-dir", folder, "remote", "set-url", "origin", "--", _without_password(url))
+                    except GitError as error:
+                        raise SandboxError(
+                            _without_password(f"Can't clone {url} ({error}). ")
+                            + "Check the name and the network, or set repos.source to a folder of clones."
+                        ) from None
+        return git_dir
+
+    def _fetch(self, git_dir: Path, revision: str) -> str | None:
+        """Look for a commit that is newer than our mirror, or on no branch. A user's own folder is left alone."""
+        if not git_dir.is_relative_to(self._mirrors()):
+            return None
+        url = self._url(str(git_dir.relative_to(self._mirrors())).removesuffix(".git"))
+        is_full_id = _COMMIT_ID.fullmatch(revision) and len(revision) in (40, 64)
+        wanted = (f"{revision}:refs/commits/{revision}",) if is_full_id else _BRANCHES_AND_TAGS
+        with locked(git_dir.with_suffix(".lock")):
+            if found := _find(git_dir, revision):
+                return found
+            try:
+                # No clean-up: it would repack objects while snapshots are read from them.
+                git("--git-dir", git_dir, "fetch", "--quiet", "--no-auto-gc", "--", url, *wanted, remote=True)
+            except GitError as error:
+                raise SandboxError(
+                    _without_password(f"Can't fetch commit {revision} from {url} ({error}). ")
+                    + "Check the task's base_commit and the network."
+                ) from None
+            return _find(git_dir, revision)
+
+    def _url(self, repo: str) -> str:
+        return self._source.replace("{repo}", repo)
+
+    def _mirrors(self) -> Path:
+        """A folder for each source, since one name can mean different repositories on two hosts."""
+        return self._cache / "mirrors" / re.sub(r"[^\w.]+", "-", _without_password(self._source))[-200:]
+
+
+def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path | None) -> tuple[str, str]:
+    """Commit a plain source folder, as the subfolder `name` ("" for the top), and return (repo, commit).
+
+    The same files always give the same pair. The repository goes to `root/local/`, or with no root into the cache,
+    where `Repositories` finds it whatever its source.
+    """
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
+        raise SandboxError(f"{folder} is not a folder. Name a folder of source files.")
+    if name and any(part in ("", ".", "..", ".git") for part in name.split("/")):
+        raise SandboxError(f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package.")
+    home = (root.expanduser().resolve() if root else _cache_root(cache_dir)) / "local"
+    files = sorted(_source_files(folder, skip=home))
+    if not files:
+        raise SandboxError(f"{folder} holds no files. Name a folder of source files.")
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home, prefix="~") as scratch:
+        git_dir = Path(scratch) / "git"
+        try:
+            commit = _commit_files(git_dir, folder, files, name)
+        except GitError as error:
+            raise SandboxError(f"Can't commit {folder} ({error}). Check that its files are readable.") from error
+        label = re.sub(r"[^A-Za-z0-9_]+", "-", name or folder.name).strip("-")[:80] or "folder"
+        target = home / f"{label}-{commit[:12]}"
+        try:
+            git_dir.rename(target)
+        except OSError:
+            if not _find(target, commit):  # Otherwise the same files were registered before.
+                raise
+    return f"local/{target.name}", commit
+
+
+def _source_files(folder: Path, skip: Path) -> Iterator[bytes]:
+    def walk(parent: Path) -> Iterator[Path]:
+        for path in parent.iterdir():
+            if path.name in (".git", "__pycache__") or path.suffix == ".pyc" or path == skip:
+                continue
+            if path.is_symlink() or path.is_file():
+                yield path
+            elif path.is_dir():
+                yield from walk(path)
+
+    return (os.fsencode(path.relative_to(folder)) for path in walk(folder))
+
+
+def _commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> str:
+    init_verbatim(git_dir)
+    here = ("--git-dir", git_dir, "--work-tree", folder)
+    git(*here, "update-index", "--add", "-z", "--stdin", stdin=b"\0".join(files) + b"\0", cwd=folder)
+    tree = git(*here, "write-tree")
+    (git_dir / "index").unlink()
+    if name:
+        git(*here, "read-tree", f"--prefix={name}/", tree)
+        tree = git(*here, "write-tree")
+        (git_dir / "index").unlink()
+    identity = {"NAME": "codescout", "EMAIL": "", "DATE": f"{FILE_TIME} +0000"}
+    fixed = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in identity.items()}
+    commit = git(*here, "commit-tree", "-m", "Import", tree, variables=fixed)
+    git(*here, "update-ref", "HEAD", commit)
+    return commit
+
+
+def _cache_root(cache_dir: Path | None) -> Path:
+    return (cache_dir or user_cache_path("codescout")).expanduser().resolve() / _LAYOUT
+
+
+def _in_folder(source: Path, repo: str) -> Path:
+    for candidate in (source / repo / ".git", source / repo, source / f"{repo}.git"):
+        if (candidate / "HEAD").is_file() and (candidate / "objects").is_dir():
+            return candidate
+        if candidate.name == ".git" and candidate.is_file():  # A linked work tree or a submodule.
+            return candidate.parent / git("--git-dir", candidate, "rev-parse", "--git-common-dir", cwd=candidate.parent)
+    raise SandboxError(f"There is no git repository at {source / repo}. Clone it there, or change repos.source.")
+
+
+def _find(git_dir: Path, revision: str) -> str | None:
+    try:
+        answer = git("--git-dir", git_dir, "cat-file", "--batch-check", stdin=f"{revision}^{{commit}}\n".encode())
+    except GitError as error:
+        raise SandboxError(f"Can't read the repository {git_dir} ({error}). Delete it and clone it again.") from error
+    found, kind, *_ = answer.split()
+    return found if kind == "commit" else None
+
+
+def _without_password(text: str) -> str:
+    return re.sub(r"(https?://)[^/@\s]+@", r"\1", text)

@@ -1,0 +1,43 @@
+# The first process of a sandbox. Each command gets a bash of its own, so nothing that a command does to its shell
+# (exit, exec, an open quote, closed descriptors) can reach this loop. session.sh carries the state between them.
+#
+# Standard input is a socket. In: a length, a newline, a command. Out: "ready", then an exit code for each command.
+# SIGUSR1 kills everything that the commands have started.
+state=$1 session=$2 memory_kb=$3 processes=$4 private_folder=$5
+groups=()
+
+kill_commands() {
+    if (($$ == 1)); then
+        # Only as process 1 does -1 mean "this sandbox". It succeeds until the last process is gone.
+        while kill -KILL -1; do :; done
+    elif ((${#groups[@]})); then
+        kill -KILL -- "${groups[@]}"
+    fi
+}
+
+forget_finished_groups() {
+    local index
+    for index in "${!groups[@]}"; do kill -0 -- "${groups[index]}" || unset 'groups[index]'; done
+}
+
+trap kill_commands USR1
+if [[ $private_folder ]]; then trap 'kill_commands; rm -rf -- "$private_folder"' EXIT; fi
+set -m # Each command leads a process group.
+umask 022
+exec 2>/dev/null
+echo ready >&0
+
+while read -r length && LC_ALL=C read -r -N "$length" command; do
+    (
+        # The limits bind the command and not this loop, which must always be able to fork.
+        ulimit -c 0 -d "$memory_kb" ${processes:+-u "$processes"}
+        # Written each time, because the last command may have deleted them.
+        printf '%s' "$session" >"$state/session.sh"
+        echo --sort=path >"$RIPGREP_CONFIG_PATH"
+        BASH_ENV=$state/session.sh exec bash --norc -c -- "$command"
+    ) </dev/null 2>&1 &
+    groups+=("-$!")
+    wait "$!"
+    echo "$?" >&0
+    forget_finished_groups
+done
