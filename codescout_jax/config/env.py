@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, PositiveInt, Tag
+from pydantic import Discriminator, Field, PositiveInt, Tag
 
 from codescout_jax.config.base import Settings
 
@@ -21,7 +21,7 @@ class LocalizationSettings(Settings):
 class CustomEnvSettings(Settings):
     kind: str
     """`your.module:Thing`: a class or function that makes an environment."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     """Its keyword arguments. It also gets `rewards`, `repos` and `sandbox` if it has parameters of those names."""
 
 
@@ -30,7 +30,7 @@ class RewardSettings(Settings):
     """A built-in reward, or `your.module:function`."""
     weight: float = 1.0
     """The episode's reward is the weighted sum of all entries."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments of the function."""
 
 

@@ -1,0 +1,69 @@
+"""The training and validation tasks that a config names."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from codescout_jax.config.data import DataSettings, InjectSettings, RepoSettings
+from codescout_jax.curation.inject import inject_rows
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.tasks.read import parse_task, read_tasks
+from codescout_jax.tasks.rows import Row
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+HOLDOUT_SEED = 42
+"""CodeScout's. It is not the run's seed, so that runs with different seeds validate on the same tasks."""
+
+
+def load_splits(data: DataSettings, repos: RepoSettings, seed: int) -> tuple[list[Task], list[Task]]:
+    """(train, validation). A split that is not set is empty."""
+    train = load_tasks(data.train, repos, seed)
+    if data.holdout:
+        train, validation = _hold_out(train, data.holdout)
+    else:
+        validation = load_tasks(data.validation, repos, seed)
+    for warning in overlaps(train, validation):
+        logger.warning(warning)
+    return train, validation
+
+
+def load_tasks(source: str | InjectSettings | None, repos: RepoSettings, seed: int) -> list[Task]:
+    if isinstance(source, InjectSettings):
+        return [parse_task(Row(row, row["instance_id"])) for row in inject_rows(source, seed, repos.cache_dir)]
+    return [] if source is None else read_tasks(source)
+
+
+def overlaps(train: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
+    """Warnings about what the held-out tasks share with the training tasks."""
+    ids, patches = {task.instance_id for task in train}, {task.patch for task in train} - {""}
+    warnings = []
+    if seen := [task.instance_id for task in held_out if task.instance_id in ids or task.patch in patches]:
+        warnings.append(
+            f"{len(seen)} of {len(held_out)} held-out tasks are also training tasks, by id or by patch "
+            f"(first: {seen[0]}). Their scores measure memory: take them out of one set."
+        )
+    if shared := sorted({_origin(task) for task in train} & {_origin(task) for task in held_out} - {""}):
+        warnings.append(
+            f"Training and held-out tasks share {len(shared)} of their repositories "
+            f"({', '.join(shared[:3])}{', …' if shared[3:] else ''}), so the scores may not carry over to other code."
+        )
+    return warnings
+
+
+def _origin(task: Task) -> str:
+    """`swesmith/pallets__jinja.ada0a9a6` is a copy of `pallets/jinja`."""
+    repo = task.repo.lower()
+    if repo.startswith("swesmith/"):
+        return repo.removeprefix("swesmith/").rpartition(".")[0].replace("__", "/", 1)
+    return repo
+
+
+def _hold_out(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
+    if count >= len(tasks):
+        raise CodeScoutError(f"data.holdout is {count}, but data.train has only {len(tasks)} tasks. Lower it.")
+    # The legacy generator is the one behind pandas' `sample`, which made the published split.
+    shuffled = [tasks[index] for index in np.random.RandomState(HOLDOUT_SEED).permutation(len(tasks))]
+    return shuffled[:-count], shuffled[-count:]
