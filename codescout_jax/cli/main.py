@@ -11,7 +11,7 @@ from rich.logging import RichHandler
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
 
-COMMANDS = ("train", "tasks", "sandbox", "inspect", "doctor")
+COMMANDS = ("train", "score", "tasks", "sandbox", "inspect", "doctor")
 
 
 class _LazyGroup(click.Group):

@@ -1,9 +1,20 @@
 """`codescout tasks`: make and label tasks."""
 
+import os
+import re
+import shlex
+from datetime import datetime
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+if TYPE_CHECKING:
+    from sandboxes.repositories import Repositories
+
+_FIX = r"\b((bug|hot)?fix(e[sd]|ing)?|bug|crash(es)?|regression)\b(?!.*\b(typos?|lint|flake8|formatting)\b)"
+_REPOS = click.option("--repos", help="A URL pattern with {repo}, or a folder of repositories. By default, GitHub.")
 _OUT = click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="A .jsonl file.")
 
 
@@ -34,3 +45,85 @@ def inject(sources: tuple[str, ...], out: Path, count: int, seed: int, name_func
     settings = InjectSettings(inject=sources, count=count, name_function=name_function)
     written = write_rows(inject_rows(settings, seed, cache_dir=None, store=repos), out)
     click.echo(f"Wrote {written} tasks. Train with data.train={out}" + (f" repos.source={repos}" if repos else ""))
+
+
+@command.command()
+@click.option("--tasks", required=True, help="A task file, folder or hub data set.")
+@_OUT
+@_REPOS
+def label(tasks: str, out: Path, repos: str | None) -> None:
+    """Write the rows with `file_changes` computed from each patch, by CodeScout's rules."""
+    from codescout_jax.curation.drops import Drops
+    from codescout_jax.curation.label import label_rows
+    from codescout_jax.tasks.rows import read_rows, write_rows
+
+    if Path(tasks).exists() and out.exists() and out.samefile(tasks):
+        raise click.UsageError(
+            "--out is the input, and the rows that can't be labelled would be lost. Name a new file."
+        )
+    drops = Drops()
+    written = write_rows(label_rows(read_rows(tasks), _repositories(repos), drops), out)
+    for line in drops.lines():
+        click.echo(line, err=True)
+    click.echo(f"Wrote {written} labelled tasks to {out}")
+
+
+@command.command("from-git")
+@click.argument("repository")
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for train.jsonl and validation.jsonl.",
+)
+@_REPOS
+@click.option("--revision", default="HEAD", show_default=True, help="The branch, tag or commit whose history is read.")
+@click.option("--pattern", default=_FIX, show_default=True, help="Matches the subject of a fix, in any letter case.")
+@click.option("--count", type=click.IntRange(min=2), help="Stop at this many tasks, the newest.")
+@click.option(
+    "--validation-from",
+    type=click.DateTime(["%Y-%m-%d"]),
+    help="Fixes from this day on (UTC) are for validation. By default, the newest tenth.",
+)
+def from_git(
+    repository: str,
+    out: Path,
+    repos: str | None,
+    revision: str,
+    pattern: str,
+    count: int | None,
+    validation_from: datetime | None,
+) -> None:
+    """Turn the bug-fix commits of REPOSITORY, a folder or OWNER/NAME, into labelled tasks, split by date."""
+    from codescout_jax.curation.drops import Drops
+    from codescout_jax.curation.history import fix_rows, split_by_date
+    from codescout_jax.tasks.rows import write_rows
+
+    try:
+        fix = re.compile(pattern, re.IGNORECASE)
+    except re.error as error:
+        raise click.BadParameter(f"not a regular expression: {error}", param_hint="--pattern") from error
+    if repos is None and Path(repository).is_dir():
+        folder = Path(os.path.abspath(repository))  # noqa: PTH100 - a link keeps its own name
+        repos, repository = str(folder.parent.parent), f"{folder.parent.name}/{folder.name}"
+    git_dir, head = _repositories(repos).resolve(repository, revision)
+    drops = Drops()
+    rows = list(islice(fix_rows(git_dir, repository, head, fix, drops), count))
+    for line in drops.lines():
+        click.echo(line, err=True)
+    if not rows:
+        raise click.ClickException(f"No commit of {repository} makes a task. Try a wider --pattern, or a full clone.")
+    overrides = [f"repos.source={repos}"] if repos else []
+    for name, split in zip(("train", "validation"), split_by_date(rows, validation_from), strict=True):
+        write_rows(split, path := out / f"{name}.jsonl")
+        click.echo(f"{name}: {len(split)} tasks, {split[0]['created_at'][:10]} to {split[-1]['created_at'][:10]}")
+        overrides.append(f"data.{name}={path}")
+    click.echo(f"Train with {shlex.join(overrides)}")
+
+
+def _repositories(source: str | None) -> "Repositories":
+    from codescout_jax.config.data import RepoSettings
+    from sandboxes.repositories import Repositories
+
+    defaults = RepoSettings()
+    return Repositories(source or defaults.source, defaults.cache_dir, int(defaults.cache_gb * 2**30))

@@ -67,7 +67,7 @@ def _owners(tree: ast.Module, side: Side) -> set[Owner]:
         owner_of |= dict.fromkeys(_lines(definition), owner)  # From `def` or `class`: decorators lie outside.
     docstrings: set[int] = set()
     strings: set[int] = set()
-    for node in ast.walk(tree):
+    for node in _around(tree, set(side.changed)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             owner_of |= dict.fromkeys(_lines(node), _FILE_ONLY)
         elif isinstance(node, _Function | ast.ClassDef) and ast.get_docstring(node, clean=False) is not None:
@@ -80,6 +80,16 @@ def _owners(tree: ast.Module, side: Side) -> set[Owner]:
         for line in side.changed
         if line not in docstrings and (text[line - 1].strip()[:1] not in (b"", b"#") or line in strings)
     }
+
+
+def _around(tree: ast.AST, lines: set[int]) -> Iterator[ast.AST]:
+    """`ast.walk`, without the statements that hold none of the lines: most of a large file."""
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, ast.stmt) or not lines.isdisjoint(_lines(node)):
+            yield node
+            pending += ast.iter_child_nodes(node)
 
 
 def _definitions(tree: ast.Module) -> Iterator[tuple[ast.stmt, Owner]]:

@@ -11,8 +11,8 @@ class UnusablePatchError(Exception):
     """`reason` is the same for all patches with this fault, so that they can be counted."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(f"{reason} ({detail})" if detail else reason)
-        self.reason = reason
+        self.reason, self.detail = reason, f"({detail})" if detail else ""
+        super().__init__(f"{reason} {self.detail}".strip())
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,15 @@
+"""What a curation command leaves out, counted by reason."""
+
+from collections import defaultdict
+
+
+class Drops:
+    def __init__(self) -> None:
+        self.by_reason: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, reason: str, example: str) -> None:
+        self.by_reason[reason].append(example)
+
+    def lines(self) -> list[str]:
+        ordered = sorted(self.by_reason.items(), key=lambda item: -len(item[1]))
+        return [f"Dropped {len(examples)}: {reason}. First: {examples[0]}" for reason, examples in ordered]

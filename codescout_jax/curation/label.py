@@ -1,0 +1,43 @@
+"""Task rows with `file_changes` computed from their patches."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from codescout_jax.curation.drops import Drops
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.tasks.git import read_file
+from codescout_jax.tasks.labels import label_patch
+from codescout_jax.tasks.patches import UnusablePatchError
+from codescout_jax.tasks.read import parse_task
+from codescout_jax.tasks.rows import Row
+from sandboxes.errors import SandboxError
+from sandboxes.repositories import Repositories
+
+
+def label_rows(rows: Iterable[Row], repositories: Repositories, drops: Drops) -> Iterator[dict[str, Any]]:
+    """Every other column is kept. Labels that a row came with are never read."""
+    unreachable: dict[str, SandboxError] = {}  # A clone that failed is not tried again for each of its rows.
+    labelled = 0
+    for row in rows:
+        task = parse_task(Row(row.values | {"file_changes": None}, row.place))
+        try:
+            if task.repo not in unreachable:
+                repositories.mirror(task.repo)
+        except SandboxError as error:
+            unreachable[task.repo] = error
+        if task.repo in unreachable:
+            drops.add("the repository is not available", f"{task.instance_id}: {unreachable[task.repo]}")
+            continue
+        try:
+            read = partial(read_file, *repositories.resolve(task.repo, task.base_commit))
+            file_changes = label_patch(task.patch, read, task.use_patch)
+        except SandboxError as error:
+            drops.add("the commit is not available", f"{task.instance_id}: {error}")
+        except UnusablePatchError as error:
+            drops.add(error.reason, f"{task.instance_id} {error.detail}".strip())
+        else:
+            labelled += 1
+            yield row.values | {"file_changes": file_changes}
+    if not labelled:
+        raise CodeScoutError("\n".join(["No row could be labelled, so nothing was written.", *drops.lines()]))

@@ -1,0 +1,39 @@
+"""Scores of locations over a set of tasks, with the same arithmetic as the training reward."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from codescout_jax.envs.localization.answers import LEVELS, Score, score_levels
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.evaluation.predictions import Predictions
+from codescout_jax.tasks.task import Locations, Task
+
+
+def score_tasks(tasks: Sequence[Task], answers: Mapping[str, Locations]) -> dict[str, dict[str, Score]]:
+    """Each task's score at each level. A task without an answer scores 0."""
+    scores = {}
+    for task in tasks:
+        if task.gold is None:
+            raise CodeScoutError(
+                f"The task {task.instance_id} has no `file_changes` to score against. "
+                "Compute them from the patches with `codescout tasks label`."
+            )
+        scores[task.instance_id] = score_levels(answers.get(task.instance_id, Locations()), task.gold)
+    return scores
+
+
+def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[str, Any]:
+    """Means over all the tasks, answered or not, and the ids that did not pair up."""
+    scores = score_tasks(tasks, predictions.answers)
+    means = {
+        level: {measure: fmean(getattr(task[level], measure) for task in scores.values()) for measure in Score._fields}
+        for level in LEVELS
+    }
+    return {
+        "tasks": len(scores),
+        **means,
+        "missing": sorted(scores.keys() - predictions.answers.keys()),
+        "unknown": sorted(predictions.answers.keys() - scores.keys()),
+        "repeated": predictions.repeated,
+    }
