@@ -52,6 +52,11 @@ class Sandbox:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
+    def kill_commands(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):  # A supervisor that is deaf or dead gets restarted.
+            self.control.send(b"stop\n")
+        self.send(signal.SIGUSR1)
+
     def usage(self) -> tuple[int, int]:
         """The commands' processes and threads, and the bytes of memory that they hold."""
         proc = Path(f"/proc/{self.pid}/root/proc" if self.isolated else "/proc")
@@ -96,7 +101,8 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     programs = {name: find_program(name) for name in ("rg", *(["setpriv"] if drop_root else []))}
     # Before Linux 5.14 this limit counts all of a user's processes together, so only the watch on usage applies.
     counted_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
-    supervisor = _supervisor(_STATE, limits, str(limits.processes + 1) if counted_apart else "", "")
+    processes = _at_most_ours(resource.RLIMIT_NPROC, limits.processes + 1)  # The supervisor is one.
+    supervisor = _supervisor(_STATE, limits, str(processes) if counted_apart else "", "")
     options = [
         *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--as-pid-1", "--new-session", "--die-with-parent", "--clearenv"),
@@ -201,7 +207,8 @@ def _end(sandbox: Sandbox) -> None:
 
 
 def _supervisor(state: str, limits: Limits, processes: str, private_folder: str) -> list[str]:
-    arguments = [state, _SESSION, str(limits.memory_bytes // 1024), processes, private_folder]
+    memory_kb = _at_most_ours(resource.RLIMIT_DATA, limits.memory_bytes) // 1024
+    arguments = [state, _SESSION, str(memory_kb), processes, private_folder]
     return ["bash", "--norc", "-c", _SUPERVISOR, "supervisor", *arguments]
 
 
@@ -214,6 +221,12 @@ def _nobody_exists(kind: str) -> bool:
     """A rootless container may have no id but root's, which is then an ordinary user to the kernel."""
     ranges = (map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
     return any(first <= _NOBODY < first + count for first, _, count in ranges)
+
+
+def _at_most_ours(kind: int, wanted: int) -> int:
+    """A hard limit, such as a Slurm job's, can't be raised."""
+    hard = resource.getrlimit(kind)[1]
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
 
 
 def _allow_many_open_files() -> None:

@@ -1,7 +1,6 @@
 """Git repositories by name, and snapshots of their files. Safe across threads and processes."""
 
 import logging
-import os
 import re
 import tempfile
 import threading
@@ -13,8 +12,9 @@ from platformdirs import user_cache_path
 
 from sandboxes.errors import SandboxError
 from sandboxes.files import locked, staged
-from sandboxes.git import GitError, git, init_verbatim
-from sandboxes.snapshots import FILE_TIME, Snapshots
+from sandboxes.folders import commit_files, source_files
+from sandboxes.git import GitError, git
+from sandboxes.snapshots import Snapshots
 
 logger = logging.getLogger(__name__)
 
@@ -165,14 +165,14 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
     if name and any(part in ("", ".", "..", ".git") for part in name.split("/")):
         raise SandboxError(f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package.")
     home = (root.expanduser().resolve() if root else _cache_root(cache_dir)) / "local"
-    files = sorted(_source_files(folder, skip=home))
+    files = sorted(source_files(folder, skip=home))
     if not files:
         raise SandboxError(f"{folder} holds no files. Name a folder of source files.")
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home, prefix="~") as scratch:
         git_dir = Path(scratch) / "git"
         try:
-            commit = _commit_files(git_dir, folder, files, name)
+            commit = commit_files(git_dir, folder, files, name)
         except GitError as error:
             raise SandboxError(f"Can't commit {folder} ({error}). Check that its files are readable.") from error
         label = re.sub(r"[^A-Za-z0-9_]+", "-", name or folder.name).strip("-")[:80] or "folder"
@@ -183,36 +183,6 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
             if not _find(target, commit):  # Otherwise the same files were registered before.
                 raise
     return f"local/{target.name}", commit
-
-
-def _source_files(folder: Path, skip: Path) -> Iterator[bytes]:
-    def walk(parent: Path) -> Iterator[Path]:
-        for path in parent.iterdir():
-            if path.name in (".git", "__pycache__") or path.suffix == ".pyc" or path == skip:
-                continue
-            if path.is_symlink() or path.is_file():
-                yield path
-            elif path.is_dir():
-                yield from walk(path)
-
-    return (os.fsencode(path.relative_to(folder)) for path in walk(folder))
-
-
-def _commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> str:
-    init_verbatim(git_dir)
-    here = ("--git-dir", git_dir, "--work-tree", folder)
-    git(*here, "update-index", "--add", "-z", "--stdin", stdin=b"\0".join(files) + b"\0", cwd=folder)
-    tree = git(*here, "write-tree")
-    (git_dir / "index").unlink()
-    if name:
-        git(*here, "read-tree", f"--prefix={name}/", tree)
-        tree = git(*here, "write-tree")
-        (git_dir / "index").unlink()
-    identity = {"NAME": "codescout", "EMAIL": "", "DATE": f"{FILE_TIME} +0000"}
-    fixed = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in identity.items()}
-    commit = git(*here, "commit-tree", "-m", "Import", tree, variables=fixed)
-    git(*here, "update-ref", "HEAD", commit)
-    return commit
 
 
 def _cache_root(cache_dir: Path | None) -> Path:

@@ -5,7 +5,6 @@ import fcntl
 import logging
 import os
 import re
-import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from sandboxes.errors import SandboxError
 from sandboxes.launch import WORKDIR, Sandbox, launch
 from sandboxes.limits import MAX_COMMAND_BYTES, MAX_PRINTED_BYTES, Limits
 from sandboxes.output import CommandResult, HeadAndTail
-from sandboxes.threads import in_thread
+from sandboxes.threads import call_in_thread, in_thread
 
 __all__ = ["WORKDIR", "CommandResult", "Limits", "Shell", "open_shell"]
 
@@ -128,7 +127,7 @@ class Shell:
             for _ in range(int(_KILL_SECONDS / _WATCH_SECONDS)):
                 if reply.done():
                     break
-                sandbox.send(signal.SIGUSR1)
+                sandbox.kill_commands()
                 await asyncio.wait([reply], timeout=_WATCH_SECONDS)
             read()  # All that the command wrote is in the pipe by now. Background jobs are not waited for.
             return int(reply.result()) if reply.done() and reply.result().strip().isdigit() else None
@@ -141,7 +140,11 @@ class Shell:
         """The kernel limits each process's memory; this limits their sum. It rests while nothing runs."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            threads, memory = await asyncio.to_thread(self._sandbox.usage)
+            try:
+                threads, memory = await call_in_thread(self._sandbox.usage, "watch")
+            except OSError as error:
+                logger.warning("Can't measure a sandbox's memory and processes just now: %s", error)
+                continue
             if memory > self._limits.memory_bytes:
                 self._stop(f"over {self._limits.memory_bytes // 2**20} MB of memory")
             elif threads >= self._limits.processes:
@@ -155,13 +158,15 @@ class Shell:
 
     def _stop(self, reason: str) -> None:
         self._stopped_for = self._stopped_for or reason
-        self._sandbox.send(signal.SIGUSR1)
+        self._sandbox.kill_commands()
 
     async def _start(self) -> None:
         starting = in_thread(lambda: launch(self._tree, self._limits, self._isolated), "launch")
         self._sandbox = await self._lifetime.enter_async_context(starting)
 
     async def _restart(self) -> str:
+        if self._watcher and self._watcher.cancel():
+            await asyncio.wait([self._watcher])
         logger.warning("A sandbox died or stopped answering, and is being restarted.")
         await self._lifetime.aclose()
         await self._start()

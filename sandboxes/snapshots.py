@@ -124,16 +124,10 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
 
 
 def _fix_times_and_measure(tree: Path) -> int:
-    total, folders = 0, [str(tree)]
-    while folders:
-        folder = folders.pop()
-        with os.scandir(folder) as children:
-            for child in children:
-                if child.is_dir(follow_symlinks=False):
-                    folders.append(child.path)
-                else:
-                    total += child.stat(follow_symlinks=False).st_blocks * 512
-                    os.utime(child.path, (FILE_TIME, FILE_TIME), follow_symlinks=False)
-        os.utime(folder, (FILE_TIME, FILE_TIME))
-        total += 4096
-    return total
+    total = 0
+    for _, folders, files, parent in os.fwalk(tree):
+        for name in sorted(folders + files):  # Setting a time sets the change time, so the order must mean nothing.
+            total += os.stat(name, dir_fd=parent, follow_symlinks=False).st_blocks * 512
+            os.utime(name, (FILE_TIME, FILE_TIME), dir_fd=parent, follow_symlinks=False)
+    os.utime(tree, (FILE_TIME, FILE_TIME))
+    return total + 4096

@@ -2,7 +2,8 @@
 # (exit, exec, an open quote, closed descriptors) can reach this loop. session.sh carries the state between them.
 #
 # Standard input is a socket. In: a length, a newline, a command. Out: "ready", then an exit code for each command.
-# SIGUSR1 kills everything that the commands have started.
+# The line "stop" kills everything that the commands have started. SIGUSR1 only wakes this loop to look for that line:
+# bash can handle a signal late, and one that killed might hit the next command.
 state=$1 session=$2 memory_kb=$3 processes=$4 private_folder=$5
 groups=()
 
@@ -20,14 +21,19 @@ forget_finished_groups() {
     for index in "${!groups[@]}"; do kill -0 -- "${groups[index]}" || unset 'groups[index]'; done
 }
 
-trap kill_commands USR1
+trap 'woken=yes' USR1
 if [[ $private_folder ]]; then trap 'kill_commands; rm -rf -- "$private_folder"' EXIT; fi
-set -m # Each command leads a process group.
 umask 022
 exec 2>/dev/null
 echo ready >&0
 
-while read -r length && LC_ALL=C read -r -N "$length" command; do
+while read -r request; do
+    if [[ $request == stop ]]; then
+        kill_commands
+        continue
+    fi
+    LC_ALL=C read -r -N "$request" command || break
+    set -m # Each command leads a process group.
     (
         # The limits bind the command and not this loop, which must always be able to fork.
         ulimit -c 0 -d "$memory_kb" ${processes:+-u "$processes"}
@@ -36,8 +42,11 @@ while read -r length && LC_ALL=C read -r -N "$length" command; do
         echo --sort=path >"$RIPGREP_CONFIG_PATH"
         BASH_ENV=$state/session.sh exec bash --norc -c -- "$command"
     ) </dev/null 2>&1 &
+    set +m
     groups+=("-$!")
-    wait "$!"
-    echo "$?" >&0
+    while woken=; wait "$!"; exit_code=$?; [[ $woken ]]; do
+        if read -t 0; then kill_commands; fi
+    done
+    echo "$exit_code" >&0
     forget_finished_groups
 done

@@ -17,6 +17,10 @@ def _pool(name: str, _process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=32, thread_name_prefix=name)
 
 
+async def call_in_thread(function: Callable[[], T], pool: str) -> T:
+    return await asyncio.wrap_future(_pool(pool, os.getpid()).submit(function))
+
+
 @asynccontextmanager
 async def in_thread(manager: Callable[[], AbstractContextManager[T]], pool: str) -> AsyncIterator[T]:
     """Enter and leave a blocking context manager on a named pool. Slow clones then can't hold up anything else."""

@@ -1,0 +1,113 @@
+"""`codescout doctor`: can this machine train?"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from codescout_jax.errors import CodeScoutError
+from sandboxes.errors import SandboxError
+
+Check = Callable[[], str]
+"""Says what it found, or raises CodeScoutError with the cause and the cure."""
+
+_LIST_DEVICES = "import jax; d = jax.devices(); print(jax.__version__, len(d), d[0].platform, d[0].device_kind)"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(as_json: bool) -> None:
+    """Check programs, the sandbox and devices."""
+    findings = [_examine(name, check) for name, check in _checks()]
+    if as_json:
+        click.echo(json.dumps([asdict(finding) for finding in findings]))
+    else:
+        table = Table("Check", "Result", box=None)
+        table.add_column("Detail", overflow="fold")
+        for finding in findings:
+            verdict = Text("ok", "green") if finding.ok else Text("FAILED", "bold red")
+            table.add_row(Text(finding.name), verdict, Text(finding.detail))
+        Console().print(table)
+    if failed := [finding.name for finding in findings if not finding.ok]:
+        raise click.ClickException(f"These checks failed: {', '.join(failed)}.")
+
+
+def _checks() -> list[tuple[str, Check]]:
+    return [
+        *((name, partial(_program, name)) for name in ("git", "rg", "bwrap")),
+        ("sandbox", _sandbox),
+        ("devices", _devices),
+    ]
+
+
+def _examine(name: str, check: Check) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except (CodeScoutError, SandboxError) as error:
+        return Finding(name, False, str(error))
+
+
+def _program(name: str) -> str:
+    from sandboxes.programs import find_program
+
+    path = find_program(name)
+    version = _output([str(path), "--version"], cure=f"Install {name} again.").partition("\n")[0]
+    return f"{version} ({path})"
+
+
+def _sandbox() -> str:
+    from codescout_jax.config.data import RepoSettings
+    from codescout_jax.config.sandbox import SandboxSettings
+    from codescout_jax.envs.workspace import Workspaces
+
+    Workspaces(RepoSettings(), SandboxSettings()).check()
+    return "starts, and rg works in it"
+
+
+def _devices() -> str:
+    # In another process: a broken driver can abort it, and it lets go of the devices when it ends.
+    listing = _output([sys.executable, "-c", _LIST_DEVICES], cure="Check JAX_PLATFORMS, the driver and JAX's install.")
+    version, count, platform, kind = listing.splitlines()[-1].split(maxsplit=3)
+    chose_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if platform == "cpu" and not chose_cpu and _has_nvidia_gpu():
+        raise CodeScoutError(
+            "This machine has an NVIDIA GPU, but JAX sees only the CPU. "
+            "Install the `cuda` extra, or set JAX_PLATFORMS=cpu to train on the CPU."
+        )
+    return f"{count} × {kind} (JAX {version})"
+
+
+def _has_nvidia_gpu() -> bool:
+    if not (program := shutil.which("nvidia-smi")):
+        return False
+    return subprocess.run([program, "-L"], capture_output=True).stdout.startswith(b"GPU ")
+
+
+def _output(arguments: list[str], cure: str) -> str:
+    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # A run may be using the GPU.
+    try:
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=env, timeout=120)
+    except subprocess.TimeoutExpired as error:
+        raise CodeScoutError(f"No answer in {error.timeout:g} s. {cure}") from error
+    except OSError as error:
+        raise CodeScoutError(f"{error}. {cure}") from error
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "Error" in line] or done.stderr.strip().splitlines()
+        raise CodeScoutError(f"{errors[-1] if errors else f'It exited with {done.returncode}'}. {cure}")
+    return done.stdout.strip()

@@ -1,0 +1,55 @@
+"""`codescout sandbox`: see what the agent would see."""
+
+import shlex
+from typing import Literal
+
+import click
+
+
+@click.command("sandbox")
+@click.option("--tasks", "source", required=True, metavar="F", help="A parquet or JSON Lines file, or a hub data set.")
+@click.option("--id", "instance_id", required=True, metavar="ID", help="The task's instance_id.")
+@click.option("--repos", metavar="SRC", help="A URL pattern or a folder of repositories.  [default: GitHub]")
+@click.option(
+    "--isolation",
+    type=click.Choice(["bubblewrap", "none"]),
+    default="bubblewrap",
+    show_default=True,
+    help="`none` runs the command on this machine, as you.",
+)
+@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND")
+def command(
+    source: str, instance_id: str, repos: str | None, isolation: Literal["bubblewrap", "none"], words: tuple[str, ...]
+) -> None:
+    """Run a shell command as the agent would, and print what it would see.
+
+    Quote COMMAND as one string to use pipes. Its exit code is part of what is printed: this command fails only when
+    the task or its sandbox can't be had.
+    """
+    import asyncio
+
+    from codescout_jax.config.data import RepoSettings
+    from codescout_jax.config.sandbox import SandboxSettings
+    from codescout_jax.envs.workspace import Workspaces
+    from codescout_jax.tasks.read import read_tasks
+
+    tasks = {task.instance_id: task for task in read_tasks(source)}
+    if instance_id not in tasks:
+        raise click.ClickException(f"{source} has no task '{instance_id}'. {_hint(instance_id, list(tasks))}")
+    workspaces = Workspaces(
+        RepoSettings(source=repos) if repos else RepoSettings(), SandboxSettings(isolation=isolation)
+    )
+    workspaces.check()
+
+    async def run() -> str:
+        async with workspaces.shell(tasks[instance_id]) as shell:
+            return (await shell.run(words[0] if len(words) == 1 else shlex.join(words))).render()
+
+    click.echo(asyncio.run(run()), color=True)  # Without `color`, click would strip escape codes that the agent sees.
+
+
+def _hint(wanted: str, known: list[str]) -> str:
+    import difflib
+
+    nearest = difflib.get_close_matches(wanted, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Its ids begin: {', '.join(known[:3])}."
