@@ -1,0 +1,153 @@
+"""The HTTP routes of one server."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from codescout_jax.errors import InfrastructureError
+
+KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+_QUICK_SECONDS = 60.0
+
+
+class ServerError(InfrastructureError):
+    """A call failed in a way that another try, or another server, may not."""
+
+
+class UnreachableError(ServerError):
+    """Nothing listens at the address."""
+
+
+class RefusedError(InfrastructureError):
+    """The server understood the call and said no. It would say so again."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    logprobs: list[float]
+    labels: list[str | None]
+    """The `weight_version` that drew each token; None from a server that has no such thing."""
+    cached_tokens: int
+
+    @classmethod
+    def parse(cls, body: Any) -> "Reply":
+        """An abort is an ordinary reply that holds the tokens so far. Raises ValueError for one that can't be right."""
+        try:
+            tokens, meta = body["output_ids"], body["meta_info"]
+            scored = meta.get("output_token_logprobs") or []
+            if meta["finish_reason"].get("matched") == "NaN happened":
+                raise ValueError("the model's output was NaN")
+            if [entry[1] for entry in scored] != tokens:
+                raise ValueError("its tokens and its log-probabilities do not line up")
+            logprobs = [entry[0] for entry in scored]
+            if not all(value is not None and math.isfinite(value) for value in logprobs):
+                raise ValueError("a log-probability is not finite")
+            labels = [meta.get("weight_version")] * len(tokens)
+            for span in meta.get("weight_versions") or ():
+                for position in range(span["start"], min(span["end"], len(tokens))):
+                    labels[position] = span["version"]
+            return cls(tokens, logprobs, labels, meta.get("cached_tokens") or 0)
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise ValueError(f"it is not in SGLang's form ({error!r})") from error
+
+
+class Client:
+    """Closing it fails every call in flight, which is how requests get away from a server that hangs."""
+
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = url
+        self._admin = {"Authorization": f"Bearer {key}"} if key else {}
+        # The server drops a connection that has been idle for 5 s. Letting go sooner avoids racing it.
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+
+    async def generate(self, rid: str, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+        request = {"rid": rid, "input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        # No time limit: a long queue is no fault, and a server that hangs is found by its health.
+        body = await self._call("/generate", request, seconds=None)
+        try:
+            return Reply.parse(body)
+        except ValueError as error:
+            raise ServerError(f"The SGLang server at {self.url} sent an unusable reply: {error}.") from error
+
+    async def score(self, tokens: list[int], seconds: float) -> list[float]:
+        """The log-probability of each token after the first."""
+        request = {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+        }
+        scored = (await self._call("/generate", request, seconds=seconds))["meta_info"]["input_token_logprobs"]
+        return [math.nan if entry[0] is None else entry[0] for entry in scored[1:]]
+
+    async def abort(self, rid: str | None = None) -> None:
+        """One request, or all of them."""
+        await self._call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, admin=True)
+
+    async def load(self, folder: Path, label: str, seconds: float) -> None:
+        request = {"model_path": str(folder), "weight_version": label, "abort_all_requests": True, "flush_cache": True}
+        await self._call("/update_weights_from_disk", request, admin=True, seconds=seconds)
+
+    async def resume(self) -> None:
+        await self._call("/continue_generation", {}, admin=True)
+
+    async def check_health(self, seconds: float) -> None:
+        """Returns once the server has produced a token, for anyone."""
+        await self._call("/health_generate", seconds=seconds)
+
+    async def describe(self) -> dict[str, Any]:
+        """The flags that the server was started with, its limits, and what it holds now under `model`."""
+        try:
+            model, server = await self._call("/model_info"), await self._call("/server_info")
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+            model, server = await self._call("/get_model_info"), await self._call("/get_server_info")  # sglang-jax
+        if not (isinstance(model, dict) and isinstance(server, dict) and "max_req_input_len" in server):
+            raise RefusedError(f"{self.url} is not an SGLang server. Name each server itself, not a router.", 200)
+        return {**server, "model": model}
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _call(
+        self, route: str, request: Any = None, *, admin: bool = False, seconds: float | None = _QUICK_SECONDS
+    ) -> Any:
+        where = f"The SGLang server at {self.url}"
+        if self._session.closed:
+            raise ServerError(f"{where} was taken out of service.")
+        try:
+            async with self._session.request(
+                "GET" if request is None else "POST",
+                self.url + route,
+                json=request,
+                headers=self._admin if admin else None,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_QUICK_SECONDS),
+                allow_redirects=False,
+            ) as response:
+                status, text = response.status, await response.text(errors="replace")
+        except aiohttp.ClientConnectorError as error:
+            raise UnreachableError(f"{where} can't be reached: {error.strerror or error}.") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(f"{where} did not answer {route}: {str(error) or 'timed out'}.") from error
+        if status in (401, 403):
+            raise RefusedError(
+                f"{where} refused {route} ({status}). Set {KEY_VARIABLE} to the same key for it and for this command.",
+                status,
+            )
+        if status != 200:
+            message = f"{where} answered {route} with {status}: {text[:500] or 'no reason given'}"
+            raise ServerError(message) if status >= 500 or status == 429 else RefusedError(message, status)
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text

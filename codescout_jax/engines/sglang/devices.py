@@ -1,0 +1,30 @@
+"""Which GPUs the trainer's own servers take. The launcher asks before JAX starts, so this imports no JAX."""
+
+import shutil
+import subprocess
+
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.errors import CodeScoutError
+
+
+def server_gpus(settings: EngineSettings) -> tuple[int, ...]:
+    """Numbered as by `nvidia-smi`. It depends on the settings alone, so a run can be planned with no GPU attached."""
+    if settings.kind != "sglang" or settings.urls or settings.device != "cuda":
+        return ()
+    return tuple(range(settings.first_gpu, settings.first_gpu + settings.servers * settings.tensor_parallel))
+
+
+def check_gpus(settings: EngineSettings) -> None:
+    wanted = server_gpus(settings)
+    if wanted and wanted[-1] >= (present := _count_gpus()):
+        raise CodeScoutError(
+            f"The SGLang servers are to take GPUs {wanted[0]} to {wanted[-1]}, but nvidia-smi finds {present} here. "
+            "Change engine.first_gpu and engine.servers, attach to servers with engine.urls, or set engine.kind=jax."
+        )
+
+
+def _count_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())

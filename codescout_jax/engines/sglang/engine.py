@@ -1,0 +1,271 @@
+"""The Engine protocol over a pool of SGLang servers."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import time
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.engines.protocol import Generation, Request
+from codescout_jax.engines.sglang.client import KEY_VARIABLE, RefusedError, ServerError
+from codescout_jax.engines.sglang.devices import check_gpus
+from codescout_jax.engines.sglang.pool import Pool
+from codescout_jax.engines.sglang.process import Launch, find_python
+from codescout_jax.engines.sglang.proof import DISGUISE, disguise, prove
+from codescout_jax.engines.sglang.server import Server, Shared
+from codescout_jax.engines.sglang.suitability import check_server
+from codescout_jax.engines.sglang.weights import Snapshot, WeightStore
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.models.save import hf_shapes, hf_tensors
+from codescout_jax.models.source import ModelSource
+
+if TYPE_CHECKING:
+    from codescout_jax.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+_ATTEMPTS = 5
+_COUNTS = (
+    "requests",
+    "continuations",
+    "retries",
+    "prompt_tokens",
+    "cached_tokens",
+    "server_failures",
+    "server_recoveries",
+)
+
+
+@dataclass
+class _Progress:
+    """What a request has drawn so far. It survives aborts and changes of server."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    failed_on: set[Server] = field(default_factory=set)
+
+
+class SGLangEngine:
+    """With `training`, it serves the weights that it is sent. Without, what the servers hold is version 0."""
+
+    def __init__(
+        self, settings: EngineSettings, source: ModelSource, *, context: int, dtype: str, log_dir: Path, training: bool
+    ) -> None:
+        self.max_tokens = context
+        self._settings, self._dtype, self._training = settings, dtype, training
+        self._vocabulary = source.config.vocab_size
+        self._manifest = hf_shapes(source.config)
+        config = source.hf_config(dtype)
+        check = functools.partial(check_server, config=config, context=context, training=training)
+        if settings.urls:
+            self._shared = Shared(settings, training, os.environ.get(KEY_VARIABLE), check)
+        else:
+            check_gpus(settings)
+            if context > source.config.context:
+                raise CodeScoutError(
+                    f"rollout.context is {context}, and the model has {source.config.context} positions. "
+                    "Lower it, or stretch the model with model.yarn."
+                )
+            key = secrets.token_hex(32)
+            launch = Launch(settings, find_python(settings), source.folder, config, context, dtype, log_dir, key)
+            self._shared = Shared(settings, training, key, check, launch)
+        self.servers = [Server(index, self._shared) for index in range(len(settings.urls) or settings.servers)]
+        self._pool = Pool(self.servers, settings.start_timeout_seconds)
+        self._store: WeightStore | None = None
+        self._versions: dict[str | None, int] = {}
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._updating = asyncio.Lock()
+
+    async def start(self) -> None:
+        try:
+            if self._training:
+                self._store = WeightStore(self._settings.weights_dir, self._manifest, self._dtype)
+            if not self._settings.urls:
+                logger.info("Starting %d SGLang server(s).", len(self.servers))
+            await _all(server.connect() for server in self.servers)
+        except BaseException:
+            await self.close()
+            raise
+        self.max_tokens = min(self.max_tokens, *(server.description["max_req_input_len"] for server in self.servers))
+        if not self._training:
+            self._open_for_traffic()
+
+    async def generate(self, request: Request) -> Generation:
+        self._check(request)
+        self._shared.counts["requests"] += 1
+        progress = _Progress()
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(ServerError),
+            stop=stop_after_attempt(_ATTEMPTS),
+            wait=wait_exponential(multiplier=0.25),
+            before_sleep=lambda _: self._shared.counts.update(["retries"]),
+            reraise=True,
+        )
+        await retrying(self._complete, request, progress)
+        return Generation(
+            np.array(progress.tokens, np.int32),
+            np.array(progress.logprobs, np.float32),
+            np.array(progress.versions, np.int32),
+            "stop" if _has_stopped(request, progress) else "length",
+        )
+
+    async def update_weights(self, model: "Decoder", version: int) -> None:
+        if self._store is None:
+            raise RuntimeError("Only an engine that was started for training takes weights.")
+        async with self._updating:
+            began = time.monotonic()
+            snapshot = await asyncio.to_thread(self._store.write, hf_tensors(model, self._dtype), f"v{version}")
+            written = time.monotonic()
+            self._versions[snapshot.label] = version
+            if self._shared.current is None:
+                await self._prove_route(self._store, model, snapshot)
+                self._shared.current = snapshot
+                self._open_for_traffic()
+            else:
+                await self._send(snapshot)
+            needed = {snapshot, *(held for server in self.servers for held in server.needs)}
+            await asyncio.to_thread(self._store.keep_only, needed)
+            self._shared.counts["sync_write_seconds"] += written - began
+            self._shared.counts["sync_load_seconds"] += time.monotonic() - written
+
+    def caller(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def drain_metrics(self) -> dict[str, float]:
+        counts = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts}
+        self._shared.counts.clear()
+        counts["servers_up"] = sum(server.up for server in self.servers)
+        return {f"engine/{name}": float(count) for name, count in counts.items()}
+
+    async def close(self) -> None:
+        supervisors, self._supervisors = self._supervisors, []
+        for supervisor in supervisors:
+            supervisor.cancel()
+        for server in self.servers:
+            server.given_up, server.problem = True, "The engine was closed."
+        endings = await asyncio.gather(*supervisors, return_exceptions=True)
+        await asyncio.gather(*(server.disconnect() for server in self.servers))
+        if store := self._store:
+            self._store = None
+            await asyncio.to_thread(store.close)
+        for ending in endings:
+            if isinstance(ending, Exception):
+                raise ending
+
+    def _open_for_traffic(self) -> None:
+        for server in self.servers:
+            server.up = True
+            self._supervisors.append(asyncio.create_task(server.supervise()))
+
+    def _check(self, request: Request) -> None:
+        if not len(request.prompt) or len(request.prompt) + request.max_new_tokens > self.max_tokens:
+            raise CodeScoutError(
+                f"A request needs a prompt, and must fit in {self.max_tokens} tokens. "
+                f"This one has {len(request.prompt)} and asks for {request.max_new_tokens} more."
+            )
+        ids = np.concatenate([request.prompt, np.array(request.stop_ids, np.int64)])
+        if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):  # One would kill the server.
+            raise CodeScoutError(
+                f"Token id {outside[0]} is outside the model's vocabulary of {self._vocabulary}. "
+                "Check that the tokenizer is this model's own."
+            )
+
+    async def _complete(self, request: Request, progress: _Progress) -> None:
+        """Goes on after an abort, and after an end token that the server knows but the request does not stop at."""
+        while len(progress.tokens) < request.max_new_tokens and not _has_stopped(request, progress):
+            server = await self._pool.choose(request.affinity, avoid=progress.failed_on)
+            try:
+                await self._extend(server, request, progress)
+            except ServerError:
+                progress.failed_on.add(server)
+                raise
+
+    async def _extend(self, server: Server, request: Request, progress: _Progress) -> None:
+        prompt, loads = request.prompt.tolist() + progress.tokens, server.loads
+        sampling = _sampling_params(request, request.max_new_tokens - len(progress.tokens), server.description)
+        reply = await server.generate(prompt, sampling)
+        where = f"The SGLang server at {server.client.url}"
+        if not reply.tokens and server.loads == loads:
+            raise ServerError(f"{where} gave up a request before its first token.")
+        if len(reply.tokens) > sampling["max_new_tokens"] or not all(0 <= t < self._vocabulary for t in reply.tokens):
+            raise ServerError(f"{where} sent too many tokens, or one outside the model's vocabulary.")
+        if self._training and not self._versions.keys() >= set(reply.labels):
+            server.fail(problem := f"{where} used weights from outside this run: it restarted, or has another trainer.")
+            raise ServerError(problem)
+        progress.tokens += reply.tokens
+        progress.logprobs += reply.logprobs
+        progress.versions += [self._versions[label] if self._training else 0 for label in reply.labels]
+        unfinished = len(progress.tokens) < request.max_new_tokens and not _has_stopped(request, progress)
+        self._shared.counts.update(
+            continuations=int(unfinished), prompt_tokens=len(prompt), cached_tokens=reply.cached_tokens
+        )
+
+    async def _prove_route(self, store: WeightStore, model: "Decoder", snapshot: Snapshot) -> None:
+        tensors = disguise(hf_tensors(model, self._dtype), self._manifest)
+        disguised = await asyncio.to_thread(store.write, tensors, DISGUISE)
+        proof = functools.partial(
+            prove,
+            vocabulary=self._vocabulary,
+            context=self.max_tokens,
+            dtype=self._dtype,
+            seconds=self._settings.hang_timeout_seconds,
+        )
+        gaps = await _all(proof(server, disguised, snapshot) for server in self.servers)
+        logger.info("Every SGLang server uses the weights that it is sent (the check was off by %.1g).", max(gaps))
+
+    async def _send(self, snapshot: Snapshot) -> None:
+        """A server that fails here serves nothing more until its supervisor has given it the current weights."""
+
+        async def load(server: Server) -> InfrastructureError | None:
+            try:
+                await server.load(snapshot)
+            except InfrastructureError as error:
+                server.fail(str(error))
+                return error
+            return None
+
+        self._shared.current = snapshot
+        errors = await asyncio.gather(*(load(server) for server in self.servers if server.up))
+        if errors and all(isinstance(error, RefusedError) for error in errors):
+            raise InfrastructureError(f"No server took the new weights. {errors[0]}")
+
+
+def _has_stopped(request: Request, progress: _Progress) -> bool:
+    return bool(progress.tokens) and progress.tokens[-1] in request.stop_ids
+
+
+def _sampling_params(request: Request, max_new_tokens: int, description: dict[str, Any]) -> dict[str, Any]:
+    # A deterministic server gives every unseeded request one seed, so a group would be identical. A seed kills others.
+    seeded = description.get("enable_deterministic_inference") or description.get("enable_deterministic_sampling")
+    return {
+        "max_new_tokens": max_new_tokens,
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "top_k": request.sampling.top_k or -1,
+        "stop_token_ids": [int(token) for token in request.stop_ids],
+        "no_stop_trim": True,  # sglang-jax drops ids from its output without these two.
+        "skip_special_tokens": False,
+        **({"sampling_seed": request.seed % 2**31} if seeded else {}),
+    }
+
+
+async def _all(jobs: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Like gather, but the first error ends the other jobs before it is raised."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,219 @@
+"""One place in the pool, kept filled with a healthy server that holds the current weights."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_exponential
+
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.engines.sglang.client import Client, RefusedError, Reply, ServerError, UnreachableError
+from codescout_jax.engines.sglang.process import Launch, ServerProcess
+from codescout_jax.engines.sglang.weights import Snapshot
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+
+logger = logging.getLogger(__name__)
+
+_RESTART_ATTEMPTS = 3
+_POLL_SECONDS = 0.25
+_HEALTH_EVERY_SECONDS = 5.0
+
+
+@dataclass
+class Shared:
+    """What the engine and its servers have in common."""
+
+    settings: EngineSettings
+    training: bool
+    key: str | None = field(repr=False)
+    check: Callable[[str, dict[str, Any]], None]
+    """Given a server's address and description, raises if it does not suit the run."""
+    launch: Launch | None = None
+    """None when the servers are somebody else's."""
+    current: Snapshot | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+class Server:
+    def __init__(self, index: int, shared: Shared) -> None:
+        self._index, self._shared, self._settings = index, shared, shared.settings
+        self.client: Client
+        self.process: ServerProcess | None = None
+        self.description: dict[str, Any] = {}
+        self.up = False
+        self.given_up = False
+        self.problem = ""
+        """Why it last went down."""
+        self.requests = 0
+        """Those sent, and those waiting for an update to end."""
+        self.loads = 0
+        self.needs: list[Snapshot] = []
+        """The weights that it holds, which a failed load reads again, and any that it is loading."""
+        self._sent = 0
+        self._open = asyncio.Event()
+        self._open.set()
+        self._last_alive = 0.0
+        self._resources = contextlib.AsyncExitStack()
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    async def connect(self) -> None:
+        """Starts the process if it is ours, and waits until the server answers. It gets no traffic yet."""
+        if self._shared.launch:
+            self.process = ServerProcess(self._shared.launch, self._index)
+            self._resources.push_async_callback(asyncio.to_thread, self.process.kill)
+        url = self.process.url if self.process else self._settings.urls[self._index]
+        self.client = Client(url, self._shared.key)
+        self._resources.push_async_callback(self.client.close)
+        if self.process:
+            await self._wait_until_started(self.process)
+        self.description = await self.client.describe()
+        self._shared.check(url, self.description)
+        if self._shared.training:
+            await self.client.resume()  # Another trainer may have left it paused. This also tries the key, early.
+
+    async def disconnect(self) -> None:
+        self.up, self.needs = False, []
+        await self._resources.aclose()
+
+    def fail(self, problem: str) -> None:
+        """Takes it out of service at once. `supervise` does the rest."""
+        if self.up:
+            self.up, self.problem = False, problem
+
+    async def generate(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+        self.requests += 1
+        try:
+            while not self._open.is_set():
+                await self._open.wait()
+            if not self.up:
+                raise ServerError(self.problem)
+            return await self._send(prompt, sampling)
+        finally:
+            self.requests -= 1
+
+    async def load(self, snapshot: Snapshot) -> None:
+        """Requests in flight return with what they have, and new ones wait here.
+
+        The server is never paused, so no error and no crash of the trainer can leave it paused. Its cache is flushed
+        with nothing running or queued, and no reply mixes two sets of weights.
+        """
+        seconds = self._settings.start_timeout_seconds
+        self.needs.append(snapshot)
+        self.loads += 1
+        self._open.clear()
+        try:
+            deadline = time.monotonic() + self._settings.hang_timeout_seconds
+            while self._sent:  # Once is not enough: a request may still be on its way there.
+                if time.monotonic() > deadline:
+                    raise ServerError(f"The SGLang server at {self.client.url} did not give up its requests.")
+                await self.client.abort()
+                await asyncio.sleep(0.05)
+            await self.client.load(snapshot.folder, snapshot.label, seconds)
+            self.needs = [snapshot]
+        finally:
+            self._last_alive = time.monotonic()
+            self._open.set()
+
+    async def supervise(self) -> None:
+        """Runs from the moment that the server is up until it is cancelled, or the server can't be brought back."""
+        while True:
+            await self._watch()
+            logger.warning("%s\nIts requests go to the other servers, or wait for it.", self.problem)
+            self._shared.counts["server_failures"] += 1
+            retrying = AsyncRetrying(
+                retry=retry_if_exception_type(CodeScoutError),
+                stop=stop_after_attempt(_RESTART_ATTEMPTS) if self._shared.launch else stop_never,
+                wait=wait_exponential(multiplier=0.5, max=10),
+                reraise=True,
+            )
+            try:
+                await retrying(self._recover)
+            except CodeScoutError as error:
+                logger.error("Giving up on a server after %d starts. %s", _RESTART_ATTEMPTS, error)
+                self.given_up = True
+                await self.disconnect()
+                return
+            logger.warning("The SGLang server at %s is back in service.", self.client.url)
+            self._shared.counts["server_recoveries"] += 1
+
+    async def _recover(self) -> None:
+        await self.disconnect()
+        try:
+            await self.connect()
+            if not self.process:
+                await self.client.check_health(self._settings.hang_timeout_seconds)
+            # The trainer may move on during a load. Nothing is awaited between the last look and going up.
+            while self._shared.current and self.needs != [self._shared.current]:
+                await self.load(self._shared.current)
+        except CodeScoutError as error:
+            self.problem = str(error)
+            raise
+        self.up = True
+
+    async def _send(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+        client, rid = self.client, uuid.uuid4().hex  # Aborts match by prefix, so ids are random and of one length.
+        self._sent += 1
+        try:
+            return await client.generate(rid, prompt, sampling)
+        except UnreachableError as error:
+            self.fail(str(error))
+            raise
+        except asyncio.CancelledError:
+            abort = asyncio.create_task(_abort(client, rid))
+            self._aborts.add(abort)
+            abort.add_done_callback(self._aborts.discard)
+            raise
+        finally:
+            self._sent -= 1
+
+    async def _wait_until_started(self, process: ServerProcess) -> None:
+        seconds = self._settings.start_timeout_seconds
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if epitaph := process.epitaph():
+                raise InfrastructureError(epitaph)
+            with contextlib.suppress(ServerError):
+                return await self.client.check_health(left)
+            await asyncio.sleep(_POLL_SECONDS)
+        raise InfrastructureError(
+            f"No SGLang server started in {seconds:g} s. See {process.log}, or raise engine.start_timeout_seconds."
+        )
+
+    async def _watch(self) -> None:
+        """Returns when the server is down."""
+        seconds = self._settings.hang_timeout_seconds
+        self._last_alive = time.monotonic()
+        heartbeat = asyncio.create_task(self._listen_for_life())
+        try:
+            while self.up:
+                before = time.monotonic()
+                await asyncio.sleep(_POLL_SECONDS)
+                # Time in which this process stood still says nothing about the server.
+                self._last_alive += max(0.0, time.monotonic() - before - 2 * _POLL_SECONDS)
+                if self.process and (epitaph := self.process.epitaph()):
+                    self.fail(epitaph)
+                elif self._open.is_set() and time.monotonic() - self._last_alive > seconds:
+                    self.fail(f"The SGLang server at {self.client.url} showed no sign of life for {seconds:g} s.")
+        finally:
+            heartbeat.cancel()
+
+    async def _listen_for_life(self) -> None:
+        seconds = self._settings.hang_timeout_seconds
+        while True:
+            await asyncio.sleep(min(_HEALTH_EVERY_SECONDS, seconds / 4))
+            await self._open.wait()
+            with contextlib.suppress(InfrastructureError):  # Silence is what `_watch` acts on.
+                await self.client.check_health(seconds)
+                self._last_alive = time.monotonic()
+
+
+async def _abort(client: Client, rid: str) -> None:
+    # This only saves time: within seconds the server notices the closed connection, and drops the request itself.
+    with contextlib.suppress(ServerError, RefusedError):
+        await client.abort(rid)

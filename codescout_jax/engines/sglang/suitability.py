@@ -1,0 +1,83 @@
+"""Whether a server can do the run's work, judged by what it says of itself."""
+
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from codescout_jax.engines.sglang.process import CONTEXT_MARGIN
+from codescout_jax.engines.sglang.proof import DISGUISE
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.config import DecoderConfig
+
+logger = logging.getLogger(__name__)
+
+
+def check_server(
+    url: str, description: dict[str, Any], *, config: dict[str, Any], context: int, training: bool
+) -> None:
+    """`config` is the run's config.json, and `description` is what `Client.describe` gives."""
+    where, model = f"The server at {url}", description["model"]
+    if training and "weight_version" not in model:
+        raise CodeScoutError(
+            f"{where} is sglang-jax, which can't take new weights over HTTP, so it can evaluate but not train. "
+            "On a TPU, train with engine.kind=jax."
+        )
+    if training and model.get("preferred_sampling_params"):
+        raise CodeScoutError(
+            f"{where} changes how tokens are drawn, which would bias the gradient. "
+            "Start it without --preferred-sampling-params."
+        )
+    if not training and str(model.get("weight_version")).endswith(DISGUISE):
+        raise CodeScoutError(f"{where} holds test weights, from a training run that stopped as it began. Restart it.")
+    if (limit := description["max_req_input_len"]) < context - CONTEXT_MARGIN:
+        raise CodeScoutError(
+            f"{where} takes {limit} tokens, and rollout.context is {context}. Lower that, or give the server a longer "
+            "--context-length and enough memory for it (--mem-fraction-static, --max-total-tokens)."
+        )
+    theirs = _started_with(description)
+    if theirs is None:
+        logger.warning(
+            "%s runs '%s', whose config.json can't be read from here. Its size and RoPE settings were not checked.",
+            where,
+            description.get("model_path"),
+        )
+        theirs = config | {"model_type": model.get("model_type") or config["model_type"]}
+    _compare(where, theirs, config)
+
+
+def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:
+    """Its config.json, with the overrides of its command line, where this machine has the file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = str(description.get("model_path"))
+    try:
+        path = Path(name) / "config.json"
+        if not path.is_absolute():  # A hub name, or a path from a folder that we can't know.
+            path = Path(str(try_to_load_from_cache(name, "config.json", revision=description.get("revision"))))
+        overrides = json.loads(description.get("json_model_override_args") or "{}")
+        return json.loads(path.read_text(encoding="utf-8-sig")) | overrides
+    except (OSError, ValueError):
+        return None
+
+
+def _compare(where: str, their_config: dict[str, Any], config: dict[str, Any]) -> None:
+    if (family := their_config.get("model_type")) != config["model_type"]:
+        raise CodeScoutError(
+            f"{where} runs a {family} model, and model.path is a {config['model_type']}. Make them agree."
+        )
+    # Quantized weights have the same shapes, and the start-up proof judges whether they can be trained against.
+    theirs, ours = DecoderConfig.from_hf(their_config | {"quantization_config": None}), DecoderConfig.from_hf(config)
+    for name in (field.name for field in dataclasses.fields(ours) if field.name not in ("max_positions", "rope")):
+        if getattr(theirs, name) != getattr(ours, name):
+            raise CodeScoutError(
+                f"{where} runs another model than model.path: its {name} is {getattr(theirs, name)}, "
+                f"not {getattr(ours, name)}. Make them agree."
+            )
+    if theirs.rope != ours.rope:
+        overrides = {key: config[key] for key in ("rope_theta", "rope_scaling", "max_position_embeddings")}
+        raise CodeScoutError(
+            f"{where} has other RoPE settings than this run, and new weights would not change them. "
+            f"Change model.yarn, or start it with --json-model-override-args '{json.dumps(overrides)}'."
+        )

@@ -1,0 +1,140 @@
+"""The folders through which weights reach the servers."""
+
+import fcntl
+import json
+import math
+import os
+import secrets
+import shutil
+import socket
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from codescout_jax.engines.sglang.watchdog import Watchdog
+from codescout_jax.errors import CodeScoutError
+
+Manifest = Mapping[str, tuple[int, ...]]
+Tensors = Iterable[tuple[str, np.ndarray]]
+
+_SHARD_BYTES = 1 << 30
+_STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2)}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    label: str
+    """Its `weight_version`, which no other snapshot of any run shares."""
+
+
+def room_needed(manifest: Manifest, dtype: str) -> int:
+    """Two copies: a server that fails to load the new one goes back to the one before."""
+    return 2 * _STORED_AS[dtype][1] * sum(math.prod(shape) for shape in manifest.values())
+
+
+def check_room(parent: Path, needed: int) -> None:
+    cure = "Set engine.weights_dir to another folder, or give shared memory more room (in Docker, --shm-size)."
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise CodeScoutError(f"{parent} is not a folder that can be written to. {cure}")
+    if (free := shutil.disk_usage(parent).free) < needed:
+        raise CodeScoutError(
+            f"Two copies of the weights take {needed / 1e9:.2f} GB, and {parent} has {free / 1e9:.2f} GB free. {cure}"
+        )
+
+
+def verify(folder: Path, manifest: Manifest, dtype: str) -> None:
+    """Reads the files back as a server would. SGLang loads whatever part of a model it finds, and reports success."""
+    found, index = {}, folder / "model.safetensors.index.json"
+    try:
+        for shard in (
+            {*json.loads(index.read_text())["weight_map"].values()} if index.exists() else {"model.safetensors"}
+        ):
+            with safe_open(folder / shard, framework="numpy") as file:  # This fails on a file that was cut short.
+                for name in file.keys():  # noqa: SIM118
+                    stored = file.get_slice(name)
+                    found[name] = (tuple(stored.get_shape()), stored.get_dtype())
+    except (OSError, ValueError, SafetensorError) as error:
+        raise CodeScoutError(f"The weights in {folder} can't be read back, so no server got them: {error}") from error
+    wanted = {name: (tuple(shape), _STORED_AS[dtype][0]) for name, shape in manifest.items()}
+    faults = {
+        "missing": wanted.keys() - found.keys(),
+        "unknown": found.keys() - wanted.keys(),
+        "of the wrong shape or type": {name for name in wanted.keys() & found.keys() if wanted[name] != found[name]},
+    }
+    if listed := [f"{len(names)} {fault}, such as {min(names)}" for fault, names in faults.items() if names]:
+        raise CodeScoutError(f"The tensors written are not the model's, so no server got them: {'; '.join(listed)}.")
+
+
+class WeightStore:
+    """A run's folder. A watchdog removes it if the trainer is killed; if both are, this host's next run does."""
+
+    def __init__(self, parent: Path, manifest: Manifest, dtype: str) -> None:
+        self._manifest, self._dtype = manifest, dtype
+        parent = parent.expanduser().absolute()
+        prefix = f"codescout-weights-{socket.gethostname()}-"
+        for folder in parent.glob(prefix + "[0-9a-f]" * 12):
+            _remove_if_abandoned(folder)
+        check_room(parent, room_needed(manifest, dtype))
+        self._run = secrets.token_hex(6)
+        self.folder = parent / (prefix + self._run)
+        self.folder.mkdir()
+        self._watchdog = Watchdog(self.folder)
+        self._owner = (self.folder / "claim").open("w")
+        fcntl.flock(self._owner, fcntl.LOCK_EX)
+        (self.folder / "claim").rename(self.folder / "owner")  # Under this name it is never seen unlocked.
+        self._written = 0
+        self._busy = threading.Lock()
+        self._closed = False
+
+    def write(self, tensors: Tensors, name: str) -> Snapshot:
+        """Blocks, so call it in a thread. It holds one shard in memory at a time."""
+        from codescout_jax.models.save import write_weights  # Not above: `doctor` uses this module without JAX.
+
+        with self._busy:
+            self._written += 1
+            label = f"{self._run}-{self._written}-{name}"
+            folder = self.folder / label
+            try:
+                folder.mkdir()
+                write_weights(self._until_closed(tensors), folder, _SHARD_BYTES)
+                verify(folder, self._manifest, self._dtype)
+            except BaseException as error:
+                shutil.rmtree(folder, ignore_errors=True)
+                if isinstance(error, OSError | SafetensorError):
+                    raise CodeScoutError(
+                        f"Can't write the weights to {folder}: {error}. Make room there, or set engine.weights_dir."
+                    ) from error
+                raise
+        return Snapshot(folder, label)
+
+    def keep_only(self, snapshots: Collection[Snapshot]) -> None:
+        with self._busy:
+            for folder in {*self.folder.glob(f"{self._run}-*")} - {snapshot.folder for snapshot in snapshots}:
+                shutil.rmtree(folder)
+
+    def close(self) -> None:
+        self._closed = True
+        with self._busy:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self._watchdog.release()
+            self._owner.close()
+
+    def _until_closed(self, tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+        for tensor in tensors:
+            if self._closed:
+                raise CodeScoutError("The engine was closed while it wrote weights.")
+            yield tensor
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    try:
+        with (folder / "owner").open("r+") as owner:
+            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+    except OSError:
+        pass  # Its run is alive, or it is another user's.
