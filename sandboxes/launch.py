@@ -20,6 +20,7 @@ import psutil
 from sandboxes.errors import SandboxError
 from sandboxes.limits import Limits
 from sandboxes.programs import TOOLS, find_program, host_root
+from sandboxes.snapshots import FILE_TIME
 
 WORKDIR = "/testbed"
 _STATE = "/run/shell"
@@ -90,6 +91,8 @@ def launch(tree: Path, limits: Limits, isolated: bool) -> Iterator[Sandbox]:
                 raise SandboxError(f"The sandbox can't start ({reason}). {_CURE if isolated else ''}".strip())
             sandbox.control.setblocking(False)
             os.set_blocking(sandbox.output, False)
+            if isolated:
+                os.utime(f"/proc/{sandbox.pid}/root/", (FILE_TIME, FILE_TIME))
             sandbox.usage()  # If the limits can't be watched here, say so now.
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SandboxError(f"The sandbox can't start ({error}). {_CURE if isolated else ''}".strip()) from error
@@ -106,11 +109,7 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     options = [
         *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--as-pid-1", "--new-session", "--die-with-parent", "--clearenv"),
-        *("--perms", "1777", "--size", str(limits.scratch_bytes), "--tmpfs", "/tmp", "--dir", "/run"),
-        *("--perms", "1777", "--size", str(_STATE_BYTES), "--tmpfs", _STATE, "--proc", "/proc", "--dev", "/dev"),
-        *("--perms", "1777", "--size", str(_STATE_BYTES), "--tmpfs", "/dev/shm"),
-        *host_root(**programs),
-        *("--ro-bind", str(tree), WORKDIR, "--chdir", WORKDIR, "--remount-ro", "/dev", "--remount-ro", "/"),
+        *_mounts(tree, limits, programs),
     ]
     for name, value in _variables(f"{TOOLS}:/usr/bin:/bin", "/tmp", _STATE).items():
         options += ["--setenv", name, value]
@@ -147,6 +146,24 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     return sandbox
 
 
+def _mounts(tree: Path, limits: Limits, programs: dict[str, Path]) -> list[str]:
+    def memory_folder(path: str, size: int, mode: str = "1777") -> list[str]:
+        return ["--perms", mode, "--size", str(size), "--tmpfs", path]
+
+    mounts = [
+        # Bounded and not read-only, so that its time can be set: `ls -la` shows it, as "..".
+        *memory_folder("/", 4096, "0755"),
+        *memory_folder("/tmp", limits.scratch_bytes),
+        *("--dir", "/run", *memory_folder(_STATE, _STATE_BYTES)),
+        *("--proc", "/proc", "--dev", "/dev", *memory_folder("/dev/shm", _STATE_BYTES), "--remount-ro", "/dev"),
+        *host_root(**programs),
+        *("--ro-bind", str(tree), WORKDIR, "--chdir", WORKDIR),
+    ]
+    for folder in ("/", "/etc", "/opt", TOOLS, "/run", "/usr"):
+        mounts += ["--chmod", "0555", folder]
+    return mounts
+
+
 def _on_host(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     """Nothing here can make the shared snapshot read-only, so commands get a copy."""
     private = Path(tempfile.mkdtemp(prefix="codescout-")).resolve()
@@ -181,7 +198,7 @@ def _spawn(
             os.fchmod(their_output, 0o622)
             process = subprocess.Popen(
                 command,
-                stdin=their_control,
+                stdin=their_control.fileno(),
                 stdout=their_output,
                 stderr=their_output,
                 env=variables,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import mmap
 import os
 import shutil
 import socket
@@ -196,9 +197,11 @@ def trainer(tree, isolated, user, *commands, **variables):
 def test_an_ordinary_user_gets_the_same_sandbox(public_tree):
     (public_tree / "a.py").chmod(0o666)
     commands = ["rg needle; x=1", "echo $x >/dev/stderr", "touch a.py", "unshare -U true", COUNT_FORKS]
+    commands += ["stat -c %Y ..; touch /x /usr/x /etc/x /dev/x 2>&1 | wc -l; chmod 755 /; yes >/x; wc -c </x"]
     with trainer(public_tree, True, "ordinary", *commands) as process:
-        found, state, written, nested, forks = json.loads(process.stdout.read())
+        found, state, written, nested, forks, root = json.loads(process.stdout.read())
     assert (found, state, forks) == ("a.py:needle", "1", "9")
+    assert root.splitlines() == ["946684800", "4", "yes: standard output: No space left on device", str(mmap.PAGESIZE)]
     assert "Read-only file system" in written
     assert "unshare failed" in nested
 

@@ -48,7 +48,7 @@ def test_git_and_file_times_reveal_nothing(workspaces):
         task,
         *history,
         "ls -A",
-        "stat -c %Y . * | uniq",
+        "stat -c %Y . .. * | uniq",
         "stat -c '%a %h' * | uniq",
         "stat -c %.9Z *",
         "stat -c %.9W *",
