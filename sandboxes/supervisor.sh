@@ -22,7 +22,10 @@ forget_finished_groups() {
 }
 
 trap 'woken=yes' USR1
-if [[ $private_folder ]]; then trap 'kill_commands; rm -rf -- "$private_folder"' EXIT; fi
+if [[ $private_folder ]]; then
+    # A dying trainer can send SIGTERM once for each of its threads, and a second must not cut the clean-up short.
+    trap 'trap "" TERM PIPE; kill_commands; rm -rf -- "$private_folder"; exit' TERM PIPE EXIT
+fi
 umask 022
 exec 2>/dev/null
 echo ready >&0
