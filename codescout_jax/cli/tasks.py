@@ -1,6 +1,5 @@
 """`codescout tasks`: make and label tasks."""
 
-import os
 import re
 import shlex
 from datetime import datetime
@@ -96,7 +95,7 @@ def from_git(
 ) -> None:
     """Turn the bug-fix commits of REPOSITORY, a folder or OWNER/NAME, into labelled tasks, split by date."""
     from codescout_jax.curation.drops import Drops
-    from codescout_jax.curation.history import fix_rows, split_by_date
+    from codescout_jax.curation.history import fix_rows, name_folder, split_by_date
     from codescout_jax.tasks.rows import write_rows
 
     try:
@@ -104,8 +103,7 @@ def from_git(
     except re.error as error:
         raise click.BadParameter(f"not a regular expression: {error}", param_hint="--pattern") from error
     if repos is None and Path(repository).is_dir():
-        folder = Path(os.path.abspath(repository))  # noqa: PTH100 - a link keeps its own name
-        repos, repository = str(folder.parent.parent), f"{folder.parent.name}/{folder.name}"
+        repos, repository = name_folder(Path(repository), out)
     git_dir, head = _repositories(repos).resolve(repository, revision)
     drops = Drops()
     rows = list(islice(fix_rows(git_dir, repository, head, fix, drops), count))

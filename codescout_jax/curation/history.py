@@ -1,5 +1,6 @@
 """Tasks from a repository's own bug-fix commits."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,21 @@ class _Commit:
     parent: str
     """Empty for the first commit, and at the edge of a shallow clone."""
     date: datetime
+    author: str
     message: str
+
+
+def name_folder(folder: Path, out: Path) -> tuple[str, str]:
+    """(repos.source, owner/name) for a repository on disk. If its path can't serve as a name, a link in `out` does."""
+    folder = Path(os.path.normpath(folder.absolute()))
+    repo = f"{folder.parent.name}/{folder.name}"
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
+        return str(folder.parent.parent), repo
+    source, repo = out.absolute() / "repos", "linked/" + re.sub(r"[^A-Za-z0-9]+", "_", folder.name)
+    (source / repo).parent.mkdir(parents=True, exist_ok=True)
+    (source / repo).unlink(missing_ok=True)
+    (source / repo).symlink_to(folder)
+    return str(source), repo
 
 
 def fix_rows(git_dir: Path, repo: str, head: str, fix: re.Pattern[str], drops: Drops) -> Iterator[dict[str, Any]]:
@@ -51,31 +66,33 @@ def fix_rows(git_dir: Path, repo: str, head: str, fix: re.Pattern[str], drops: D
 def split_by_date(
     rows: list[dict[str, Any]], start: datetime | None, share: float = 0.1
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """(train, validation), oldest first. Validation is what was committed from `start` on, or else the newest `share`."""
+    """(train, validation), oldest first. Validation is all from `start` on, or else the newest `share`."""
     rows = sorted(rows, key=lambda row: row["created_at"])
     dates = [datetime.fromisoformat(row["created_at"]) for row in rows]
     start = start.replace(tzinfo=UTC) if start else dates[-max(1, round(share * len(rows)))]
     cut = sum(date < start for date in dates)
     if cut in (0, len(rows)):
         raise CodeScoutError(
-            f"The {len(rows)} usable fix(es), from {dates[0]:%F} to {dates[-1]:%F}, all fall on one side of {start:%F}. "
+            f"All {len(rows)} usable fixes, from {dates[0]:%F} to {dates[-1]:%F}, fall on one side of {start:%F}. "
             "Choose a --validation-from between them, or a wider --pattern."
         )
     return rows[:cut], rows[cut:]
 
 
 def _commits(git_dir: Path, head: str) -> Iterator[_Commit]:
-    options = ("-z", "--no-merges", "--no-show-signature", "--encoding=UTF-8", "--format=%H%n%P%n%ct%n%B")
+    options = ("-z", "--no-merges", "--no-show-signature", "--encoding=UTF-8", "--format=%H%n%P%n%ct%n%an%n%B")
     for record in filter(None, git("--git-dir", git_dir, "log", *options, head, "--").split("\0")):
-        commit, parent, seconds, message = record.split("\n", 3)
+        commit, parent, seconds, author, message = record.split("\n", 4)
         message = message.encode(errors="surrogateescape").decode(errors="replace")
-        yield _Commit(commit, parent, datetime.fromtimestamp(int(seconds), UTC), message)
+        yield _Commit(commit, parent, datetime.fromtimestamp(int(seconds), UTC), author, message)
 
 
 def _row(git_dir: Path, repo: str, commit: _Commit) -> dict[str, Any]:
     issue = _TRAILER.sub("", commit.message).strip()
     if not commit.parent:
         raise UnusablePatchError("the commit has no parent")
+    if commit.author.endswith("[bot]"):
+        raise UnusablePatchError("a bot wrote it")
     if len(issue.split()) < MIN_WORDS:
         raise UnusablePatchError(f"the message has under {MIN_WORDS} words")
     diff = partial(git, "--git-dir", git_dir, "--literal-pathspecs", "diff-tree", "-r", "--no-renames")

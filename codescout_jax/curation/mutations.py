@@ -1,6 +1,7 @@
 """Small ways to break a function, each with what a caller could then see."""
 
 import ast
+import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -27,11 +28,12 @@ class Mutation:
 
     def apply(self, source: bytes) -> bytes:
         """Only the node's own text changes, so the file shows no other trace. `ast` counts columns in bytes."""
-        lines = source.splitlines(keepends=True)
+        mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""  # It has no column.
+        lines = source.removeprefix(mark).splitlines(keepends=True)
         assert self.node.end_lineno is not None
         before = [*lines[: self.node.lineno - 1], lines[self.node.lineno - 1][: self.node.col_offset]]
         after = [lines[self.node.end_lineno - 1][self.node.end_col_offset :], *lines[self.node.end_lineno :]]
-        return b"".join([*before, self.replacement.encode(), *after])
+        return b"".join([mark, *before, self.replacement.encode(), *after])
 
 
 def mutations_of(function: Function) -> list[Mutation]:

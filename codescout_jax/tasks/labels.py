@@ -92,10 +92,12 @@ def _around(tree: ast.AST, lines: set[int]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-def _definitions(tree: ast.Module) -> Iterator[tuple[ast.stmt, Owner]]:
-    """Top-level functions and classes, each class before its methods."""
-    for node in tree.body:
-        if isinstance(node, _Function):
+def _definitions(tree: ast.AST) -> Iterator[tuple[ast.stmt, Owner]]:
+    """Top-level functions and classes, each class before its methods. Those under `if` or `try` count too."""
+    for node in ast.iter_child_nodes(tree):
+        if isinstance(node, ast.If | ast.Try | ast.ExceptHandler):
+            yield from _definitions(node)
+        elif isinstance(node, _Function):
             yield node, (node.name, node.name)
         elif isinstance(node, ast.ClassDef):
             yield node, (node.name, None)

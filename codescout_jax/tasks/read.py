@@ -14,6 +14,8 @@ from codescout_jax.tasks.task import Locations, Task
 
 logger = logging.getLogger(__name__)
 
+MAX_ISSUE_CHARS = 10_000_000
+
 
 def _decode_nested(value: Any) -> Any:
     """Tables that can't nest keep a list as JSON text."""
@@ -45,7 +47,7 @@ class _FileChange(BaseModel):
 
 class _TaskRow(RowModel):
     instance_id: str = Field(min_length=1)
-    problem_statement: str | None = None
+    problem_statement: str | None = Field(None, max_length=MAX_ISSUE_CHARS)
     repo: str | None = None
     base_commit: str | None = None
     patch: str | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.files import replacing
 from codescout_jax.tasks.shards import find_files
 
 MAX_JSON_CHARS = 256 * 2**20
@@ -41,19 +42,14 @@ def read_rows(source: str | Path) -> Iterator[Row]:
 
 
 def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
-    """Write JSON Lines and return the count. The file appears only when it is whole, so it may also be the input."""
+    """Write JSON Lines and return the count. The file appears only when it is whole."""
     if path.suffix not in (".jsonl", ".ndjson"):
         raise CodeScoutError(f"The output is JSON Lines: name it {path.stem}.jsonl, not {path.name}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial, count = path.with_name(f".{path.name}.partial"), 0
-    try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            for row in rows:
-                file.write(json.dumps(row, default=str) + "\n")  # Parquet columns may hold dates.
-                count += 1
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    count = 0
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+        for row in rows:
+            file.write(json.dumps(row, default=str) + "\n")  # Parquet columns may hold dates.
+            count += 1
     return count
 
 

@@ -9,7 +9,7 @@ from codescout_jax.errors import CodeScoutError
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<split>[\w./-]+))?")
-_SPLIT_IN_FILE_NAME = re.compile(r"(.+?)-\d{5}-of-\d{5}|(train|validation|valid|val|dev|test)(?![a-z])")
+_SPLIT_IN_FILE_NAME = re.compile(r"(.+?)-\d{5}-of-\d{5}|(?:.*?[_.-])??(train|validation|valid|val|dev|test)(?![a-z])")
 
 
 def find_files(source: str) -> list[Path]:

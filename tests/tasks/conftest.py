@@ -1,0 +1,1 @@
+from tests.curation.conftest import warnings_logged  # noqa: F401
