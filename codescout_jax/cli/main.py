@@ -5,9 +5,9 @@ import logging
 import sys
 
 import click
-from rich.console import Console
 from rich.logging import RichHandler
 
+from codescout_jax import console
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
 
@@ -38,7 +38,7 @@ def main() -> None:
     """Train, evaluate and use agents that work in code repositories."""
     handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty():
-        handler = RichHandler(console=Console(stderr=True), show_path=False, show_time=False, show_level=False)
+        handler = RichHandler(console=console.stderr, show_path=False, show_time=False, show_level=False)
     for package in ("codescout_jax", "sandboxes"):
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)

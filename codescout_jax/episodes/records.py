@@ -1,5 +1,6 @@
 """What happened in an attempt at a task. Training reads these records and nothing else."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -73,3 +74,5 @@ class Group:
 
     key: str
     episodes: list[Episode]
+    discarded: Counter[str] = field(default_factory=Counter)
+    """Tokens sampled in attempts that were thrown away and played again, by reason."""

@@ -1,0 +1,134 @@
+"""Episodes on disk: one parquet file a step, one row an episode.
+
+A call keeps only the part of its prompt that no earlier call of its episode holds, so a file grows with the distinct
+tokens. Columns can be read alone, which keeps summaries of long runs quick.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from codescout_jax.episodes.forest import common_prefix
+from codescout_jax.episodes.records import Call, Ending, Episode, Group, Ids
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.files import replacing
+
+FORMAT_VERSION = 1
+_VERSION_KEY = b"codescout.episodes.version"
+_JSON_COLUMNS = ("reward_parts", "stats", "info", "messages", "tools")
+_IDS = pa.list_(pa.int32())
+_CALL = pa.struct(
+    {
+        "parent": pa.int32(),  # the earlier call whose prompt and sampled ids begin this prompt, or -1
+        "shared": pa.int32(),  # how many of those
+        "prompt_rest": _IDS,
+        "sampled": _IDS,
+        "logprobs": pa.list_(pa.float32()),
+        "versions": _IDS,
+        "text": pa.string(),
+    }
+)
+_SCHEMA = pa.schema(
+    {
+        "group": pa.int32(),
+        "group_key": pa.string(),
+        "task_id": pa.string(),
+        "ending": pa.string(),
+        "reward": pa.float64(),
+        "untrained": pa.string(),
+        "turns": pa.int32(),
+        "sampled_tokens": pa.int32(),
+        **dict.fromkeys(_JSON_COLUMNS, pa.string()),
+        "calls": pa.list_(_CALL),
+    },
+    metadata={_VERSION_KEY: str(FORMAT_VERSION)},
+)
+
+
+def write_groups(path: Path, groups: Iterable[Group]) -> None:
+    rows = [
+        {
+            "group": index,
+            "group_key": group.key,
+            "task_id": episode.task_id,
+            "ending": episode.ending.value,
+            "reward": episode.reward,
+            "untrained": episode.untrained,
+            "turns": len(episode.calls),
+            "sampled_tokens": episode.sampled_tokens,
+            **{column: json.dumps(getattr(episode, column)) for column in _JSON_COLUMNS},
+            "calls": list(_encode_calls(episode.calls)),
+        }
+        for index, group in enumerate(groups)
+        for episode in group.episodes
+    ]
+    with replacing(path) as draft:
+        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), draft, compression="zstd")
+
+
+def is_episode_file(path: Path) -> bool:
+    try:
+        return path.is_file() and _VERSION_KEY in (pq.read_schema(path).metadata or {})
+    except pa.ArrowInvalid:
+        return False
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)
+            if version is None:
+                raise CodeScoutError(f"{path} does not hold episodes. They are in a run's episodes/ folder.")
+            if int(version) > FORMAT_VERSION:
+                raise CodeScoutError(f"{path} has episode format {int(version)}. Upgrade codescout-jax to read it.")
+            return file.read(columns)
+    except pa.ArrowInvalid as error:
+        raise CodeScoutError(f"{path} is not a readable episode file: {error}") from error
+
+
+def read_groups(path: Path) -> list[Group]:
+    groups: dict[int, Group] = {}
+    for row in read_table(path).to_pylist():
+        episode = Episode(
+            task_id=row["task_id"],
+            calls=_decode_calls(row["calls"]),
+            ending=Ending(row["ending"]),
+            reward=row["reward"],
+            untrained=row["untrained"],
+            **{column: json.loads(row[column]) for column in _JSON_COLUMNS},
+        )
+        groups.setdefault(row["group"], Group(row["group_key"], [])).episodes.append(episode)
+    return list(groups.values())
+
+
+def _encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
+    earlier: list[Ids] = []
+    for call in calls:
+        overlaps = ((common_prefix(call.prompt, tokens), index) for index, tokens in enumerate(earlier))
+        shared, parent = max(overlaps, default=(0, -1))
+        yield {
+            "parent": parent,
+            "shared": shared,
+            "prompt_rest": call.prompt[shared:],
+            "sampled": call.sampled,
+            "logprobs": call.logprobs,
+            "versions": call.versions,
+            "text": call.text,
+        }
+        earlier.append(np.concatenate([call.prompt, call.sampled]))
+
+
+def _decode_calls(rows: list[dict[str, Any]]) -> list[Call]:
+    calls: list[Call] = []
+    for row in rows:
+        prompt, sampled, versions = (np.array(row[key], np.int32) for key in ("prompt_rest", "sampled", "versions"))
+        if row["shared"]:
+            parent = calls[row["parent"]]
+            prompt = np.concatenate([np.concatenate([parent.prompt, parent.sampled])[: row["shared"]], prompt])
+        calls.append(Call(prompt, sampled, np.array(row["logprobs"], np.float32), versions, row["text"]))
+    return calls

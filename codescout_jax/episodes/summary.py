@@ -1,0 +1,28 @@
+"""The metrics of a set of episodes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from codescout_jax.episodes.records import Ending, Group
+
+
+def summarize(groups: Sequence[Group]) -> dict[str, float]:
+    """Means over the episodes that were graded. Those lost to the infrastructure are only counted."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    values: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        if episode.reward is None:
+            continue
+        own = {"reward/mean": episode.reward, "turns/mean": len(episode.calls), **episode.stats}
+        own |= {f"reward/{name}": value for name, value in episode.reward_parts.items()}
+        own |= {f"endings/{ending}": episode.ending == ending for ending in Ending if ending != Ending.FAILED}
+        for name, value in own.items():
+            values[name].append(float(value))
+    metrics = {name: fmean(own) for name, own in values.items()}
+    if values:
+        metrics["reward/std"] = pstdev(values["reward/mean"])
+    return metrics | {
+        "episodes/count": len(episodes),
+        "episodes/failed": sum(episode.ending == Ending.FAILED for episode in episodes),
+    }
