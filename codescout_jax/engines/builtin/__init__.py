@@ -1,0 +1,1 @@
+"""The built-in sampler: JAX, in the trainer's process, with a paged KV cache."""

@@ -1,0 +1,181 @@
+"""Continuous batching: admit what fits, read its prompt, and draw one token for everything that is running."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from codescout_jax.engines.builtin.forward import PAGES_A_PASS, PagedDecoder, sampler_mesh
+from codescout_jax.engines.builtin.pages import SCRATCH_PAGE, PagePool, page_key
+from codescout_jax.engines.builtin.sampling import Draws
+from codescout_jax.engines.protocol import Generation, Request
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.decoder import Decoder
+
+
+@dataclass(eq=False)
+class Stream:
+    """A request in progress. While it runs, the cache holds all of its tokens but the last."""
+
+    request: Request
+    cancelled: bool = False
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    """Of its full pages."""
+
+    def __post_init__(self) -> None:
+        self.tokens: list[int] = self.request.prompt.tolist()
+        self.random = np.random.default_rng(self.request.seed)
+
+    def result(self) -> Generation | None:
+        stopped = self.tokens[-1] in self.request.stop_ids
+        if not stopped and len(self.logprobs) < self.request.max_new_tokens:
+            return None
+        sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
+        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        return Generation(sampled, logprobs, versions, "stop" if stopped else "length")
+
+
+class Batcher:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        devices: Sequence[jax.Device],
+        dtype: jnp.dtype,
+        *,
+        context: int,
+        max_batch: int,
+        cache_tokens: int,
+    ) -> None:
+        self._page = 16 if devices[0].platform == "cpu" else 128
+        pages = -(-cache_tokens // self._page) + 1
+        self._table_width = -(-context // (self._page * PAGES_A_PASS)) * PAGES_A_PASS
+        self._max_batch = max_batch
+        # The only row counts that are ever compiled.
+        self._row_counts = sorted({min(2**power, max_batch) for power in range(2, max_batch.bit_length() + 2)})
+        self._decoder = PagedDecoder(config, sampler_mesh(config, devices), dtype, pages, self._page)
+        self._pool = PagePool(pages)
+        self._running: list[Stream] = []
+        self.queue: deque[Stream] = deque()
+        self.version: int | None = None
+        self.counts: Counter[str] = Counter()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self.queue)
+
+    def load(self, model: Decoder, version: int) -> None:
+        """Keys and values from the old weights are thrown away; running streams read their tokens again."""
+        while self._running:
+            self._retract()
+        self.forget()
+        self._decoder.load(model)
+        self.version = version
+
+    def forget(self) -> None:
+        self._pool.forget()
+
+    def step(self) -> list[tuple[Stream, Generation]]:
+        for stream in [stream for stream in self._running if stream.cancelled]:
+            self._stop(stream)
+        self._make_room()
+        self._admit()
+        if not self._running:
+            return []
+        self._decode()
+        finished = [(stream, result) for stream in self._running if (result := stream.result())]
+        for stream, _ in finished:
+            self._stop(stream)
+        return finished
+
+    def _missing_pages(self, stream: Stream) -> int:
+        return -(-len(stream.tokens) // self._page) - len(stream.pages)
+
+    def _make_room(self) -> None:
+        """Give each running stream a place for its next token. When the cache is full, the newest steps back."""
+        while sum(map(self._missing_pages, self._running)) > self._pool.available:
+            self._retract()
+            self.counts["engine/retracted"] += 1
+        for stream in self._running:
+            stream.pages += [self._pool.allocate() for _ in range(self._missing_pages(stream))]
+
+    def _admit(self) -> None:
+        unread: list[tuple[Stream, int]] = []
+        while self.queue and len(self._running) < self._max_batch:
+            stream = self.queue[0]
+            if stream.cancelled:
+                self.queue.popleft()
+                continue
+            self._hash_full_pages(stream, len(stream.tokens) - 1)
+            for key in stream.keys:
+                if (page := self._pool.find(key)) is None:
+                    break
+                stream.pages.append(page)
+            # A spare page for each running stream, so that the newcomer is not retracted at once.
+            if self._missing_pages(stream) + len(self._running) > self._pool.available:
+                self._release(stream)
+                break
+            cached = len(stream.pages)
+            stream.pages += [self._pool.allocate() for _ in range(self._missing_pages(stream))]
+            for page, key in zip(stream.pages[cached:], stream.keys[cached:], strict=False):
+                self._pool.publish(page, key)  # before it is read, so that the rest of its group shares it
+            unread += [(stream, start) for start in range(cached * self._page, len(stream.tokens) - 1, self._page)]
+            self.counts["engine/prompt_tokens"] += len(stream.tokens)
+            self.counts["engine/cached_tokens"] += cached * self._page
+            self._running.append(self.queue.popleft())
+        while unread:
+            take = max((count for count in self._row_counts if count <= len(unread)), default=len(unread))
+            self._decoder.read(*self._batch(unread[:take], self._page))
+            unread = unread[take:]
+
+    def _decode(self) -> None:
+        streams = self._running
+        tokens, positions, tables = self._batch([(stream, len(stream.tokens) - 1) for stream in streams], 1)
+        settings = [stream.request.sampling for stream in streams]
+        draws = np.ones((len(Draws._fields), len(tokens)), np.float32)
+        for row, (stream, own) in enumerate(zip(streams, settings, strict=True)):
+            draws[:, row] = stream.random.random(dtype=np.float32), own.temperature, own.top_k or np.inf, own.top_p
+        truncate = any(own.temperature and (own.top_k or own.top_p < 1) for own in settings)
+        drawn, logprobs = self._decoder.decode(tokens, positions, tables, Draws(*draws), truncate)
+        if not np.isfinite(logprobs[: len(streams)]).all():
+            raise CodeScoutError(f"The weights of policy version {self.version} give logits that are not finite.")
+        assert self.version is not None
+        for stream, token, logprob in zip(streams, drawn.tolist(), logprobs.tolist(), strict=False):
+            if len(stream.tokens) % self._page == 0:
+                self._hash_full_pages(stream, len(stream.tokens))
+                self._pool.publish(stream.pages[-1], stream.keys[-1])
+            stream.tokens.append(token)
+            stream.logprobs.append(logprob)
+            stream.versions.append(self.version)
+
+    def _batch(self, rows: list[tuple[Stream, int]], width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Tokens, positions and page tables for `width` tokens from each (stream, start)."""
+        count = next(count for count in self._row_counts if count >= len(rows))
+        tokens, starts = np.zeros((count, width), np.int32), np.zeros((count, 1), np.int32)
+        tables = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
+        for row, (stream, start) in enumerate(rows):
+            own = stream.tokens[start : start + width]
+            tokens[row, : len(own)], starts[row], tables[row, : len(stream.pages)] = own, start, stream.pages
+        return tokens, starts + np.arange(width, dtype=np.int32), tables
+
+    def _hash_full_pages(self, stream: Stream, length: int) -> None:
+        for start in range(len(stream.keys) * self._page, length - self._page + 1, self._page):
+            stream.keys.append(page_key(stream.keys[-1] if start else b"", stream.tokens[start : start + self._page]))
+
+    def _retract(self) -> None:
+        self.queue.appendleft(self._running[-1])
+        self._stop(self._running[-1])
+
+    def _stop(self, stream: Stream) -> None:
+        self._running.remove(stream)
+        self._release(stream)
+
+    def _release(self, stream: Stream) -> None:
+        self._pool.release(stream.pages)
+        stream.pages = []

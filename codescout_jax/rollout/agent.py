@@ -1,0 +1,46 @@
+"""The one agent loop."""
+
+import math
+
+from codescout_jax.envs.protocol import Env
+from codescout_jax.episodes.records import Ending, Episode
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.rollout.policies import ContextFullError, Policy
+from codescout_jax.tasks.task import Task
+
+
+async def play(env: Env, task: Task, policy: Policy, *, max_turns: int, remind: bool = False) -> Episode:
+    """Play and grade one episode. A failure of the infrastructure is raised, never graded."""
+    async with env.session(task) as session:
+        messages, ending, turns = list(session.messages), Ending.TURN_LIMIT, 0
+        while turns < max_turns:
+            if remind and turns == max_turns - 1:
+                messages.append({"role": "user", "content": env.last_turn_reminder})
+            try:
+                reply = await policy.reply(messages, session.tools)
+            except ContextFullError:
+                ending, turns = Ending.CONTEXT_LIMIT, max(turns, len(policy.calls))
+                break
+            turns += 1
+            messages.append(reply.message())
+            result = await session.step(reply)
+            if isinstance(result, Ending):
+                ending = result
+                break
+            messages += result
+        outcome = await session.grade(ending, turns)
+
+    if not math.isfinite(outcome.reward):
+        raise CodeScoutError(f"The reward of {task.instance_id} is {outcome.reward}. Its parts: {outcome.parts}")
+    return Episode(
+        task_id=task.instance_id,
+        calls=policy.calls,
+        messages=messages,
+        tools=session.tools,
+        ending=ending,
+        reward=outcome.reward,
+        reward_parts=outcome.parts,
+        stats=outcome.stats,
+        info=outcome.info,
+        untrained=outcome.untrained,
+    )

@@ -1,0 +1,126 @@
+"""Play many episodes at once, and keep failures of the infrastructure out of their rewards."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+from typing import Any, TypeVar
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.envs.protocol import Env
+from codescout_jax.episodes.records import Ending, Episode, Group
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.rollout.agent import play
+from codescout_jax.rollout.policies import Policy, Seat
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Runner:
+    def __init__(
+        self,
+        env: Env,
+        new_policy: Callable[[Seat], Policy],
+        settings: RolloutSettings,
+        caller: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._env, self._new_policy, self._settings, self._caller = env, new_policy, settings, caller
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._wanting_slots = 0
+        self._callers: list[ExitStack] = []
+
+    async def play_group(
+        self, task: Task, size: int, entropy: Sequence[int], discarded: Counter[str] | None = None
+    ) -> Group:
+        """`discarded` counts the tokens of attempts that are not returned, even if this call is cancelled."""
+        group = Group(task.instance_id, [], Counter() if discarded is None else discarded)
+        done: list[Episode] = []
+
+        async def play_one(rollout: int) -> Episode:
+            episode = await self._play(task, Seat(group.key, (*entropy, rollout)), group.discarded)
+            done.append(episode)
+            return episode
+
+        try:
+            group.episodes = await together(play_one(rollout) for rollout in range(size))
+        except asyncio.CancelledError:
+            group.discarded["stale"] += sum(episode.sampled_tokens for episode in done)
+            raise
+        return group
+
+    async def _play(self, task: Task, seat: Seat, discarded: Counter[str]) -> Episode:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(InfrastructureError),
+            stop=stop_after_attempt(self._settings.attempts),
+            wait=wait_exponential(0.25, max=30),
+            reraise=True,
+        )
+        try:
+            async with self._slot():
+                episode: Episode = await retrying(self._attempt, task, seat, discarded)
+        except InfrastructureError as error:
+            return Episode(task.instance_id, ending=Ending.FAILED, info={"error": str(error)})
+        episode.stats["episodes/retries"] = retrying.statistics["attempt_number"] - 1
+        return episode
+
+    async def _attempt(self, task: Task, seat: Seat, discarded: Counter[str]) -> Episode:
+        settings, policy = self._settings, self._new_policy(seat)
+        try:
+            try:
+                async with asyncio.timeout(settings.episode_timeout_seconds) as deadline:
+                    return await play(
+                        self._env, task, policy, max_turns=settings.max_turns, remind=settings.last_turn_reminder
+                    )
+            except TimeoutError as error:
+                if not deadline.expired():
+                    raise
+                limit = f"rollout.episode_timeout_seconds ({settings.episode_timeout_seconds:g})"
+                raise InfrastructureError(f"The episode outlasted {limit}.") from error
+        except InfrastructureError as error:
+            logger.warning("An attempt at %s failed: %s", task.instance_id, error)
+            discarded["infrastructure"] += sum(len(call.sampled) for call in policy.calls)
+            raise
+        except asyncio.CancelledError:
+            discarded["stale"] += sum(len(call.sampled) for call in policy.calls)
+            raise
+
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """A slot stays a caller of the engine while it passes to the next episode, so no batch starts in between."""
+        self._wanting_slots += 1
+        if self._wanting_slots <= self._settings.concurrency:
+            self._callers.append(ExitStack())
+            self._callers[-1].enter_context(self._caller())
+        try:
+            async with self._slots:
+                yield
+        finally:
+            if self._wanting_slots <= self._settings.concurrency:
+                self._callers.pop().close()
+            self._wanting_slots -= 1
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Results in order. The first error cancels the rest, waits for them to clean up, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+    return [task.result() for task in tasks]
+
+
+def check_failures(groups: Iterable[Group], max_rate: float) -> None:
+    episodes = [episode for group in groups for episode in group.episodes]
+    errors = Counter(episode.info["error"] for episode in episodes if episode.ending == Ending.FAILED)
+    if errors.total() > max_rate * len(episodes):
+        raise CodeScoutError(
+            f"{errors.total()} of the last {len(episodes)} episodes were lost to the infrastructure, more than "
+            f"rollout.max_failure_rate ({max_rate:g}) allows. The commonest cause: {errors.most_common(1)[0][0]}"
+        )
