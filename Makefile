@@ -1,0 +1,36 @@
+# Every target does its own set-up, on a fresh machine too.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart install programs lint test test-integration test-accel test-all
+
+quickstart: install
+	$(BIN)/python launch/train.py --config configs/quickstart.yaml
+
+install: .venv/.installed programs
+
+programs:
+	@bash launch/install_programs.sh
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: .venv/.installed-test programs
+	$(BIN)/pytest -n 2 -m "not integration and not accel"
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.installed: pyproject.toml setup.py | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
+	touch $@
+
+# torch goes through pip, which honours a CPU build that the machine has configured.
+.venv/.installed-test: .venv/.installed
+	$(BIN)/pip install --quiet --no-compile "$$(grep -o 'torch==[0-9.]*' pyproject.toml)"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[test,reference]"
+	touch $@

@@ -1,0 +1,59 @@
+"""`codescout train`."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+_COLUMNS = {
+    "reward/mean": "reward",
+    "f1/file": "file F1",
+    "f1/module": "module F1",
+    "f1/function": "function F1",
+    "validation/loss": "loss",
+}
+
+
+@click.command()
+@click.option("--config", "name", required=True, metavar="NAME_OR_FILE", help="A YAML file, or a recipe's name.")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def command(name: str, overrides: tuple[str, ...]) -> None:
+    """Train with SFT, RL or both. The same command resumes an interrupted run."""
+    from codescout_jax.config.load import load_config
+    from codescout_jax.training.launcher import start_jax
+    from codescout_jax.training.signals import StopRequest
+
+    config = load_config(name, overrides)
+    start_jax(config)
+
+    from codescout_jax.training.run import train
+
+    with StopRequest() as stop:
+        result = train(config, stop)
+    if not result.finished:
+        click.echo(f"Stopped after step {result.step}. The same command resumes from there.", err=True)
+        sys.exit(128 + (stop.signal or 0))
+    _print_validations([line for line in result.lines if line["stage"] == "eval"])
+    click.echo(f"Finished at step {result.step}. To see the curves:")
+    click.echo("  " + shlex.join([_program("tensorboard"), "--logdir", str(config.run_dir / "tensorboard")]))
+
+
+def _print_validations(lines: list[dict[str, Any]]) -> None:
+    if not lines:
+        return
+    names = [name for name in _COLUMNS if all(line.get(name) is not None for line in lines)]
+    click.echo(f"\n{'Validation':<12}" + "".join(f"{_COLUMNS[name]:>13}" for name in names))
+    for line in lines:
+        click.echo(f"step {line['step']:<7}" + "".join(f"{line[name]:>13.3f}" for name in names))
+    click.echo()
+
+
+def _program(name: str) -> str:
+    """As the user must type it: the environment may not be activated."""
+    own = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(own) or not own.exists():
+        return name
+    return str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own)

@@ -1,0 +1,74 @@
+"""A whole run."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from codescout_jax.config.base import Settings
+from codescout_jax.config.data import DataSettings, RepoSettings
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSettings
+from codescout_jax.config.model import MeshSettings, ModelSettings
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.config.sft import SftSettings
+from codescout_jax.config.training import (
+    CheckpointSettings,
+    LossSettings,
+    OptimizerSettings,
+    TrainerSettings,
+    ValidationSettings,
+)
+
+
+class Config(Settings):
+    run_dir: Path
+    """Where everything that the run writes goes. The same command on the same folder resumes."""
+    seed: NonNegativeInt = 0
+    """Fixes the order of the data, new adapters, and the built-in engine's draws."""
+    steps: NonNegativeInt = 0
+    """RL updates. They follow the SFT stage, if there is one."""
+    model: ModelSettings
+    data: DataSettings = DataSettings()
+    repos: RepoSettings = RepoSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    env: EnvSettings = LocalizationSettings()
+    rewards: tuple[RewardSettings, ...] = ()
+    """By default, the environment's own."""
+    engine: EngineSettings = EngineSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    sft: SftSettings | None = None
+    """A supervised stage."""
+    loss: LossSettings = LossSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    """For RL."""
+    mesh: MeshSettings = MeshSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    validation: ValidationSettings = ValidationSettings()
+
+    @property
+    def plays_episodes(self) -> bool:
+        return self.sft is None or self.sft.source == "scripted"
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that any stage trains on."""
+        return max(self.sft_tokens, self.rollout.context if self.plays_episodes else 0)
+
+    @property
+    def sft_tokens(self) -> int:
+        return (self.sft.max_tokens or self.rollout.context) if self.sft else 0
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        if self.steps and not self.plays_episodes:
+            raise ValueError(
+                "data.train can't be both conversations and tasks. Set steps=0, then start RL from this run's export"
+            )
+        if self.steps % self.loss.updates_per_batch:
+            raise ValueError("steps must be a multiple of loss.updates_per_batch")
+        if (self.trainer.row_tokens or self.context) < self.context:
+            raise ValueError(f"trainer.row_tokens must hold the longest sequence, {self.context} tokens")
+        return self

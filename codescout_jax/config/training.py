@@ -1,0 +1,83 @@
+"""The update, and what surrounds it."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from codescout_jax.config.base import Settings
+from codescout_jax.config.rollout import Sampling
+
+
+class OptimizerSettings(Settings):
+    """AdamW. Each stage starts with fresh moments."""
+
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up. `cosine` reaches 0 after the stage's last update."""
+    warmup: float = Field(0.0, ge=0, lt=1)
+    """The share of the stage's updates, rounded up, over which the rate rises from 0."""
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of the first moment."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """Decay of the second moment."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled decay, of everything but the norms."""
+    clip_norm: PositiveFloat | None = 1.0
+    """The gradient is scaled down to this global norm."""
+
+
+class LossSettings(Settings):
+    kind: str = "gspo"
+    """`gspo`, `grpo`, `dr_grpo`, `cispo`, or `your.module:function`."""
+    clip_low: NonNegativeFloat | None = None
+    """The ratio is clipped at 1 minus this. By default 3e-4 for GSPO, 1 for CISPO and 0.2 for the others."""
+    clip_high: NonNegativeFloat | None = None
+    """The ratio is clipped at 1 plus this. By default 4e-4 for GSPO and 0.2 for the others."""
+    average: Literal["episodes", "tokens", "constant"] | None = None
+    """Mean of episode means (GSPO, GRPO), of all tokens (CISPO), or sum over episodes × `max_new_tokens` (Dr.GRPO)."""
+    advantage: str = "centered"
+    """`centered` (minus the group's mean), `standardized` (over its spread too), `entropic`, or your own function."""
+    max_advantage: PositiveFloat = 20.0
+    """Advantages are clipped to this size; `advantage/clipped` counts how often."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL penalty to the weights that RL started from, or with LoRA to the base model."""
+    importance_cap: float | None = Field(None, ge=1)
+    """Weigh each token by trainer over sampler probability, up to this. It corrects for stale or inexact samplers."""
+    updates_per_batch: PositiveInt = 1
+    """Sample the groups of this many steps from the same weights. Each group is still trained once."""
+
+
+class TrainerSettings(Settings):
+    """How an update is computed. Nothing here changes its result beyond rounding."""
+
+    row_tokens: PositiveInt | None = None
+    """Distinct tokens, and targets, in a row; rounded up to whole attention tiles. By default, the context."""
+    rows_per_device: PositiveInt = 1
+    """Rows that each data or FSDP shard takes at once. The rest of an update is accumulated."""
+    remat: Literal["full", "keep_matmuls"] = "full"
+    """What the backward pass computes again. `keep_matmuls` is faster and needs far more memory."""
+    profile_steps: tuple[PositiveInt, ...] = ()
+    """Write a profiler trace of these updates to the run's TensorBoard folder."""
+    max_logprob_gap: PositiveFloat = 0.5
+    """Stop when `policy/logprob_gap` passes this: the sampler is not running the trained model."""
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt = 10
+    """Steps between checkpoints. One is also saved at the end of each stage, and on Ctrl-C or SIGTERM."""
+    keep: PositiveInt | None = 3
+    """How many of the latest to keep; null keeps all."""
+
+
+class ValidationSettings(Settings):
+    every: PositiveInt | None = None
+    """Steps between validations. They also run at step 0 and at the end of each stage."""
+    sampling: Sampling = Sampling(temperature=0)
+    """How validation episodes are sampled."""
+    max_turns: PositiveInt | None = None
+    """By default, `rollout.max_turns`."""
+    last_turn_reminder: bool | None = None
+    """By default, `rollout.last_turn_reminder`."""

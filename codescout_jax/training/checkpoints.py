@@ -1,0 +1,56 @@
+"""Orbax checkpoints: the trained weights, Adam's moments, the KL reference, and the position in the data.
+
+There is no generator state to keep: every draw is made from the seed and a position.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from codescout_jax.errors import CodeScoutError
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int | None = None, *, read_only: bool = False) -> None:
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, create=not read_only, read_only=read_only, cleanup_tmp_directories=not read_only
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def save(self, step: int, arrays: dict[str, Any], position: dict[str, Any]) -> None:
+        """Returns once the arrays are on the host; the files are written in the background, and appear whole."""
+        items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
+        described = {"format": FORMAT_VERSION, "items": sorted(arrays), **position}
+        self._manager.save(step, args=ocp.args.Composite(position=ocp.args.JsonSave(described), **items), force=True)
+
+    def position(self, step: int) -> dict[str, Any]:
+        position = self._restore(step, position=ocp.args.JsonRestore())["position"]
+        if position["format"] > FORMAT_VERSION:
+            raise CodeScoutError(
+                f"Checkpoint {step} has format {position['format']}. Upgrade codescout-jax to read it."
+            )
+        return position
+
+    def restore(self, step: int, name: str, like: Any) -> Any:
+        """One item, in the types and shardings of `like`, whatever mesh saved it."""
+        return self._restore(step, **{name: ocp.args.StandardRestore(like)})[name]
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _restore(self, step: int, **items: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**items))
+        except (OSError, ValueError, KeyError) as error:
+            raise CodeScoutError(
+                f"Checkpoint {self._folder / str(step)} can't be read: {error!s:.300} "
+                "If it is damaged, move it away to use the one before."
+            ) from error

@@ -1,0 +1,62 @@
+"""What must be settled before JAX starts. Importing this file does not start it."""
+
+import os
+from collections.abc import Mapping
+
+import platformdirs
+
+from codescout_jax.config.run import Config
+from codescout_jax.engines.sglang.devices import server_gpus
+from codescout_jax.errors import CodeScoutError
+
+MEMORY_FRACTION = 0.92
+"""Of each of the trainer's GPUs. NCCL's buffers and the CUDA context live in the rest."""
+
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once
+
+
+def trainer_environment(config: Config, environment: Mapping[str, str], *, runs_servers: bool) -> dict[str, str]:
+    """The variables to set. The trainer takes the GPUs before the servers', and the user's own settings are kept."""
+    cache = platformdirs.user_cache_path("codescout-jax") / "compiled"
+    wanted = {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_COMPILATION_CACHE_MAX_SIZE": str(4 * 1024**3)}
+    if not any(name in environment for name in _FRACTION_VARIABLES):
+        wanted[_FRACTION_VARIABLES[0]] = str(MEMORY_FRACTION)
+    wanted = {name: value for name, value in wanted.items() if name not in environment}
+
+    if runs_servers and config.plays_episodes and (taken := server_gpus(config.engine)):
+        allowed = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(taken[0])))).split(",")
+        free = [gpu for gpu in map(str.strip, allowed) if gpu and gpu not in map(str, taken)]
+        if not free:
+            raise CodeScoutError(
+                f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, which leaves the trainer none. "
+                "Raise engine.first_gpu, or widen CUDA_VISIBLE_DEVICES."
+            )
+        wanted |= {"CUDA_VISIBLE_DEVICES": ",".join(free), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return wanted
+
+
+def start_jax(config: Config) -> None:
+    """With JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID set, this joins the other hosts."""
+    coordinator = os.environ.get("JAX_COORDINATOR_ADDRESS")
+    try:
+        count, index = (
+            (int(os.environ["JAX_NUM_PROCESSES"]), int(os.environ["JAX_PROCESS_ID"])) if coordinator else (1, 0)
+        )
+    except (KeyError, ValueError) as error:
+        raise CodeScoutError(
+            "JAX_COORDINATOR_ADDRESS needs numbers in JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+        ) from error
+    os.environ.update(trainer_environment(config, os.environ, runs_servers=index == 0))
+
+    import jax
+
+    if count > 1:
+        jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is ours: it saves, then exits
+        jax.distributed.initialize(
+            coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+        )
+    if config.plays_episodes and server_gpus(config.engine) and jax.default_backend() != "gpu":
+        raise CodeScoutError(
+            "This config splits a node's GPUs between SGLang and the trainer, but JAX finds no GPU. Install the `cuda` "
+            "extra (docs/accelerators.md). `codescout plan` checks a config on a machine without GPUs."
+        )

@@ -1,0 +1,97 @@
+"""Put a run together: check what can be checked, load, resume, and hand over to the loop."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from codescout_jax.chat.template import Chat
+from codescout_jax.config.base import resolve
+from codescout_jax.config.run import Config
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.load import load_model
+from codescout_jax.models.sharding import check_divisible, make_mesh
+from codescout_jax.models.source import ModelSource
+from codescout_jax.rollout.background import BackgroundLoop, StoppedError
+from codescout_jax.training import hosts
+from codescout_jax.training.advantages import ADVANTAGES
+from codescout_jax.training.checkpoints import Checkpoints
+from codescout_jax.training.data import RunData, load_data
+from codescout_jax.training.learner import Learner
+from codescout_jax.training.loop import Loop
+from codescout_jax.training.losses import policy_objective
+from codescout_jax.training.recorder import Recorder
+from codescout_jax.training.rollouts import Rollouts
+from codescout_jax.training.run_folder import claim
+from codescout_jax.training.stages import Position
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    step: int
+    finished: bool
+    """False if it was asked to stop."""
+    lines: list[dict[str, Any]]
+    """Those of metrics.jsonl."""
+
+
+def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
+    """Start the run, or resume it. `stop` is polled; once it is true, the run saves and returns."""
+    _check_settings(config)
+    with ExitStack() as stack:
+        hosts.from_leader(lambda: stack.enter_context(claim(config)))
+        mesh, source = make_mesh(config.mesh), ModelSource.open(config.model, weights=False)
+        check_divisible(source.config, mesh)
+        if config.context > source.config.context:
+            raise CodeScoutError(
+                f"The run's context is {config.context} tokens, but the model has {source.config.context} positions. "
+                "Lower rollout.context or sft.max_tokens, or stretch the model with model.yarn."
+            )
+        chat = Chat.load(source.folder, config.model.template_args)
+        data = load_data(config, chat)
+
+        checkpoints = stack.enter_context(closing(Checkpoints(config.run_dir / "checkpoints", config.checkpoint.keep)))
+        step, position = _resume_point(checkpoints, data)
+        source = ModelSource.open(config.model)
+        learner = Learner(config, load_model(source, mesh, config.seed), mesh)
+        if step:
+            logger.info("Resuming from step %d.", step)
+            learner.restore(checkpoints, step, ["weights"])
+        recorder = stack.enter_context(closing(Recorder(config.run_dir, step)))
+        loop = Loop(config, data, mesh, learner, None, checkpoints, recorder, stop, step, position)
+
+        def start_rollouts() -> None:
+            if data.env and (config.steps or data.validation_tasks):
+                background = stack.enter_context(closing(BackgroundLoop()))
+                loop.rollouts = stack.enter_context(closing(Rollouts(config, source, chat, data.env, background, stop)))
+
+        try:
+            hosts.from_leader(start_rollouts)
+            loop.run()
+        except StoppedError:
+            return Result(loop.step, False, recorder.lines)
+        return Result(loop.step, True, recorder.lines)
+
+
+def _check_settings(config: Config) -> None:
+    if not config.steps and not config.sft:
+        raise CodeScoutError("There is nothing to train. Set `steps` for RL, or add an `sft` section.")
+    if config.steps and config.rollout.group_size == 1 and not config.loss.kl:
+        raise CodeScoutError("With rollout.group_size=1 no episode can have an advantage. Use 2 or more.")
+    policy_objective(config.loss)
+    resolve(config.loss.advantage, ADVANTAGES, "advantage")
+
+
+def _resume_point(checkpoints: Checkpoints, data: RunData) -> tuple[int, Position]:
+    if not checkpoints.steps:
+        return 0, None
+    saved = checkpoints.position(checkpoints.steps[-1])
+    if saved["data"] != data.fingerprint:
+        raise CodeScoutError(
+            "The training data has changed since the last checkpoint, so the run's position in it means nothing. "
+            "Put the data back, or set another run_dir."
+        )
+    return checkpoints.steps[-1], saved["tasks"]

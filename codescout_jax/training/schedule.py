@@ -1,0 +1,17 @@
+"""The learning rate. It follows the stage's steps, whether or not an update was skipped."""
+
+import math
+
+import optax
+
+from codescout_jax.config.training import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, update: int, updates: int) -> float:
+    """For update number `update`, counted from 0, as in Hugging Face's trainer."""
+    warmup = math.ceil(settings.warmup * updates)
+    if update < warmup:
+        return settings.lr * update / warmup
+    if settings.schedule == "constant":
+        return settings.lr
+    return float(optax.cosine_decay_schedule(settings.lr, updates - warmup)(update - warmup))
