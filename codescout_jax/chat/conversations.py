@@ -1,0 +1,125 @@
+"""Messages and tools as people write them, OpenAI's way or ShareGPT's, turned into the one shape that `Chat` takes."""
+
+import json
+from typing import Any
+
+from codescout_jax.chat.messages import Message, Tool
+from codescout_jax.errors import CodeScoutError
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
+
+
+def normalize_messages(raw: Any) -> list[Message]:
+    """Each has a `role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`.
+
+    Ids and other fields are left out, so two spellings of one conversation compare equal.
+    """
+    items = _parsed(raw, list, "The conversation")
+    if not items:
+        raise CodeScoutError("The conversation has no messages.")
+    return [_message(item, f"Message {number}") for number, item in enumerate(items, 1)]
+
+
+def normalize_tools(raw: Any) -> list[Tool]:
+    """A bare function gets OpenAI's wrapper. Keys keep their order, because the template prints them."""
+    if raw is None or raw == "":
+        return []
+    tools = []
+    for number, item in enumerate(_parsed(raw, list, "`tools`"), 1):
+        tool = _parsed(item, dict, f"Tool {number}")
+        if tool.get("function") is None:
+            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+        function = _function(tool["function"], f"Tool {number}")
+        if function.get("parameters") is not None:
+            function = function | {"parameters": _parsed(function["parameters"], dict, f"Tool {number}'s `parameters`")}
+            if not isinstance(function["parameters"].get("properties", {}), dict):
+                raise CodeScoutError(f"Tool {number}'s `parameters.properties` must be an object.")
+        tools.append(tool | {"function": function})
+    return tools
+
+
+def _message(raw: Any, place: str) -> Message:
+    given = _parsed(raw, dict, place)
+    fields = {key: value for key, value in given.items() if value is not None}
+    spelled = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if spelled not in _ROLES:
+        problem = f"has the role {spelled!r:.40}" if spelled else "has no `role` (or `from`)"
+        raise CodeScoutError(f"{place} {problem}. Use system, user, assistant or tool.")
+    role, content = _ROLES[spelled], fields.get("content", fields.get("value"))
+    calls = fields.get("tool_calls") or ([fields["function_call"]] if fields.get("function_call") else [])
+    if spelled == "function_call":  # ShareGPT: the text is one call, or a list of them
+        value = _parsed(content, (dict, list), place)
+        content, calls = None, [value] if isinstance(value, dict) else value
+    elif not calls and not {"content", "value", "reasoning_content", "reasoning"} & given.keys():
+        raise CodeScoutError(f"{place} has no `content` (or `value`). Its fields are {', '.join(fields)}.")
+
+    text, thought = _text(content, place)
+    reasoning = fields.get("reasoning_content") or fields.get("reasoning") or thought
+    if not isinstance(reasoning, str):
+        raise CodeScoutError(f"{place}'s reasoning must be a string, not {_shown(reasoning)}.")
+    message: Message = {"role": role, "content": text}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls := _parsed(calls, list, f"{place}'s `tool_calls`"):
+        message["tool_calls"] = [_call(call, f"{place}, tool call {number}") for number, call in enumerate(calls, 1)]
+    if role != "assistant" and (reasoning or calls):
+        raise CodeScoutError(f"{place} has reasoning or tool calls, but its role is {role}, not assistant.")
+    return message
+
+
+def _text(content: Any, place: str) -> tuple[str, str]:
+    """The text and the reasoning. Parts are joined with nothing between them."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    if not isinstance(content, list):
+        raise CodeScoutError(f"{place}'s content must be a string, a list of parts or null, not {_shown(content)}.")
+    text, reasoning = [], []
+    for part in content:
+        fields = part if isinstance(part, dict) else {"text": part}
+        kind = fields.get("type") or "text"
+        if kind not in _TEXT_PARTS + _REASONING_PARTS:
+            raise CodeScoutError(f"{place} has a part of type {kind!r:.40}. Only text is supported.")
+        value = fields.get("text") if fields.get(kind) is None else fields[kind]
+        if not isinstance(value, str):
+            raise CodeScoutError(f"{place} has a part with no `text`: {_shown(part)}.")
+        (text if kind in _TEXT_PARTS else reasoning).append(value)
+    return "".join(text), "".join(reasoning)
+
+
+def _call(raw: Any, place: str) -> dict[str, Any]:
+    call = _parsed(raw, dict, place)
+    function = _function(call.get("function") or call, place)
+    given = function.get("parameters") if function.get("arguments") is None else function["arguments"]
+    arguments = {} if given is None or given == "" else _parsed(given, dict, f"{place}: `arguments`")
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function(raw: Any, place: str) -> dict[str, Any]:
+    function = _parsed(raw, dict, place)
+    if not isinstance(function.get("name"), str):
+        raise CodeScoutError(f"{place} has no function `name`.")
+    return function
+
+
+def _parsed(value: Any, kind: type | tuple[type, ...], place: str) -> Any:
+    """The value, or the one that its JSON text spells: nested data is often stored as a string."""
+    wanted = "a list" if kind is list else "an object"
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise CodeScoutError(f"{place} must be {wanted} or its JSON, not {_shown(value)} ({error}).") from error
+    if not isinstance(value, kind):
+        raise CodeScoutError(f"{place} must be {wanted}, not {_shown(value)}.")
+    return value
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else f"{value!r:.60}"
