@@ -59,6 +59,8 @@ class TrainerSettings(Settings):
     """Rows that each data or FSDP shard takes at once. The rest of an update is accumulated."""
     remat: Literal["full", "keep_matmuls"] = "full"
     """What the backward pass computes again. `keep_matmuls` is faster and needs far more memory."""
+    kernels: Literal["auto", "fused", "xla"] = "auto"
+    """How attention and experts are computed. `auto` takes the fused kernels on H100 and TPU, and XLA's elsewhere."""
     profile_steps: tuple[PositiveInt, ...] = ()
     """Write a profiler trace of these updates to the run's TensorBoard folder."""
     max_logprob_gap: PositiveFloat = 0.5

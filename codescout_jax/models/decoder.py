@@ -14,6 +14,7 @@ from flax import nnx
 from codescout_jax.config.model import LoraSettings
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.experts import MixtureOfExperts
+from codescout_jax.models.kernels.choose import XLA, Kernels
 from codescout_jax.models.layers import Axis, Linear, Matrix, RMSNorm
 from codescout_jax.models.sharding import constrain
 
@@ -79,12 +80,12 @@ class MLP(nnx.Module):
 class Layer(nnx.Module):
     """Built as the whole stack; called on one slice of it."""
 
-    def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None, kernels: Kernels) -> None:
         norm = ("layers", config.layers), (None, config.width)
         self.input_layernorm = RMSNorm(*norm, eps=config.norm_eps)
         self.self_attn = SelfAttention(config, lora)
         self.post_attention_layernorm = RMSNorm(*norm, eps=config.norm_eps)
-        self.mlp = MixtureOfExperts(config) if config.experts else MLP(config, lora)
+        self.mlp = MixtureOfExperts(config, kernels) if config.experts else MLP(config, lora)
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:  # [rows, tokens, width]
         x = constrain(x + self.self_attn(self.input_layernorm(x), rotation, attend), "rows", "tokens_alone")
@@ -92,11 +93,11 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, lora: LoraSettings | None = None) -> None:
+    def __init__(self, config: DecoderConfig, lora: LoraSettings | None = None, kernels: Kernels = XLA) -> None:
         self.config, self.lora = config, lora
         table = ("vocab", config.vocab_size), ("embed", config.width)
         self.embed_tokens = Matrix(*table)
-        self.layers = Layer(config, lora)
+        self.layers = Layer(config, lora, kernels)
         self.norm = RMSNorm((None, config.width), eps=config.norm_eps)
         if not config.tied_head:
             self.lm_head = Matrix(*table)

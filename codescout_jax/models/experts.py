@@ -1,10 +1,13 @@
 """Qwen3's mixture of experts. Dropless: tokens are sorted by expert and multiplied in groups of any size."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.kernels.choose import Kernels
 from codescout_jax.models.layers import Matrix
 from codescout_jax.models.sharding import spec
 
@@ -19,9 +22,9 @@ class ExpertWeights(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
         assert config.experts is not None
-        self.routing = config.experts
+        self.routing, self.kernels = config.experts, kernels
         self.gate = Matrix(("layers", config.layers), (None, config.experts.count), ("embed", config.width))
         self.experts = ExpertWeights(config, config.experts.count)
 
@@ -33,12 +36,14 @@ class MixtureOfExperts(nnx.Module):
             shares /= shares.sum(-1, keepdims=True)
         matrices = (self.experts.gate_proj, self.experts.up_proj, self.experts.down_proj)
         tokens, experts = spec("rows", "tokens"), spec("experts")
-        return jax.shard_map(
-            _apply_own_experts, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False
-        )(x, chosen, shares.astype(x.dtype), *(matrix.weight[...].astype(x.dtype) for matrix in matrices))
+        apply = partial(_apply_own_experts, self.kernels)
+        return jax.shard_map(apply, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False)(
+            x, chosen, shares.astype(x.dtype), *(matrix.weight[...].astype(x.dtype) for matrix in matrices)
+        )
 
 
 def _apply_own_experts(
+    kernels: Kernels,
     x: jax.Array,  # [rows, tokens, width]
     chosen: jax.Array,  # [rows, tokens, per_token]
     shares: jax.Array,  # [rows, tokens, per_token]
@@ -54,12 +59,9 @@ def _apply_own_experts(
     sizes = jnp.bincount(local, length=own + 1)[:own]
     is_own = (local[order] < own)[:, None]  # a grouped product leaves the rows outside its groups undefined
 
+    product = kernels.grouped_product
     inputs = jnp.where(is_own, x.reshape(-1, x.shape[-1])[order // per_token], 0)
-    hidden = jax.nn.silu(_grouped_product(inputs, gate, sizes)) * _grouped_product(inputs, up, sizes)
-    outputs = jnp.where(is_own, _grouped_product(jnp.where(is_own, hidden, 0), down, sizes), 0)
+    hidden = jax.nn.silu(product(inputs, gate, sizes)) * product(inputs, up, sizes)
+    outputs = jnp.where(is_own, product(jnp.where(is_own, hidden, 0), down, sizes), 0)
     by_token = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
     return jax.lax.psum(jnp.einsum("rtkw,rtk->rtw", by_token, shares), "tensor")
-
-
-def _grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return jax.lax.ragged_dot(x, weights.swapaxes(1, 2), sizes)

@@ -17,8 +17,8 @@ from jax.sharding import Mesh
 from codescout_jax.config.run import Config
 from codescout_jax.config.training import OptimizerSettings
 from codescout_jax.episodes.forest import Forest, RowBudget, pack
-from codescout_jax.models.attention import TILE
 from codescout_jax.models.decoder import Decoder, Weights
+from codescout_jax.models.kernels.choose import choose_kernel
 from codescout_jax.models.load import compute_dtype, is_trained
 from codescout_jax.models.sharding import sharding, shards
 from codescout_jax.training.checkpoints import Checkpoints
@@ -38,8 +38,8 @@ class Packed:
     """In the rows, padding aside."""
 
 
-def row_budget(config: Config, mesh: Mesh) -> RowBudget:
-    unit = math.lcm(TILE, shards("tokens_alone", mesh))
+def row_budget(config: Config, mesh: Mesh, tile: int) -> RowBudget:
+    unit = math.lcm(tile, shards("tokens_alone", mesh))
     tokens = -(-(config.trainer.row_tokens or config.context) // unit) * unit
     return RowBudget(tokens, tokens)
 
@@ -55,7 +55,8 @@ class Learner:
         self._settings, self._mesh, self._shapes = settings, mesh, Decoder(model.config, model.lora)
         self.config = model.config
         self.dtype = compute_dtype(settings.model, mesh.devices.flat[0].platform)
-        self.budget = row_budget(settings, mesh)
+        self.kernels = choose_kernel(settings.trainer.kernels, mesh.devices.flat[0], self.dtype, model.config)
+        self.budget = row_budget(settings, mesh, self.kernels.tile)
         self.rows = settings.trainer.rows_per_device * shards("rows", mesh)
         weights = model.weights()
         self.trained = {name: weight for name, weight in weights.items() if is_trained(name, settings.model)}
@@ -79,6 +80,7 @@ class Learner:
             optimizer=optimizer,
             objective=objective,
             temperature=temperature,
+            kernels=self.kernels,
         )
 
     def reset_moments(self) -> None:

@@ -10,6 +10,7 @@ from codescout_jax.chat.template import Chat
 from codescout_jax.config.base import resolve
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
@@ -57,6 +58,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         step, position = _resume_point(checkpoints, data)
         source = ModelSource.open(config.model)
         learner = Learner(config, load_model(source, mesh, config.seed), mesh)
+        self_check(learner.kernels, learner.config, learner.dtype)
         if step:
             logger.info("Resuming from step %d.", step)
             learner.restore(checkpoints, step, ["weights"])

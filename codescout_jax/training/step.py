@@ -13,6 +13,7 @@ from codescout_jax.episodes.forest import Forest
 from codescout_jax.models.attention import forest_attention
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.head import target_logprobs
+from codescout_jax.models.kernels.choose import XLA, Kernels
 from codescout_jax.models.sharding import sharding
 from codescout_jax.training.losses import Objective, Terms
 
@@ -41,8 +42,10 @@ class TrainStep:
         optimizer: OptimizerSettings,
         objective: Objective,
         temperature: float = 1.0,
+        kernels: Kernels = XLA,
     ) -> None:
-        self._model, self._dtype, self._trainer = Decoder(model.config, model.lora), dtype, trainer
+        self._model, self._dtype, self._trainer = Decoder(model.config, model.lora, kernels), dtype, trainer
+        self._attend = partial(forest_attention, kernels=kernels)
         self._optimizer, self._objective, self._temperature = optimizer, objective, temperature
         self._adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.eps)
 
@@ -56,7 +59,7 @@ class TrainStep:
         self.apply = jax.jit(self._apply, donate_argnums=0, out_shardings=TrainState(like_weights, moments))
 
     def _logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
-        model, attend = self._model.with_weights(weights), partial(forest_attention, ends=forest.ends)
+        model, attend = self._model.with_weights(weights), partial(self._attend, ends=forest.ends)
         hidden = model(forest.tokens, forest.depths, attend, self._dtype, _SAVED[self._trainer.remat])
         return target_logprobs(hidden, model.head, forest.targets.place, forest.targets.token, self._temperature)
 

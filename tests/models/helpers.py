@@ -1,6 +1,7 @@
 """Tiny random models made by transformers, the independent reference."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.models import tiny
 from codescout_jax.models.attention import forest_attention
+from codescout_jax.models.kernels.choose import XLA
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
@@ -64,7 +66,7 @@ def load(path, mesh=None, **settings):
 @jax.jit
 def _logits(model, tokens):
     length = tokens.shape[1]
-    attend = partial(forest_attention, ends=jnp.full_like(tokens, length), tile=16)
+    attend = partial(forest_attention, ends=jnp.full_like(tokens, length), kernels=replace(XLA, tile=16))
     return model(tokens, jnp.arange(length)[None], attend, jnp.float32) @ model.head.T
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -5,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codescout_jax.models.attention import forest_attention, visible_tiles
+from codescout_jax.models.attention import forest_attention
+from codescout_jax.models.kernels.choose import XLA
+from codescout_jax.models.kernels.xla import visible_tiles
 from tests.models.helpers import mesh_of
 
 
@@ -34,7 +37,10 @@ def with_gradients(attend):
 
 @pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tensor": 2, "sequence": 2}])
 def test_outputs_and_gradients_match_dense_attention(sizes):
-    ours, dense = with_gradients(partial(forest_attention, tile=16)), with_gradients(dense_attention)
+    ours, dense = (
+        with_gradients(partial(forest_attention, kernels=replace(XLA, tile=16))),
+        with_gradients(dense_attention),
+    )
     for seed in range(10):
         random = np.random.default_rng(seed)
         ends, mask = map(np.stack, zip(*(random_forest(random, 96) for _ in range(2)), strict=True))
@@ -48,7 +54,7 @@ def test_outputs_and_gradients_match_dense_attention(sizes):
 def test_changing_one_packed_sequence_leaves_the_others_alone():
     ends = np.repeat([20, 50, 64], [20, 30, 14])[None]
     q, k, v = (np.random.default_rng(heads).normal(size=(1, 64, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
-    attend = jax.jit(partial(forest_attention, tile=16))
+    attend = jax.jit(partial(forest_attention, kernels=replace(XLA, tile=16)))
     with jax.set_mesh(mesh_of()):
         before = np.array(attend(q, k, v, ends))
         k[:, 20:50] *= 100

@@ -1,0 +1,104 @@
+"""The portable route, in plain XLA operations.
+
+Tiles are merged by an online softmax, and the backward pass recomputes them from each query's log-sum-exp, as in
+FlashAttention (Dao et al., 2022).
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+_HIDDEN = -1e30  # finite, so that a tile which hides everything from a query gives no NaN
+
+
+def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(x, weights.swapaxes(1, 2), sizes)
+
+
+def visible_tiles(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From ends [tiles, tile]: each query tile's visible key tiles, first in its line, and how many there are."""
+    index = jnp.arange(len(ends))
+    visible = (index[None, :] <= index[:, None]) & (ends.max(axis=1)[None, :] > index[:, None] * ends.shape[1])
+    return jnp.argsort(~visible, axis=1, stable=True), visible.sum(axis=1)
+
+
+def attend_row(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, tile: int) -> jax.Array:
+    tokens, kv_heads, head_dim = k.shape
+
+    def tiled(x: jax.Array) -> jax.Array:  # [tiles, kv_heads, tile × queries a key head, head_dim]
+        grouped = x.reshape(tokens // tile, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
+        return grouped.reshape(tokens // tile, kv_heads, -1, head_dim)
+
+    out = _attend_tiles(tiled(q), tiled(k), tiled(v), ends.reshape(-1, tile))
+    return out.reshape(tokens // tile, kv_heads, tile, -1).swapaxes(1, 2).reshape(q.shape)
+
+
+_dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def _scores(q: jax.Array, k: jax.Array, ends: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    """Query tile i against key tile j: [kv_heads, queries, keys]."""
+    tile = ends.shape[1]
+    query = (i * tile + jnp.arange(q.shape[1]) // (q.shape[1] // tile))[:, None]
+    visible = (j * tile + jnp.arange(tile) <= query) & (query < ends[j])
+    return jnp.where(visible, _dot("hqd,hkd->hqk", q, k[j]) * q.shape[-1] ** -0.5, _HIDDEN)
+
+
+Arrays = tuple[jax.Array, ...]
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> tuple[jax.Array, Arrays]:
+    def query_tile(line: Arrays) -> Arrays:
+        i, queries, keys_seen, count = line
+
+        def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
+            out, peak, total = state
+            scores = _scores(queries, k, ends, i, keys_seen[n])
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            out = out * fade + _dot("hqk,hkd->hqd", weights.astype(v.dtype), v[keys_seen[n]])
+            return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros((*queries.shape[:2], 1), jnp.float32)
+        start = jnp.zeros(queries.shape, jnp.float32), zeros + _HIDDEN, zeros
+        out, peak, total = jax.lax.fori_loop(0, count, add_key_tile, start)
+        return (out / total).astype(q.dtype), peak + jnp.log(total)
+
+    out, log_sum = jax.lax.map(query_tile, (jnp.arange(len(q)), q, *visible_tiles(ends)))
+    return out, (q, k, v, ends, out, log_sum)
+
+
+def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    q, k, v, ends, out, log_sum = kept
+    baseline = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+
+    def query_tile(d_keys_values: Arrays, line: Arrays) -> tuple[Arrays, jax.Array]:
+        i, queries, d_mixed, own_log_sum, own_baseline, keys_seen, count = line
+
+        def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
+            (dq, dk, dv), j = state, keys_seen[n]
+            weights = jnp.exp(_scores(queries, k, ends, i, j) - own_log_sum)
+            d_weights = _dot("hqd,hkd->hqk", d_mixed, v[j])
+            d_scores = (weights * (d_weights - own_baseline) * q.shape[-1] ** -0.5).astype(q.dtype)
+            return (
+                dq + _dot("hqk,hkd->hqd", d_scores, k[j]),
+                dk.at[j].add(_dot("hqk,hqd->hkd", d_scores, queries)),
+                dv.at[j].add(_dot("hqk,hqd->hkd", weights.astype(q.dtype), d_mixed)),
+            )
+
+        dq, dk, dv = jax.lax.fori_loop(0, count, add_key_tile, (jnp.zeros(queries.shape, jnp.float32), *d_keys_values))
+        return (dk, dv), dq.astype(q.dtype)
+
+    zeros = jnp.zeros(k.shape, jnp.float32)
+    lines = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *visible_tiles(ends))
+    (dk, dv), dq = jax.lax.scan(query_tile, (zeros, zeros), lines)
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
+
+
+@jax.custom_vjp
+def _attend_tiles(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+    return _forward(q, k, v, ends)[0]
+
+
+_attend_tiles.defvjp(_forward, _backward)
