@@ -9,6 +9,7 @@ from codescout_jax.config.base import Settings
 from codescout_jax.config.data import DataSettings, RepoSettings
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSettings
+from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.rollout import RolloutSettings
 from codescout_jax.config.sandbox import SandboxSettings
@@ -43,6 +44,7 @@ class Config(Settings):
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     """For RL."""
+    hardware: HardwareSettings = HardwareSettings()
     mesh: MeshSettings = MeshSettings()
     trainer: TrainerSettings = TrainerSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()

@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "repos",
     "sandbox",
     "engine",
+    "hardware",
     "mesh",
     "trainer",
     "checkpoint",
