@@ -9,6 +9,7 @@ from codescout_jax.config.base import Settings
 from codescout_jax.config.data import DataSettings, RepoSettings
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSettings
+from codescout_jax.config.export import ExportSettings
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.rollout import RolloutSettings
@@ -48,6 +49,7 @@ class Config(Settings):
     mesh: MeshSettings = MeshSettings()
     trainer: TrainerSettings = TrainerSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    export: ExportSettings = ExportSettings()
     validation: ValidationSettings = ValidationSettings()
 
     @property
@@ -69,6 +71,8 @@ class Config(Settings):
             raise ValueError(
                 "data.train can't be both conversations and tasks. Set steps=0, then start RL from this run's export"
             )
+        if self.export.adapter and not self.model.lora:
+            raise ValueError("export.adapter needs model.lora")
         if self.steps % self.loss.updates_per_batch:
             raise ValueError("steps must be a multiple of loss.updates_per_batch")
         if (self.trainer.row_tokens or self.context) < self.context:

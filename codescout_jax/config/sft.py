@@ -1,8 +1,9 @@
 """Supervised training: a recipe of its own, or a warm start before RL."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from codescout_jax.config.base import Settings
 from codescout_jax.config.training import OptimizerSettings
@@ -10,9 +11,15 @@ from codescout_jax.config.training import OptimizerSettings
 
 class SftSettings(Settings):
     source: Literal["conversations", "scripted"] = "conversations"
-    """`conversations` reads `data.train`. `scripted` has the environment's scripted agent play its tasks."""
+    """`conversations` reads them, or stored episodes, from `data.train`. `scripted` has a script play its tasks."""
     scripted_tasks: PositiveInt | None = None
     """How many tasks the scripted agent plays. By default, all."""
+    rows: Path | None = None
+    """A JSON or CSV file of row indices, from 0: train on these rows of `data.train` alone, in this order."""
+    min_reward: float | None = None
+    """Keep only the stored episodes, or rows with a `reward` column, that earned at least this."""
+    reward_part: str | None = None
+    """Hold this entry of `rewards` to `min_reward`, in place of the whole reward."""
     epochs: PositiveInt = 1
     """Passes over the rows."""
     batch_size: PositiveInt = 8
@@ -25,3 +32,11 @@ class SftSettings(Settings):
     """Whether a turn sees earlier turns as they were written, or as the chat template shows them at inference."""
     optimizer: OptimizerSettings = OptimizerSettings(lr=1e-5)
     """For this stage alone."""
+
+    @model_validator(mode="after")
+    def _check_filters(self) -> Self:
+        if self.source == "scripted" and (self.rows or self.min_reward is not None):
+            raise ValueError("`rows` and `min_reward` choose among conversations; source=scripted reads none")
+        if self.reward_part and self.min_reward is None:
+            raise ValueError("`reward_part` needs `min_reward`")
+        return self

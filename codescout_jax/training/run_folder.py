@@ -28,6 +28,7 @@ MAY_CHANGE = (
     "mesh",
     "trainer",
     "checkpoint",
+    "export",
     "validation",
     "rollout.max_staleness",
     "rollout.episode_timeout_seconds",

@@ -1,0 +1,16 @@
+"""The Hugging Face folders that a run writes."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from codescout_jax.config.base import Settings
+
+
+class ExportSettings(Settings):
+    every: PositiveInt | None = None
+    """Steps between exports to `export/step-N`. A finished run always writes `export/final`."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """Of a whole model's weights. Adapters stay in float32."""
+    adapter: bool = False
+    """With `model.lora`: write a PEFT adapter in place of the merged model."""
