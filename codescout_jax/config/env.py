@@ -1,8 +1,8 @@
 """The environment and its rewards."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveInt, Tag
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
 
 from codescout_jax.config.base import Settings
 
@@ -16,6 +16,31 @@ class LocalizationSettings(Settings):
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
     max_calls_per_turn: PositiveInt = 5
     """Further tool calls in a turn get an error and are not run."""
+
+
+class ExternalSettings(Settings):
+    kind: Literal["external"] = "external"
+    """Train an outside agent, which calls the model through the proxy."""
+    agent: tuple[str, ...] = ()
+    """A program and its arguments, launched for each task and rollout. With none, agents run and report by themselves."""
+    grader: tuple[str, ...] = ()
+    """A program and its arguments, run after `agent` in the same folder. Its last line of output is the score."""
+    grader_timeout_seconds: PositiveFloat = 600.0
+    """A grader that takes longer counts as a failure of the infrastructure."""
+    group_by: Literal["task", "parent", "release", "agent"] = "task"
+    """What a report without a `group` is compared by. `release` is the policy version; `agent` is agent and release."""
+    helper_tags: tuple[str, ...] = ("helper",)
+    """Calls with any of these tags are answered and counted, but not trained."""
+    frozen: bool = False
+    """The control arm: serve, score and log as usual, but never change the weights."""
+
+    @model_validator(mode="after")
+    def _agent_has_grader(self) -> Self:
+        if bool(self.agent) != bool(self.grader):
+            raise ValueError(
+                "`agent` and `grader` go together; set both, or neither for agents that report by themselves"
+            )
+        return self
 
 
 class CustomEnvSettings(Settings):
@@ -40,8 +65,12 @@ def _kind(value: Any) -> str:
 
 
 EnvSettings = Annotated[
-    Annotated[LocalizationSettings, Tag("localization")] | Annotated[CustomEnvSettings, Tag("custom")],
+    Annotated[LocalizationSettings, Tag("localization")]
+    | Annotated[ExternalSettings, Tag("external")]
+    | Annotated[CustomEnvSettings, Tag("custom")],
     Discriminator(
-        _kind, custom_error_type="env_kind", custom_error_message="`kind` must be localization or your.module:Thing"
+        _kind,
+        custom_error_type="env_kind",
+        custom_error_message="`kind` must be localization, external or your.module:Thing",
     ),
 ]

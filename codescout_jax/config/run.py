@@ -12,6 +12,7 @@ from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSe
 from codescout_jax.config.export import ExportSettings
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
+from codescout_jax.config.proxy import ProxySettings
 from codescout_jax.config.rollout import RolloutSettings
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.config.sft import SftSettings
@@ -40,6 +41,7 @@ class Config(Settings):
     """By default, the environment's own."""
     engine: EngineSettings = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
+    proxy: ProxySettings = ProxySettings()
     sft: SftSettings | None = None
     """A supervised stage."""
     loss: LossSettings = LossSettings()

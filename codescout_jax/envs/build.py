@@ -6,7 +6,7 @@ from typing import Any
 
 from codescout_jax.config.base import resolve
 from codescout_jax.config.data import RepoSettings
-from codescout_jax.config.env import CustomEnvSettings, EnvSettings, RewardSettings
+from codescout_jax.config.env import CustomEnvSettings, EnvSettings, ExternalSettings, RewardSettings
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.protocol import Env
@@ -19,6 +19,8 @@ def build_env(
     env: EnvSettings, rewards: Sequence[RewardSettings], repos: RepoSettings, sandbox: SandboxSettings
 ) -> Env:
     """With no `rewards`, the environment uses its own default."""
+    if isinstance(env, ExternalSettings):
+        raise CodeScoutError("An external agent runs only under `codescout train`. To score one, set env.frozen=true.")
     if isinstance(env, CustomEnvSettings):
         return _build_custom(env, {"rewards": rewards, "repos": repos, "sandbox": sandbox})
     return LocalizationEnv(env, rewards, Workspaces(repos, sandbox))
