@@ -43,6 +43,23 @@ class ExternalSettings(Settings):
         return self
 
 
+class RepairSettings(Settings):
+    kind: Literal["repair"] = "repair"
+    """Edit a repository until its tests pass."""
+    prompts: str = "full"
+    """`full`, `brief` (the fewest tokens), or a folder whose files replace those of `full`."""
+    prompt_turns: PositiveInt = 40
+    """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
+    max_calls_per_turn: PositiveInt = 5
+    """Further tool calls in a turn get an error and are not run."""
+    scout: str | None = None
+    """A file of predicted locations, as `eval` writes them. Each task's are put into its prompt."""
+    test_seconds: PositiveFloat = 120.0
+    """The time that grading gives a task's tests, beside `seconds_per_test`."""
+    seconds_per_test: NonNegativeFloat = 0.05
+    """More time for each test that the task names."""
+
+
 class CustomEnvSettings(Settings):
     kind: str
     """`your.module:Thing`: a class or function that makes an environment."""

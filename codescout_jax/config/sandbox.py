@@ -1,8 +1,9 @@
 """Isolation and limits of the agent's shell."""
 
+from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from codescout_jax.config.base import Settings
 
@@ -20,3 +21,18 @@ class SandboxSettings(Settings):
     """The size of each shell's /tmp, which is held in memory."""
     max_output_bytes: int = Field(default=30_000, ge=2)
     """The agent sees the head and tail of longer output."""
+    disk_mb: PositiveInt = 512
+    """Repair only: how much an episode can write to its repository. It is held in memory."""
+    layer: Literal["overlay", "copy"] = "overlay"
+    """Repair only: how each episode gets its own files. Where `overlay` can't be mounted, a warning and a `copy`."""
+    python: Path | None = None
+    """Repair only: the interpreter whose environment serves tasks with no image. By default, the running one."""
+    images: str | None = "docker://{image}"
+    """Repair only: where skopeo finds a task's `image_name`. With null, every task runs in `python`."""
+
+    @field_validator("images")
+    @classmethod
+    def _check_images(cls, pattern: str | None) -> str | None:
+        if pattern is not None and "{image}" not in pattern:
+            raise ValueError("it needs {image} where the name goes, as in docker://{image} or oci:/data/images:{image}")
+        return pattern
