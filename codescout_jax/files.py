@@ -1,9 +1,13 @@
 """Writes that a crash can't leave half done."""
 
+import ctypes
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -18,3 +22,33 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """As `replacing`, for a flat folder. Whatever was at `path` is deleted."""
+    path = path.resolve()
+    draft, old = path.with_name(f".{path.name}.draft"), path.with_name(f".{path.name}.old")
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in draft.iterdir():
+            written.chmod(draft.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        if not path.exists():
+            draft.rename(path)
+        elif not _exchange(draft, path):  # Then the folder is absent for an instant, but never partial.
+            path.rename(old)
+            draft.rename(path)
+            shutil.rmtree(old)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step. Linux can, on most local file systems."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

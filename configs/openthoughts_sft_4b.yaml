@@ -5,7 +5,7 @@ run_dir: runs/openthoughts_sft_4b
 
 model:
   path: Qwen/Qwen3-4B
-  revision: 1cfa9a72
+  revision: 1cfa9a7208912126459214e8b04321603b3df60c
 
 data:
   train: null

@@ -60,6 +60,9 @@ def _message(raw: Any, place: str) -> Message:
     elif not calls and not {"content", "value", "reasoning_content", "reasoning"} & given.keys():
         raise CodeScoutError(f"{place} has no `content` (or `value`). Its fields are {', '.join(fields)}.")
 
+    if role == "assistant" and fields.get("weight", 1) != 1:
+        raise CodeScoutError(f"{place} has a `weight`, but every assistant turn counts alike. Remove the field.")
+
     text, thought = _text(content, place)
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or thought
     if not isinstance(reasoning, str):

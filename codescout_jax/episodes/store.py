@@ -62,7 +62,7 @@ def write_groups(path: Path, groups: Iterable[Group]) -> None:
             "turns": len(episode.calls),
             "sampled_tokens": episode.sampled_tokens,
             **{column: json.dumps(getattr(episode, column)) for column in _JSON_COLUMNS},
-            "calls": list(_encode_calls(episode.calls)),
+            "calls": list(encode_calls(episode.calls)),
         }
         for index, group in enumerate(groups)
         for episode in group.episodes
@@ -96,7 +96,7 @@ def read_groups(path: Path) -> list[Group]:
     for row in read_table(path).to_pylist():
         episode = Episode(
             task_id=row["task_id"],
-            calls=_decode_calls(row["calls"]),
+            calls=decode_calls(row["calls"]),
             ending=Ending(row["ending"]),
             reward=row["reward"],
             untrained=row["untrained"],
@@ -106,7 +106,7 @@ def read_groups(path: Path) -> list[Group]:
     return list(groups.values())
 
 
-def _encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
+def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
     earlier: list[Ids] = []
     for call in calls:
         overlaps = ((common_prefix(call.prompt, tokens), index) for index, tokens in enumerate(earlier))
@@ -123,7 +123,7 @@ def _encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
         earlier.append(np.concatenate([call.prompt, call.sampled]))
 
 
-def _decode_calls(rows: list[dict[str, Any]]) -> list[Call]:
+def decode_calls(rows: list[dict[str, Any]]) -> list[Call]:
     calls: list[Call] = []
     for row in rows:
         prompt, sampled, versions = (np.array(row[key], np.int32) for key in ("prompt_rest", "sampled", "versions"))

@@ -5,6 +5,7 @@ searching for role markers, and the stock template needs no generation tags.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
 
@@ -32,17 +33,47 @@ def demonstration(
     if turns[0] == 0:
         raise CodeScoutError(f"{name} starts with an assistant turn. A system or user message must come first.")
 
-    written = [chat.render_turn(messages[turn]) + chat.turn_closing for turn in turns]
-    if history == "template":
-        shown = [chat.render(messages[:turn], tools) for turn in turns]
-        calls = [call for pair in zip(shown, written, strict=True) for call in _chain(chat, [pair])]
-    else:
-        newline = chat.turn_closing.removeprefix(chat.end_token)
-        shown = [chat.render(messages[: turns[0]], tools)] + [
-            chat.render_after_turn(messages[last + 1 : turn]).removeprefix(newline) for last, turn in pairwise(turns)
-        ]
-        calls = list(_chain(chat, list(zip(shown, written, strict=True))))
-    return Episode(name, calls, list(messages), list(tools))
+    try:
+        if history == "template":
+            shown = [chat.render(messages[:turn], tools) for turn in turns]
+        else:
+            newline = chat.turn_closing.removeprefix(chat.end_token)
+            gaps = (messages[last + 1 : turn] for last, turn in pairwise(turns))
+            shown = [chat.render(messages[: turns[0]], tools)]
+            shown += [chat.render_after_turn(gap).removeprefix(newline) for gap in gaps]
+        pairs = [(header, _written(chat, header, messages[turn])) for header, turn in zip(shown, turns, strict=True)]
+    except CodeScoutError as error:
+        raise CodeScoutError(f"{name}: {error}") from error
+    chains = [[pair] for pair in pairs] if history == "template" else [pairs]
+    return Episode(name, [call for chain in chains for call in _chain(chat, chain)], list(messages), list(tools))
+
+
+def cut(episode: Episode, max_tokens: int) -> Episode:
+    """Without the tokens that stand after the first `max_tokens` of their context."""
+    calls = [
+        replace(call, sampled=call.sampled[:room], logprobs=call.logprobs[:room], versions=call.versions[:room])
+        for call in episode.calls
+        if (room := max_tokens - len(call.prompt)) > 0
+    ]
+    return replace(episode, calls=calls)
+
+
+def _written(chat: Chat, header: str, message: Message) -> str:
+    """What the model writes after the header. Some templates open its thinking for it, or open and close it."""
+    turn = chat.render_turn(message) + chat.turn_closing
+    if not turn.lstrip().startswith("<think>"):
+        return turn
+    inside = turn.lstrip().removeprefix("<think>").lstrip("\n")
+    if header.rstrip().endswith("<think>"):
+        return inside
+    if not header.rstrip().endswith("</think>"):
+        return turn
+    if not inside.lstrip().startswith("</think>"):
+        raise CodeScoutError(
+            "an assistant turn thinks, but the template has turned thinking off. "
+            "Remove enable_thinking from model.template_args, or the thinking from the data."
+        )
+    return inside.lstrip().removeprefix("</think>").lstrip("\n")
 
 
 def _chain(chat: Chat, pairs: list[tuple[str, str]]) -> Iterator[Call]:

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from codescout_jax.chat.template import Chat
 from codescout_jax.config.run import Config
+from codescout_jax.curation.sft_rows import load_sft_rows
 from codescout_jax.curation.sources import load_splits
 from codescout_jax.envs.build import build_env
 from codescout_jax.envs.protocol import Env
@@ -38,15 +39,24 @@ class RunData:
 
 def load_data(config: Config, chat: Chat) -> RunData:
     if config.data.train is None:
-        raise CodeScoutError("data.train is not set, so there is nothing to train on.")
+        raise CodeScoutError("data.train is not set, so there is nothing to train on. Add data.train=FILE.")
     if not config.plays_episodes:
-        raise CodeScoutError("sft.source=conversations is not available yet.")
+        return _conversations(config, chat)
     env = build_env(config.env, config.rewards, config.repos, config.sandbox)
     tasks, validation = hosts.from_leader(lambda: _checked_tasks(config, env))
     logger.info("%d training tasks and %d for validation.", len(tasks), len(validation))
     rows = hosts.from_leader(lambda: _scripted_rows(config, chat, env, tasks)) if config.sft else ()
     digest = hashlib.sha256("\0".join(task.instance_id for task in tasks).encode(errors="replace"))
     return RunData(digest.hexdigest(), env, tasks, validation, rows)
+
+
+def _conversations(config: Config, chat: Chat) -> RunData:
+    """Each host reads them for itself: they are too large to pass around."""
+    rows, validation, fingerprint = load_sft_rows(config, chat)
+    own = fingerprint, len(validation)
+    if hosts.on_any_host(own != hosts.from_leader(lambda: own)):
+        raise CodeScoutError("The hosts read different conversations. Give each the same files.")
+    return RunData(fingerprint, sft_rows=rows, validation_rows=validation)
 
 
 def _checked_tasks(config: Config, env: Env) -> tuple[list[Task], list[Task]]:

@@ -26,8 +26,9 @@ from codescout_jax.training.progress import StageProgress, describe
 from codescout_jax.training.recorder import Recorder
 from codescout_jax.training.rollouts import Rollouts
 from codescout_jax.training.schedule import learning_rate
+from codescout_jax.training.sft import SftStage, validation_loss
 from codescout_jax.training.speed import Stopwatch, speed_metrics, update_flops
-from codescout_jax.training.stages import Position, RlStage, SftStage, Stage, validation_loss
+from codescout_jax.training.stages import Position, RlStage, Stage
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -19,6 +19,7 @@ from codescout_jax.training import hosts
 from codescout_jax.training.advantages import ADVANTAGES
 from codescout_jax.training.checkpoints import Checkpoints
 from codescout_jax.training.data import RunData, load_data
+from codescout_jax.training.export import Exporter
 from codescout_jax.training.learner import Learner
 from codescout_jax.training.loop import Loop
 from codescout_jax.training.losses import policy_objective
@@ -64,6 +65,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             learner.restore(checkpoints, step, ["weights"])
         recorder = stack.enter_context(closing(Recorder(config.run_dir, step)))
         loop = Loop(config, data, mesh, learner, None, checkpoints, recorder, stop, step, position)
+        loop.observers.append(exporter := Exporter(config, source))
 
         def start_rollouts() -> None:
             if data.env and (config.steps or data.validation_tasks):
@@ -75,6 +77,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             loop.run()
         except StoppedError:
             return Result(loop.step, False, recorder.lines)
+        exporter.finish(loop)
         return Result(loop.step, True, recorder.lines)
 
 
