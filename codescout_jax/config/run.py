@@ -9,6 +9,7 @@ from codescout_jax.config.base import Settings
 from codescout_jax.config.data import DataSettings, RepoSettings
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSettings
+from codescout_jax.config.evaluation import EvalSettings
 from codescout_jax.config.export import ExportSettings
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
@@ -53,6 +54,7 @@ class Config(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     export: ExportSettings = ExportSettings()
     validation: ValidationSettings = ValidationSettings()
+    eval: EvalSettings = EvalSettings()
 
     @property
     def plays_episodes(self) -> bool:

@@ -33,6 +33,7 @@ MAY_CHANGE = (
     "checkpoint",
     "export",
     "validation",
+    "eval",
     "rollout.max_staleness",
     "rollout.episode_timeout_seconds",
     "rollout.attempts",
