@@ -15,6 +15,15 @@ MEMORY_FRACTION = 0.92
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once
 
 
+def memory_fraction(environment: Mapping[str, str]) -> float:
+    """The share of a GPU that the trainer will get: the user's own setting, if there is one."""
+    name = next((name for name in _FRACTION_VARIABLES if name in environment), None)
+    try:
+        return float(environment[name]) if name else MEMORY_FRACTION
+    except ValueError as error:
+        raise CodeScoutError(f"{name} must be a number such as {MEMORY_FRACTION}.") from error
+
+
 def trainer_environment(config: Config, environment: Mapping[str, str], *, runs_servers: bool) -> dict[str, str]:
     """The variables to set. The trainer takes the GPUs before the servers', and the user's own settings are kept."""
     cache = platformdirs.user_cache_path("codescout-jax") / "compiled"

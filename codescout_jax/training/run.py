@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.base import resolve
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.kernels.check import self_check
@@ -16,13 +15,12 @@ from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.rollout.background import BackgroundLoop, StoppedError
 from codescout_jax.training import hosts
-from codescout_jax.training.advantages import ADVANTAGES
 from codescout_jax.training.checkpoints import Checkpoints
+from codescout_jax.training.checks import check_context, check_settings
 from codescout_jax.training.data import RunData, load_data
 from codescout_jax.training.export import Exporter
 from codescout_jax.training.learner import Learner
 from codescout_jax.training.loop import Loop
-from codescout_jax.training.losses import policy_objective
 from codescout_jax.training.recorder import Recorder
 from codescout_jax.training.rollouts import Rollouts
 from codescout_jax.training.run_folder import claim
@@ -42,16 +40,12 @@ class Result:
 
 def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
     """Start the run, or resume it. `stop` is polled; once it is true, the run saves and returns."""
-    _check_settings(config)
+    check_settings(config)
     with ExitStack() as stack:
         hosts.from_leader(lambda: stack.enter_context(claim(config)))
         mesh, source = make_mesh(config.mesh), ModelSource.open(config.model, weights=False)
         check_divisible(source.config, mesh)
-        if config.context > source.config.context:
-            raise CodeScoutError(
-                f"The run's context is {config.context} tokens, but the model has {source.config.context} positions. "
-                "Lower rollout.context or sft.max_tokens, or stretch the model with model.yarn."
-            )
+        check_context(config, source.config)
         chat = Chat.load(source.folder, config.model.template_args)
         data = load_data(config, chat)
 
@@ -79,15 +73,6 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             return Result(loop.step, False, recorder.lines)
         exporter.finish(loop)
         return Result(loop.step, True, recorder.lines)
-
-
-def _check_settings(config: Config) -> None:
-    if not config.steps and not config.sft:
-        raise CodeScoutError("There is nothing to train. Set `steps` for RL, or add an `sft` section.")
-    if config.steps and config.rollout.group_size == 1 and not config.loss.kl:
-        raise CodeScoutError("With rollout.group_size=1 no episode can have an advantage. Use 2 or more.")
-    policy_objective(config.loss)
-    resolve(config.loss.advantage, ADVANTAGES, "advantage")
 
 
 def _resume_point(checkpoints: Checkpoints, data: RunData) -> tuple[int, Position]:
