@@ -16,6 +16,8 @@ env:
 rewards:
   - fn: multilevel_localization_f1_reward
 
+hardware: {device: h100, count: 8}
+
 engine:
   kind: sglang
   servers: 4

@@ -11,6 +11,12 @@ env:
   kind: external
   group_by: release
 
+hardware: {device: h100, count: 8}
+
+# The four training GPUs share one row.
+mesh:
+  sequence: 4
+
 engine:
   kind: sglang
   servers: 2

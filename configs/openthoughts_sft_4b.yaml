@@ -27,6 +27,8 @@ sft:
     weight_decay: 0.0
     clip_norm: 1.0e-4
 
+hardware: {device: h100, count: 8}
+
 checkpoint:
   every: 11
   keep: 2

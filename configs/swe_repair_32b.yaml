@@ -27,6 +27,9 @@ sandbox:
   memory_mb: 4096
   max_output_bytes: 10000
 
+hardware: {device: h100, count: 8}
+
+# The weights leave one GPU no room for a KV cache, so each server takes two.
 engine:
   kind: sglang
   servers: 2
