@@ -31,10 +31,15 @@ class Finding:
 
 
 @click.command("doctor")
+@click.option("--config", "name", metavar="NAME_OR_FILE", help="Also check the servers and memory that it needs.")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-def command(as_json: bool) -> None:
-    """Check programs, the sandbox and devices."""
-    findings = [_examine(name, check) for name, check in _checks()]
+def command(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Check programs, the sandbox, devices and servers."""
+    if overrides and not name:
+        raise click.UsageError("KEY=VALUE overrides need --config.")
+    checks = _checks() + (_engine_checks(name, overrides) if name else [])
+    findings = [_examine(*named) for named in checks]
     if as_json:
         click.echo(json.dumps([asdict(finding) for finding in findings]))
     else:
@@ -54,6 +59,14 @@ def _checks() -> list[tuple[str, Check]]:
         ("sandbox", _sandbox),
         ("devices", _devices),
     ]
+
+
+def _engine_checks(name: str, overrides: tuple[str, ...]) -> list[tuple[str, Check]]:
+    from codescout_jax.config.load import load_config
+    from codescout_jax.engines.sglang.checks import sglang_checks
+
+    config = load_config(name, overrides)
+    return sglang_checks(config) if config.engine.kind == "sglang" and config.plays_episodes else []
 
 
 def _examine(name: str, check: Check) -> Finding:

@@ -59,11 +59,11 @@ def expected_logprobs(models, asked, generation):
     return expected
 
 
-async def until(condition, seconds=300):
+async def until(condition, seconds=300, every=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(every)
 
 
 def alive(processes):

@@ -12,8 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
+from codescout_jax.config.load import load_config
 from codescout_jax.engines.sglang import engine as engine_module
 from codescout_jax.engines.sglang import weights
+from codescout_jax.engines.sglang.checks import sglang_checks
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
 from codescout_jax.errors import CodeScoutError
 from tests.models.helpers import load
@@ -132,6 +134,26 @@ def test_an_update_loses_no_running_or_queued_request(rig):
     rig.runner.run(scenario())
 
 
+def test_an_update_outwaits_a_request_that_the_engine_did_not_send(rig, monkeypatch):
+    """A health check is one such, and a server refuses to flush its cache while any is running."""
+    server, strays = rig.engine.servers[0], []
+    call = server.client._call
+
+    async def with_a_stray_request(route, *args, **options):
+        if route.startswith("/flush_cache"):
+            strays.append(asyncio.create_task(server.client.generate("stray", [1], {"max_new_tokens": 200})))
+            await asyncio.sleep(0.1)
+        return await call(route, *args, **options)
+
+    async def scenario():
+        await rig.update()
+        assert len(await asyncio.gather(*strays)) == 1
+        assert server.up
+
+    monkeypatch.setattr(server.client, "_call", with_a_stray_request)
+    rig.runner.run(scenario())
+
+
 def test_a_partial_checkpoint_reaches_no_server(rig, monkeypatch):
     whole = engine_module.hf_tensors
     monkeypatch.setattr(engine_module, "hf_tensors", lambda *args: itertools.islice(whole(*args), 1, None))
@@ -215,6 +237,15 @@ def test_a_server_that_does_not_suit_the_run_is_refused(rig, tmp_path, options, 
     assert not list(tmp_path.iterdir())
 
 
+def test_doctor_looks_at_the_servers(rig):
+    urls = [server.client.url for server in rig.engine.servers]
+    settings = ["engine.kind=sglang", f"engine.urls={urls}", "rollout.context=256"]
+    checks = dict(sglang_checks(load_config("smoke", [*settings, f"model.yarn={YARN['yarn']}"])))
+    assert all("generating with" in checks[url]() for url in urls)
+    with pytest.raises(CodeScoutError, match="other RoPE settings"):
+        dict(sglang_checks(load_config("smoke", settings)))[urls[0]]()
+
+
 def test_the_key_stays_secret_and_every_listener_is_on_loopback(rig):
     assert not any(rig.key in log.read_text() for log in (rig.folder / "logs").iterdir())
     server = psutil.Process(rig.engine.servers[0].process.pid)
@@ -230,7 +261,8 @@ def test_a_killed_server_costs_no_request_and_returns_with_the_current_weights(r
         family = psutil.Process(victim.process.pid).children(recursive=True)
         asked = [request([n, 2], tokens=100, affinity=str(n)) for n in range(6)]
         jobs = [asyncio.create_task(rig.engine.generate(one)) for one in asked]
-        await until(lambda: victim.requests)
+        await asyncio.sleep(0)
+        assert victim.requests == 3
         os.kill(victim.process.pid, signal.SIGKILL)
         await rig.update()  # It misses this one.
         for one, generation in zip(asked, await asyncio.gather(*jobs), strict=True):

@@ -94,8 +94,10 @@ class Client:
         await self._call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, admin=True)
 
     async def load(self, folder: Path, label: str, seconds: float) -> None:
-        request = {"model_path": str(folder), "weight_version": label, "abort_all_requests": True, "flush_cache": True}
+        request = {"model_path": str(folder), "weight_version": label, "abort_all_requests": True, "flush_cache": False}
         await self._call("/update_weights_from_disk", request, admin=True, seconds=seconds)
+        # The update's own flush fails if so much as a health check is running. This one waits for the server to idle.
+        await self._call(f"/flush_cache?timeout={_QUICK_SECONDS / 2:g}", {}, admin=True)
 
     async def resume(self) -> None:
         await self._call("/continue_generation", {}, admin=True)

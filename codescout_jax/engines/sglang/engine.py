@@ -226,17 +226,12 @@ class SGLangEngine:
 
     async def _send(self, snapshot: Snapshot) -> None:
         """A server that fails here serves nothing more until its supervisor has given it the current weights."""
-
-        async def load(server: Server) -> InfrastructureError | None:
-            try:
-                await server.load(snapshot)
-            except InfrastructureError as error:
-                server.fail(str(error))
-                return error
-            return None
-
         self._shared.current = snapshot
-        errors = await asyncio.gather(*(load(server) for server in self.servers if server.up))
+        loads = [server.load(snapshot) for server in self.servers if server.up]
+        errors = await asyncio.gather(*loads, return_exceptions=True)
+        for error in errors:
+            if error and not isinstance(error, InfrastructureError):
+                raise error
         if errors and all(isinstance(error, RefusedError) for error in errors):
             raise InfrastructureError(f"No server took the new weights. {errors[0]}")
 

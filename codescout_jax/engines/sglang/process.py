@@ -91,6 +91,7 @@ class Launch:
             **on_cpu,
             KEY_VARIABLE: self.key,  # Never a flag: other users can read those, and SGLang logs them.
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
             "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",  # For its kernel builds.
             "TMPDIR": str(scratch),
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # Only the margin is past the model's limit.

@@ -103,7 +103,7 @@ class Server:
         The server is never paused, so no error and no crash of the trainer can leave it paused. Its cache is flushed
         with nothing running or queued, and no reply mixes two sets of weights.
         """
-        seconds = self._settings.start_timeout_seconds
+        client = self.client
         self.needs.append(snapshot)
         self.loads += 1
         self._open.clear()
@@ -111,11 +111,14 @@ class Server:
             deadline = time.monotonic() + self._settings.hang_timeout_seconds
             while self._sent:  # Once is not enough: a request may still be on its way there.
                 if time.monotonic() > deadline:
-                    raise ServerError(f"The SGLang server at {self.client.url} did not give up its requests.")
-                await self.client.abort()
+                    raise ServerError(f"The SGLang server at {client.url} did not give up its requests.")
+                await client.abort()
                 await asyncio.sleep(0.05)
-            await self.client.load(snapshot.folder, snapshot.label, seconds)
+            await client.load(snapshot.folder, snapshot.label, self._settings.start_timeout_seconds)
             self.needs = [snapshot]
+        except BaseException as error:  # Nobody knows now which weights it holds, or what is in its cache.
+            self.fail(str(error) or f"An update of the SGLang server at {client.url} was cancelled.")
+            raise
         finally:
             self._last_alive = time.monotonic()
             self._open.set()

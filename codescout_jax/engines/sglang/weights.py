@@ -38,6 +38,7 @@ def room_needed(manifest: Manifest, dtype: str) -> int:
 
 
 def check_room(parent: Path, needed: int) -> None:
+    parent = parent.expanduser()
     cure = "Set engine.weights_dir to another folder, or give shared memory more room (in Docker, --shm-size)."
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise CodeScoutError(f"{parent} is not a folder that can be written to. {cure}")
@@ -93,7 +94,7 @@ class WeightStore:
 
     def write(self, tensors: Tensors, name: str) -> Snapshot:
         """Blocks, so call it in a thread. It holds one shard in memory at a time."""
-        from codescout_jax.models.save import write_weights  # Not above: `doctor` uses this module without JAX.
+        from codescout_jax.models.save import write_weights  # Here, so that looking at a server imports no JAX.
 
         with self._busy:
             self._written += 1
