@@ -8,5 +8,7 @@ setup(
     # The top-level configs/ folder ships inside the package, so `--config quickstart` works anywhere.
     packages=[*find_packages(include=["codescout_jax*", "sandboxes*"]), RECIPES],
     package_dir={"": ".", RECIPES: "configs"},
-    package_data={"": ["py.typed", "**/*.yaml", "**/*.jinja", "**/*.json", "**/*.js", "**/*.css", "**/*.sh"]},
+    package_data={
+        "": ["py.typed", "**/*.yaml", "**/*.jinja", "**/*.json", "**/*.js", "**/*.css", "**/*.html", "**/*.sh"]
+    },
 )

@@ -42,6 +42,7 @@ def load_config(name_or_file: str | Path, overrides: Sequence[str] = ()) -> Conf
         raise CodeScoutError(f"{path} belongs to a run of format {found}. Upgrade codescout-jax to read it.")
     for override in overrides:
         _apply(values, override)
+    _refuse_placeholders(values)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -97,6 +98,15 @@ def _apply(values: dict[str, Any], override: str) -> None:
     holder[_slot(holder, last, key)] = value
 
 
+def _refuse_placeholders(values: dict[str, Any], prefix: str = "") -> None:
+    """Lists and `args` may hold shell text of their own, so they are left alone."""
+    for key, value in values.items():
+        if isinstance(value, dict) and key not in ("args", "env"):
+            _refuse_placeholders(value, f"{prefix}{key}.")
+        elif isinstance(value, str) and "${" in value:
+            raise CodeScoutError(f"{prefix}{key} holds '{value}', but ${{…}} is not expanded. Give the value itself.")
+
+
 def _slot(holder: Any, part: str, key: str) -> Any:
     if isinstance(holder, dict):
         return part
@@ -132,3 +142,10 @@ def _explain(problem: Any) -> str:
         return f"unknown key {'.'.join([*place, cause.key])}; {hint}"
     given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.80})"
     return f"{'.'.join(place)}: {cause or problem['msg']}{given}".removeprefix(": ")
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

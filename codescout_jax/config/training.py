@@ -65,13 +65,15 @@ class TrainerSettings(Settings):
     """Write a profiler trace of these updates to the run's TensorBoard folder."""
     max_logprob_gap: PositiveFloat = 0.5
     """Stop when `policy/logprob_gap` passes this: the sampler is not running the trained model."""
+    stop_on_collapse: bool = False
+    """Save and stop when the reward is diagnosed as having collapsed."""
 
 
 class CheckpointSettings(Settings):
     every: PositiveInt = 10
     """Steps between checkpoints. One is also saved at the end of each stage, and on Ctrl-C or SIGTERM."""
     keep: PositiveInt | None = 3
-    """How many of the latest to keep; null keeps all."""
+    """How many of the latest to keep; null keeps all. RL keeps up to two more, so the last good one is never lost."""
 
 
 class ValidationSettings(Settings):

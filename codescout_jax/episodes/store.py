@@ -5,7 +5,7 @@ tokens. Columns can be read alone, which keeps summaries of long runs quick.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +91,13 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
         raise CodeScoutError(f"{path} is not a readable episode file: {error}") from error
 
 
-def read_groups(path: Path) -> list[Group]:
+def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
+    """`only` picks groups by their number in the file."""
     groups: dict[int, Group] = {}
-    for row in read_table(path).to_pylist():
+    table = read_table(path)
+    if only is not None:
+        table = table.filter(np.isin(table["group"], list(only)))
+    for row in table.to_pylist():
         episode = Episode(
             task_id=row["task_id"],
             calls=decode_calls(row["calls"]),

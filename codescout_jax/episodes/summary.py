@@ -22,6 +22,7 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
     metrics = {name: fmean(own) for name, own in values.items()}
     if values:
         metrics["reward/std"] = pstdev(values["reward/mean"])
+        metrics["reward/max"] = max(values["reward/mean"])
     return metrics | {
         "episodes/count": len(episodes),
         "episodes/failed": sum(episode.ending == Ending.FAILED for episode in episodes),

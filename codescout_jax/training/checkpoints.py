@@ -3,6 +3,8 @@
 There is no generator state to keep: every draw is made from the seed and a position.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,37 @@ from codescout_jax.errors import CodeScoutError
 FORMAT_VERSION = 1
 
 
+@dataclass
+class _Retention:
+    """An Orbax preservation policy: the latest few, and those that are protected."""
+
+    latest: int | None
+    protected: set[int] = field(default_factory=set)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = self.protected.union(steps[-self.latest :] if self.latest else steps)
+        return [step in kept for step in steps]
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int | None = None, *, read_only: bool = False) -> None:
-        self._folder = folder
+        self._folder, self._retention = folder, _Retention(keep)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, create=not read_only, read_only=read_only, cleanup_tmp_directories=not read_only
+            preservation_policy=self._retention,
+            create=not read_only,
+            read_only=read_only,
+            cleanup_tmp_directories=not read_only,
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     @property
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())
+
+    def protect(self, steps: set[int]) -> None:
+        """From now on these, in place of any named before, outlast `keep`. Every host must name the same."""
+        self._retention.protected = steps
 
     def save(self, step: int, arrays: dict[str, Any], position: dict[str, Any]) -> None:
         """Returns once the arrays are on the host; the files are written in the background, and appear whole."""

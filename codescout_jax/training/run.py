@@ -18,6 +18,7 @@ from codescout_jax.training import hosts
 from codescout_jax.training.checkpoints import Checkpoints
 from codescout_jax.training.checks import check_context, check_settings
 from codescout_jax.training.data import RunData, load_data
+from codescout_jax.training.diagnose import LiveDiagnoses
 from codescout_jax.training.export import Exporter
 from codescout_jax.training.learner import Learner
 from codescout_jax.training.loop import Loop
@@ -59,6 +60,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             learner.restore(checkpoints, step, ["weights"])
         recorder = stack.enter_context(closing(Recorder(config.run_dir, step)))
         loop = Loop(config, data, mesh, learner, None, checkpoints, recorder, stop, step, position)
+        loop.observers.append(LiveDiagnoses())
         loop.observers.append(exporter := Exporter(config, source))
 
         def start_rollouts() -> None:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from codescout_jax.config.load import PROVENANCE, RUN_FORMAT, load_config, read_yaml
+from codescout_jax.config.load import PROVENANCE, RUN_FORMAT, flatten, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
@@ -78,7 +77,7 @@ def _check_same_run(config: Config) -> None:
         return
     if not (metrics.exists() and metrics.stat().st_size) and not any(folder.glob("checkpoints/*")):
         return  # it never got as far as a result, perhaps because of the setting that has now been mended
-    before, now = _flatten(load_config(path).model_dump(mode="json")), _flatten(config.model_dump(mode="json"))
+    before, now = flatten(load_config(path).model_dump(mode="json")), flatten(config.model_dump(mode="json"))
     changes = [
         f"\n  {key}: {before.get(key)!r} -> {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())
@@ -89,10 +88,3 @@ def _check_same_run(config: Config) -> None:
             f"{folder} holds a run with other settings:{''.join(changes)}\n"
             "Put them back to resume it, or set another run_dir to start a new run."
         )
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat

@@ -1,0 +1,57 @@
+"""Curves of several runs under one smoothing, since curves that were smoothed differently can't be compared."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from codescout_jax.analysis.runs import BEST_SO_FAR, Run
+from codescout_jax.config.base import suggest
+from codescout_jax.errors import CodeScoutError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+
+
+def default_window(runs: Sequence[Run], stage: str = "rl") -> int:
+    """A fifth of the longest run, and at most 10 steps."""
+    return max(1, min(10, max(int((run.metrics["stage"] == stage).sum()) for run in runs) // 5))
+
+
+def plot_curves(
+    runs: Run | Sequence[Run],
+    metric: str = "reward/mean",
+    *,
+    stage: str = "rl",
+    window: int | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Each run's trailing mean over `window` steps, its raw values faintly behind, and its validations as dots."""
+    from matplotlib import pyplot, ticker
+
+    runs = [runs] if isinstance(runs, Run) else runs
+    if all(run.curve(metric, stage).empty and run.curve(metric, "eval").empty for run in runs):
+        known = sorted({name for run in runs for name in run.metrics.columns.drop(["stage", "step"])})
+        hint = "try another `stage`." if metric in known else suggest(metric, known) if known else "nothing is logged."
+        raise CodeScoutError(f"No run has {metric} in its {stage} stage; {hint}")
+    if window is not None and window < 1:
+        raise CodeScoutError(f"The window is a number of steps, 1 or more, not {window}.")
+    window = 1 if metric == BEST_SO_FAR or stage == "eval" else window or default_window(runs, stage)
+    ax = ax or pyplot.subplots(figsize=(8, 4), layout="constrained")[1]
+    for index, run in enumerate(runs):
+        raw, colour = run.curve(metric, stage), COLOURS[index % len(COLOURS)]
+        name = run.name.replace("$", r"\$")
+        ax.plot(raw.rolling(window, min_periods=1).mean(), color=colour, linewidth=2, label=name)
+        ax.plot(raw, color=colour, linewidth=1, alpha=0.25)
+        held_out = pd.Series() if metric == BEST_SO_FAR else run.curve(metric, "eval")
+        if len(held_out):
+            ax.plot(held_out, "o", color=colour, markerfacecolor="white", label=f"{name}, validation")
+    ax.set(xlabel="step", title=metric + (f" (mean of {window} steps)" if window > 1 else ""))
+    ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.2)
+    ax.legend(frameon=False, fontsize="small")
+    return ax

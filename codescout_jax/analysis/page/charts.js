@@ -1,0 +1,139 @@
+// One metric a chart, one colour a run, and one smoothing for all of them.
+
+const BEST = "reward/best_so_far";
+const TITLES = new Map([
+  ["reward/mean", "Reward"], [BEST, "Best score so far"], ["turns/mean", "Turns"],
+  ["tools/invalid", "Invalid tool calls"], ["tools/not_found", "Commands not found"], ["tools/timeout", "Timeouts"],
+  ["train/loss", "Loss"], ["validation/loss", "Validation loss"], ["policy/entropy", "Entropy"],
+  ["train/grad_norm", "Gradient norm"], ["policy/logprob_gap", "Log-prob. gap"], ["time/step", "Seconds a step"],
+]);
+const TIME_PARTS = { wait: "#56b4e9", update: "#009e73", sync: "#e69f00", checkpoint: "#cc79a7", validation: "#0072b2" };
+const view = { window: report.window, hidden: new Set() };
+
+function trailingMean(values, window) {
+  return values.map((_, end) => {
+    const latest = values.slice(Math.max(0, end + 1 - window), end + 1);
+    return sum(latest) / latest.length;
+  });
+}
+
+function seriesOf(metric) {
+  const window = metric === BEST ? 1 : view.window;
+  return report.runs.filter((run) => !view.hidden.has(run)).flatMap((run) =>
+    Object.entries(run.curves[metric] ?? {}).map(([stage, { steps, values }]) =>
+      ({ run, stage, steps, values, smooth: stage === "eval" ? values : trailingMean(values, window) })));
+}
+
+function extent(values) {
+  return [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
+}
+
+function ticks(low, high, count, smallest = 0) {
+  const rough = Math.max((high - low) / count, smallest), power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
+  const first = Math.floor(low / gap + 1e-9), last = Math.ceil(high / gap - 1e-9);
+  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+function draw(plot) {
+  const series = seriesOf(plot.dataset.metric), width = plot.clientWidth, height = plot.clientHeight;
+  if (!series.length || !width) return plot.replaceChildren();
+  const [first, last] = extent(series.flatMap((one) => one.steps));
+  let [low, high] = extent(series.flatMap((one) => one.values));
+  if (low === high) [low, high] = low ? extent([0, 2 * low]) : [0, 1];
+  const levels = ticks(low, high, height / 36), [left, right, top, bottom] = [44, width - 10, 10, height - 20];
+  const x = (step) => left + 5 + (right - left - 5) * (last > first ? (step - first) / (last - first) : 0.5);
+  const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
+  const line = (steps, values) => steps.map((step, i) => `${i ? "L" : "M"}${x(step).toFixed(1)} ${y(values[i]).toFixed(1)}`);
+
+  const shapes = [], runs = [...new Set(series.map((one) => one.run))];
+  const sftEnd = Math.min(...runs.map((run) => (run.steps.rl ? run.steps.sft : 0)));
+  if (sftEnd > first) {
+    shapes.push(svg("rect", { class: "sft", x: left, y: top, width: x(Math.min(sftEnd, last)) - left, height: bottom - top }));
+    shapes.push(svg("text", { x: left + 4, y: top + 12 }, "SFT"));
+  }
+  for (const level of levels) {
+    shapes.push(svg("line", { class: "rule", x1: left, x2: right, y1: y(level), y2: y(level) }));
+    shapes.push(svg("text", { x: left - 5, y: y(level) + 4, "text-anchor": "end" }, number(level, 5)));
+  }
+  for (const step of ticks(first, last, width / 70, 1).filter((step) => first <= step && step <= last)) {
+    shapes.push(svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, String(step)));
+  }
+  for (const { colour, findings } of runs) {
+    const step = findings.find((finding) => finding.code === "collapse")?.step;
+    if (step >= first && step <= last) {
+      shapes.push(svg("line", { class: "onset", stroke: colour, x1: x(step), x2: x(step), y1: top, y2: bottom }));
+    }
+  }
+  for (const { run: { colour }, stage, steps, values, smooth } of series) {
+    if (stage === "eval" || steps.length === 1) {
+      const look = stage === "eval" ? { class: "validation", stroke: colour } : { fill: colour };
+      shapes.push(...steps.map((step, i) => svg("circle", { ...look, cx: x(step), cy: y(values[i]), r: height > 200 ? 3.5 : 2.5 })));
+    } else {
+      shapes.push(svg("path", { class: "raw", stroke: colour, d: line(steps, values).join("") }));
+      shapes.push(svg("path", { class: "smooth", stroke: colour, d: line(steps, smooth).join("") }));
+    }
+  }
+  plot.replaceChildren(svg("svg", { role: "img", "aria-label": `${plot.dataset.metric} by step` }, shapes));
+  plot.onpointermove = (event) => {
+    const across = event.clientX - plot.getBoundingClientRect().left, away = (step) => Math.abs(x(step) - across);
+    showTip(event, series, series.flatMap((one) => one.steps).reduce((a, b) => (away(b) < away(a) ? b : a)));
+  };
+  plot.onpointerleave = () => (byId("tip").hidden = true);
+}
+
+function showTip(event, series, step) {
+  const tip = byId("tip");
+  tip.replaceChildren(soft(`step ${step}`), ...series.flatMap(({ run, stage, steps, values, smooth }) => {
+    const i = steps.indexOf(step), note = stage === "eval" ? " validation" : ` raw ${number(values[i])}`;
+    return i < 0 ? [] : html("div", {}, dot(run.colour), `${run.name} `, html("b", {}, number(smooth[i])), soft(note));
+  }));
+  tip.hidden = false;
+  tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${event.clientY + 14}px`;
+}
+
+const drawAll = () => document.querySelectorAll(".plot").forEach(draw);
+
+function timeSplit(run, stage) {
+  const total = (part) => sum(run.curves[`time/${part}`]?.[stage]?.values ?? []), seconds = total("step");
+  if (!seconds) return null;
+  const parts = Object.entries(TIME_PARTS).map(([name, colour]) => [name, colour, total(name) / seconds]);
+  parts.push(["other", "#9aa4b0", 1 - sum(parts.map((part) => part[2]))]);
+  const shown = parts.filter((part) => part[2] >= 0.005);
+  const duration = seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+  return html("div", { class: "split" },
+    html("h3", {}, run.name, soft(` ${stage.toUpperCase()}, ${duration}`)),
+    html("div", { class: "bar" }, shown.map(([, colour, share]) => html("div", { style: `flex:${share};background:${colour}` }))),
+    shown.map(([name, colour, share]) => soft(dot(colour), `${name} ${Math.round(100 * share)}%`)));
+}
+
+function curveSections() {
+  const unplaced = new Set(report.runs.flatMap((run) => Object.keys(run.curves)).sort());
+  const chart = (metric) => html("div", { class: "card" },
+    html("h3", {}, TITLES.has(metric) ? [TITLES.get(metric), soft(` ${metric}`)] : metric),
+    html("div", { class: "plot", "data-metric": metric }));
+  const grid = (metrics, size = "") => {
+    const charts = metrics.filter((metric) => unplaced.delete(metric)).map(chart);
+    return charts.length ? html("div", { class: `grid ${size}` }, charts) : null;
+  };
+  const titled = (title, body) => (body ? [html("h2", {}, title), body] : []);
+  const rewarded = report.runs.some((run) => run.curves["reward/mean"]?.rl);
+  const parts = [...unplaced].filter((metric) => /^(f1\/|reward\/(?!std$|max$))/.test(metric)).reverse();
+  const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
+  const sections = [
+    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Rings: validation. Dashes: last good step.")],
+      grid(rewarded ? ["reward/mean", BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
+    ...titled("Reward parts and scores", grid(parts)),
+    ...titled(["Turns and tool errors", soft(" in an episode")],
+      grid(["turns/mean", "tools/invalid", "tools/not_found", "tools/timeout"])),
+    ...titled("The update", grid(["policy/entropy", "train/grad_norm", "policy/logprob_gap", "time/step"])),
+    ...titled("Where the time went", splits.length && html("div", { class: "card" }, splits)),
+  ];
+  const others = grid([...unplaced]);
+  if (others) {
+    sections.push(html("details", {}, html("summary", {}, "Every other metric"), others));
+    sections.at(-1).ontoggle = drawAll;
+  }
+  return sections.length ? sections : [html("p", { class: "soft" }, "Nothing has been logged yet.")];
+}

@@ -1,0 +1,39 @@
+"""`codescout report`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("run_dirs", nargs=-1, required=True, metavar="RUN_DIR...")
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The page to write. By default report.html, in the run's folder or, for several runs, in this one.",
+)
+@click.option("--step", "steps", type=int, multiple=True, help="Show every episode of this step. May be repeated.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON. A page is written only with --out.")
+def command(run_dirs: tuple[str, ...], out: Path | None, steps: tuple[int, ...], as_json: bool) -> None:
+    """Write curves, diagnoses and episodes as one HTML page. The runs may still be going."""
+    from codescout_jax.analysis import diagnose, load_runs, write_report
+
+    runs = load_runs(run_dirs)
+    if out or not as_json:
+        folder = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
+        out = write_report(runs, out or folder / "report.html", steps=steps)
+    findings = [(given, diagnose(run)) for given, run in zip(run_dirs, runs, strict=True)]
+    if as_json:
+        described = [
+            {"run": given, "findings": [asdict(finding) | {"message": finding.message} for finding in own]}
+            for given, own in findings
+        ]
+        click.echo(json.dumps(described))
+        return
+    for given, own in findings:
+        click.echo(f"{given}: {len(own) or 'no'} finding{'' if len(own) == 1 else 's'}")
+        for finding in own:
+            click.echo(f"  {finding.code}: {finding.message}")
+    click.echo(f"Wrote {out}")
