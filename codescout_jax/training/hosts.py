@@ -1,4 +1,4 @@
-"""Several hosts. All of them train; the first also plays the episodes and writes the logs. One host is the same code."""
+"""Several hosts: all of them train, and the first also plays the episodes and writes the logs."""
 
 import pickle
 from collections.abc import Callable

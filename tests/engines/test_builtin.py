@@ -1,0 +1,178 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+from scipy.stats import chisquare
+
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.config.rollout import Sampling
+from codescout_jax.engines.builtin.engine import BuiltinEngine
+from codescout_jax.engines.builtin.sampling import Draws, sample
+from codescout_jax.engines.protocol import Request
+from codescout_jax.errors import CodeScoutError
+from tests.models.helpers import load, reference_logits, save_reference
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Two versions of a policy: ours, and as transformers runs it."""
+    pairs = []
+    for spread in (0.2, 0.3):
+        folder = tmp_path_factory.mktemp("model")
+        reference = save_reference(folder, initializer_range=spread)
+        pairs.append((load(folder), reference))
+    return pairs
+
+
+@asynccontextmanager
+async def serving(model, devices=1, lock_step=False, **settings):
+    settings = EngineSettings(**{"max_batch": 4} | settings)
+    engine = BuiltinEngine(
+        settings, model.config, jax.devices()[:devices], jnp.dtype("float32"), context=320, lock_step=lock_step
+    )
+    await engine.start()
+    try:
+        await engine.update_weights(model, 0)
+        yield engine
+    finally:
+        await engine.close()
+
+
+def request(prompt, new=20, seed=0, stop=(), temperature=0.6):
+    return Request(np.array(prompt, np.int32), new, stop, Sampling(temperature=temperature), seed)
+
+
+def prompt_of(length, seed=0):
+    return np.random.default_rng(seed).integers(0, 264, length)
+
+
+def assert_drawn_from(models, prompt, drawn, temperature=0.6):
+    for version in set(drawn.versions.tolist()):
+        logits = reference_logits(models[version][1], [*prompt, *drawn.tokens])[len(prompt) - 1 : -1]
+        expected = log_softmax(logits / temperature, -1)[np.arange(len(logits)), drawn.tokens]
+        own = drawn.versions == version
+        np.testing.assert_allclose(drawn.logprobs[own], expected[own], atol=2e-4)
+
+
+@pytest.mark.parametrize(("devices", "cache_tokens"), [(1, None), (1, 320), (8, None)])
+def test_log_probabilities_match_transformers_whatever_shares_the_batch(models, devices, cache_tokens):
+    prompts = [
+        prompt_of(length, seed) for length, seed in [(1, 0), (16, 0), (17, 0), (33, 1), (150, 1), (150, 1), (250, 2)]
+    ]
+
+    async def main():
+        async with serving(models[0][0], devices, cache_tokens=cache_tokens) as engine:
+            drawn = await asyncio.gather(*(engine.generate(request(p, 70, seed)) for seed, p in enumerate(prompts)))
+            return drawn, engine.drain_metrics()
+
+    drawn, counts = asyncio.run(main())
+    for prompt, generation in zip(prompts, drawn, strict=True):
+        assert (len(generation.tokens), generation.finish) == (70, "length")
+        assert_drawn_from(models, prompt, generation)
+    assert ("engine/retracted" in counts) == bool(cache_tokens)
+
+
+def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(models, caplog):
+    async def main():
+        async with serving(models[0][0]) as engine:
+            first = await asyncio.gather(*(engine.generate(request(prompt_of(161), 32, seed)) for seed in range(4)))
+            assert engine.drain_metrics()["engine/cached_tokens"] == 3 * 160
+            later = [*prompt_of(161), *first[0].tokens, *prompt_of(77, 1)]
+            jax.config.update("jax_log_compiles", True)
+            try:
+                assert_drawn_from(models, later, await engine.generate(request(later)))
+            finally:
+                jax.config.update("jax_log_compiles", False)
+            assert engine.drain_metrics()["engine/cached_tokens"] == 192
+
+    asyncio.run(main())
+    assert "Compiling" not in caplog.text
+
+
+def test_an_update_loses_no_request_and_leaves_no_old_keys(models):
+    """Pitfalls 12 and 13."""
+    prompt = prompt_of(40)
+
+    async def main():
+        async with serving(models[0][0]) as engine:
+            running = asyncio.gather(*(engine.generate(request(prompt, 100, seed)) for seed in range(6)))
+            while not engine.drain_metrics():
+                await asyncio.sleep(0)
+            await engine.update_weights(models[1][0], 1)
+            return [*await running, await engine.generate(request(prompt))]
+
+    drawn = asyncio.run(main())
+    assert [set(generation.versions.tolist()) for generation in drawn] == [{0, 1}] * 4 + [{1}] * 3
+    for generation in drawn:
+        assert_drawn_from(models, prompt, generation)
+
+
+def test_stop_tokens_greedy_requests_and_cancellation(models):
+    prompt = prompt_of(10)
+
+    async def main():
+        async with serving(models[0][0], max_batch=1) as engine:
+            abandoned = asyncio.create_task(engine.generate(request(prompt, 310)))
+            while not engine.drain_metrics():
+                await asyncio.sleep(0)
+            (stream,) = engine._replies
+            abandoned.cancel()
+            greedy = await engine.generate(request(prompt, temperature=0))
+            assert len(stream.logprobs) < 5
+            with pytest.raises(CodeScoutError, match="vocabulary"):
+                await engine.generate(request([264]))
+            return greedy, await engine.generate(request(prompt, stop=(int(greedy.tokens[0]),), temperature=0))
+
+    greedy, stopped = asyncio.run(main())
+    assert greedy.tokens.tolist() == reference_logits(models[0][1], [*prompt, *greedy.tokens])[9:-1].argmax(-1).tolist()
+    assert_drawn_from(models, prompt, greedy, temperature=1)
+    assert (stopped.tokens.tolist(), stopped.finish) == ([greedy.tokens[0]], "stop")
+
+
+def test_in_lock_step_timing_changes_no_bit(models):
+    async def main(delays):
+        async with serving(models[0][0], lock_step=True, max_batch=8) as engine:
+
+            async def episode(index):
+                with engine.caller():
+                    await asyncio.sleep(delays[index])
+                    return (await engine.generate(request(prompt_of(20 + 9 * index), 5 + index, index))).logprobs
+
+            return np.concatenate(await asyncio.gather(*map(episode, range(6)))).tobytes()
+
+    assert asyncio.run(main([0] * 6)) == asyncio.run(main([0.3, 0, 0.1, 0.2, 0, 0.05]))
+
+
+def test_broken_weights_fail_the_request_instead_of_hanging_it(models):
+    model = models[0][0]
+
+    async def main():
+        async with serving(model.with_weights({name: x * jnp.nan for name, x in model.weights().items()})) as engine:
+            await engine.generate(request([1]))
+
+    with pytest.raises(CodeScoutError, match="not finite"):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (20, 1.0), (None, 0.5), (20, 0.8)])
+def test_draws_follow_the_distribution_that_transformers_would_use(top_k, top_p):
+    import torch
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    random, draws = np.random.default_rng(0), 8000
+    logits = np.where(random.random(600) < 0.1, random.normal(0, 0.4, 600), -np.inf).astype(np.float32)
+    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 600)(None, torch.tensor(logits[None] / 0.7)))
+    expected = softmax(warped[0].double().numpy())
+
+    settings = (np.full(draws, value, np.float32) for value in (0.7, top_k or np.inf, top_p))
+    uniform = np.append(random.random(draws - 2, np.float32), np.float32([0, 1 - 2**-24]))
+    tokens, _ = jax.jit(sample, static_argnums=2)(
+        np.tile(logits, (draws, 1)), Draws(uniform, *settings), bool(top_k or top_p < 1)
+    )
+    counts = np.bincount(tokens, minlength=600)
+    assert (counts > 0).tolist() == (expected > 0).tolist()
+    assert chisquare(counts[expected > 0], draws * expected[expected > 0]).pvalue > 0.001
