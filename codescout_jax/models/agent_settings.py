@@ -20,8 +20,12 @@ _OF_AN_AGENT: dict[str, Any] = {
 }
 
 
+def agent_settings(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", include=_ALWAYS | (_OF_AN_AGENT if config.plays_episodes else {}))
+
+
 def write_agent_settings(folder: Path, config: Config, step: int) -> None:
-    values = config.model_dump(mode="json", include=_ALWAYS | (_OF_AN_AGENT if config.plays_episodes else {}))
+    values = agent_settings(config)
     values[PROVENANCE] = {"format": FORMAT_VERSION, "step": step}
     (folder / FILE_NAME).write_text(yaml.safe_dump(values, sort_keys=False))
 

@@ -25,7 +25,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", "codescout.yaml", *TOKENIZER_FILES)
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
