@@ -94,7 +94,10 @@ class Chat:
 
     def parse(self, sampled: NDArray[np.int32], tools: Sequence[Tool] = ()) -> Reply:
         spoken = sampled[:-1] if len(sampled) and sampled[-1] in self.stop_ids else sampled
-        return tool_calls.parse_reply(self.encoder.decode(spoken), self._read_call, tools)
+        return self.parse_text(self.encoder.decode(spoken), tools)
+
+    def parse_text(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
+        return tool_calls.parse_reply(text, self._read_call, tools)
 
     def _prepare(self, message: Message) -> Message:
         message = self._shield(message | {"content": message.get("content") or ""}, tags=message["role"] == "tool")

@@ -22,7 +22,7 @@ class ExternalSettings(Settings):
     kind: Literal["external"] = "external"
     """Train an outside agent, which calls the model through the proxy."""
     agent: tuple[str, ...] = ()
-    """A program and its arguments, launched for each task and rollout. With none, agents run and report by themselves."""
+    """A program and its arguments, launched for each task and rollout. With none, agents report by themselves."""
     grader: tuple[str, ...] = ()
     """A program and its arguments, run after `agent` in the same folder. Its last line of output is the score."""
     grader_timeout_seconds: PositiveFloat = 600.0

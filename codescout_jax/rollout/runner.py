@@ -20,6 +20,9 @@ from codescout_jax.tasks.task import Task
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+FAILURE_WINDOW = 4
+"""The batches over which the failure rate is measured."""
+
 
 class Runner:
     def __init__(

@@ -46,8 +46,11 @@ def load_data(config: Config, chat: Chat) -> RunData:
     tasks, validation = hosts.from_leader(lambda: _checked_tasks(config, env))
     logger.info("%d training tasks and %d for validation.", len(tasks), len(validation))
     rows = hosts.from_leader(lambda: _scripted_rows(config, chat, env, tasks)) if config.sft else ()
-    digest = hashlib.sha256("\0".join(task.instance_id for task in tasks).encode(errors="replace"))
-    return RunData(digest.hexdigest(), env, tasks, validation, rows)
+    return RunData(task_fingerprint(tasks), env, tasks, validation, rows)
+
+
+def task_fingerprint(tasks: Sequence[Task]) -> str:
+    return hashlib.sha256("\0".join(task.instance_id for task in tasks).encode(errors="replace")).hexdigest()
 
 
 def _conversations(config: Config, chat: Chat) -> RunData:

@@ -1,5 +1,6 @@
 """The trainer's handle on the episodes that are being played in the background."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,23 +18,25 @@ from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.source import ModelSource
 from codescout_jax.rollout.background import BackgroundLoop
 from codescout_jax.rollout.policies import TokenPolicy
-from codescout_jax.rollout.runner import Runner, check_failures, together
+from codescout_jax.rollout.runner import FAILURE_WINDOW, Runner, check_failures, together
 from codescout_jax.rollout.scheduler import Scheduler
 from codescout_jax.tasks.order import TaskOrder
 from codescout_jax.tasks.task import Task
 
 _TRAINING, _VALIDATION = 0, 1  # keeps their random draws apart
-_FAILURE_WINDOW = 4
-"""The batches over which the failure rate is measured."""
 
 
-class Rollouts:
+Taken = tuple[list[Group], dict[str, Any] | None, dict[str, float]]
+"""A batch's groups, the position in the tasks after them, and the engine's counts."""
+
+
+class Rollouts(ABC):
+    """What the loop asks of any source of episodes, and the engine that they all sample from."""
+
     def __init__(
-        self, config: Config, source: ModelSource, chat: Chat, env: Env, loop: BackgroundLoop, stop: Callable[[], bool]
+        self, config: Config, source: ModelSource, loop: BackgroundLoop, stop: Callable[[], bool], *, lock_step: bool
     ) -> None:
-        self._config, self._chat, self._env, self._loop, self._stop = config, chat, env, loop, stop
-        self._scheduler: Scheduler | None = None
-        self._recent: deque[list[Group]] = deque(maxlen=_FAILURE_WINDOW)
+        self._config, self._loop, self._stop = config, loop, stop
         self._engine = build_engine(
             config.engine,
             source,
@@ -41,12 +44,37 @@ class Rollouts:
             context=config.rollout.context,
             log_dir=config.run_dir / "servers",
             training=True,
-            lock_step=config.rollout.max_staleness == 0 and jax.default_backend() == "cpu",
+            lock_step=lock_step,
         )
         loop.run(self._engine.start(), stop)
 
     def publish(self, model: Decoder, version: int) -> None:
         self._loop.run(self._engine.update_weights(model, version))
+
+    @abstractmethod
+    def schedule(self, tasks: Sequence[Task], position: dict[str, Any] | None) -> None: ...
+
+    @abstractmethod
+    def take(self, batch: int) -> Taken: ...
+
+    @abstractmethod
+    def validate(self, tasks: Sequence[Task], step: int) -> tuple[list[Group], dict[str, float]]: ...
+
+    def close(self) -> None:
+        self._loop.run(self._engine.close())
+
+
+class EnvRollouts(Rollouts):
+    """The project's own agent loop plays them."""
+
+    def __init__(
+        self, config: Config, source: ModelSource, chat: Chat, env: Env, loop: BackgroundLoop, stop: Callable[[], bool]
+    ) -> None:
+        lock_step = config.rollout.max_staleness == 0 and jax.default_backend() == "cpu"
+        super().__init__(config, source, loop, stop, lock_step=lock_step)
+        self._chat, self._env = chat, env
+        self._scheduler: Scheduler | None = None
+        self._recent: deque[list[Group]] = deque(maxlen=FAILURE_WINDOW)
 
     def schedule(self, tasks: Sequence[Task], position: dict[str, Any] | None) -> None:
         config, settings = self._config, self._config.rollout
@@ -68,10 +96,8 @@ class Rollouts:
             position=position,
         )
 
-    def take(self, batch: int) -> tuple[list[Group], dict[str, Any], dict[str, float]]:
-        """The batch's groups, the position in the tasks after them, and the engine's counts."""
-
-        async def take() -> tuple[list[Group], dict[str, Any], dict[str, float]]:
+    def take(self, batch: int) -> Taken:
+        async def take() -> Taken:
             assert self._scheduler is not None
             await self._scheduler.advance(batch)
             return await self._scheduler.take(), self._scheduler.position(), self._engine.drain_metrics()
@@ -98,7 +124,7 @@ class Rollouts:
     def close(self) -> None:
         if self._scheduler:
             self._loop.run(self._scheduler.close())
-        self._loop.run(self._engine.close())
+        super().close()
 
     def _runner(self, settings: RolloutSettings, sampling: Sampling) -> Runner:
         new_policy = partial(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from codescout_jax.chat.template import Chat
+from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.kernels.check import self_check
@@ -20,10 +21,11 @@ from codescout_jax.training.checks import check_context, check_settings
 from codescout_jax.training.data import RunData, load_data
 from codescout_jax.training.diagnose import LiveDiagnoses
 from codescout_jax.training.export import Exporter
+from codescout_jax.training.external import ExternalRollouts, load_external_data, without_update_if_frozen
 from codescout_jax.training.learner import Learner
 from codescout_jax.training.loop import Loop
 from codescout_jax.training.recorder import Recorder
-from codescout_jax.training.rollouts import Rollouts
+from codescout_jax.training.rollouts import EnvRollouts
 from codescout_jax.training.run_folder import claim
 from codescout_jax.training.stages import Position
 
@@ -44,11 +46,12 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
     check_settings(config)
     with ExitStack() as stack:
         hosts.from_leader(lambda: stack.enter_context(claim(config)))
+        config, external = without_update_if_frozen(config), isinstance(config.env, ExternalSettings)
         mesh, source = make_mesh(config.mesh), ModelSource.open(config.model, weights=False)
         check_divisible(source.config, mesh)
         check_context(config, source.config)
         chat = Chat.load(source.folder, config.model.template_args)
-        data = load_data(config, chat)
+        data = load_external_data(config) if external else load_data(config, chat)
 
         checkpoints = stack.enter_context(closing(Checkpoints(config.run_dir / "checkpoints", config.checkpoint.keep)))
         step, position = _resume_point(checkpoints, data)
@@ -64,9 +67,14 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         loop.observers.append(exporter := Exporter(config, source))
 
         def start_rollouts() -> None:
-            if data.env and (config.steps or data.validation_tasks):
-                background = stack.enter_context(closing(BackgroundLoop()))
-                loop.rollouts = stack.enter_context(closing(Rollouts(config, source, chat, data.env, background, stop)))
+            background = stack.enter_context(closing(BackgroundLoop()))
+            if external:
+                proxied = stack.enter_context(closing(ExternalRollouts(config, source, chat, background, stop)))
+                loop.rollouts = proxied
+                loop.observers.insert(0, proxied.settle)
+            elif data.env and (config.steps or data.validation_tasks):
+                own = EnvRollouts(config, source, chat, data.env, background, stop)
+                loop.rollouts = stack.enter_context(closing(own))
 
         try:
             hosts.from_leader(start_rollouts)
