@@ -96,7 +96,7 @@ def _files(source: str | Path) -> list[Path]:
 
 
 def _without_padding(value: Any, key: str = "") -> Any:
-    """Parquet gives each object of a column the keys of all the others, as nulls. They would be trained as arguments."""
+    """Parquet gives each object of a column the keys of all the others, as nulls, which nobody wrote."""
     if isinstance(value, dict):
         is_message = key in _MESSAGE_COLUMNS  # whose content may truly be null
         return {name: _without_padding(item, name) for name, item in value.items() if is_message or item is not None}
