@@ -27,6 +27,7 @@ def git(
     cwd: Path | None = None,
     remote: bool = False,
     variables: Mapping[str, str] | None = None,
+    also_fine: int = 0,
 ) -> str:
     """Git's output. Only `remote` commands see the user's git config, which holds their credentials and proxies."""
     if remote:
@@ -42,7 +43,7 @@ def git(
         if error.filename != "git":
             raise
         raise SandboxError("git is not installed. Install it, for example with `apt-get install git`.") from error
-    if done.returncode:
+    if done.returncode not in (0, also_fine):
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         raise GitError("; ".join(lines[-4:])[:600] or f"git exited with {done.returncode}")
     return os.fsdecode(done.stdout).removesuffix("\n")

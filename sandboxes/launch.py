@@ -11,18 +11,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 
 import psutil
 
+from sandboxes.changes import read_entry, write_changes
 from sandboxes.errors import SandboxError
+from sandboxes.layers import WORKDIR, Layer, fill_layer, layer_mounts
 from sandboxes.limits import Limits
 from sandboxes.programs import TOOLS, find_program, host_root
+from sandboxes.roots import Root
 from sandboxes.snapshots import FILE_TIME
 
-WORKDIR = "/testbed"
 _STATE = "/run/shell"
 _STATE_BYTES = 8 * 2**20
 _NOBODY = 65534
@@ -33,6 +35,7 @@ _CURE = (
     "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`; in Docker, --security-opt seccomp=unconfined, "
     "apparmor=unconfined and systempaths=unconfined. To run commands with no isolation, set sandbox.isolation=none."
 )
+_IMAGE_CURE = "An image needs bash and, when the trainer is root, setpriv (util-linux). See also `codescout doctor`."
 
 
 @dataclass
@@ -47,6 +50,10 @@ class Sandbox:
     """The supervisor's, as the host sees it."""
     isolated: bool
     workdir: str = WORKDIR
+    owner: int | None = None
+    """Who runs the commands, if that is not us."""
+    areas: dict[str, int] = field(default_factory=dict)
+    """If it is writable: `testbed` and `tmp`, open. They can still be read when every process has ended."""
 
     def send(self, number: signal.Signals) -> None:
         if self.process.poll() is None:
@@ -57,6 +64,13 @@ class Sandbox:
         with suppress(BlockingIOError, ConnectionError):  # A supervisor that is deaf or dead gets restarted.
             self.control.send(b"stop\n")
         self.send(signal.SIGUSR1)
+
+    def halt(self) -> None:
+        """End every command for good, so that the files can be read in peace."""
+        if self.isolated:
+            _end(self)
+        else:  # The supervisor would delete the files on its way out.
+            self.kill_commands()
 
     def usage(self) -> tuple[int, int]:
         """The commands' processes and threads, and the bytes of memory that they hold."""
@@ -78,29 +92,51 @@ class Sandbox:
 
 
 @contextmanager
-def launch(tree: Path, limits: Limits, isolated: bool) -> Iterator[Sandbox]:
+def launch(tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None) -> Iterator[Sandbox]:
     """A sandbox on `tree`. It dies with the calling thread; when the block ends, so have all its processes."""
     _allow_many_open_files()
+    cure = _IMAGE_CURE if root.whole else _CURE if isolated else ""
     with ExitStack() as stack:
         try:
-            sandbox = (_under_bubblewrap if isolated else _on_host)(stack, tree, limits)
+            if isolated:
+                sandbox = _under_bubblewrap(stack, tree, limits, root, layer)
+            else:
+                sandbox = _on_host(stack, tree, limits, root)
             sandbox.control.settimeout(_START_SECONDS)
             if sandbox.control.recv(16) != b"ready\n":
                 sandbox.process.wait(_START_SECONDS)
                 reason = os.read(sandbox.output, 2000).decode(errors="replace").strip()
-                raise SandboxError(f"The sandbox can't start ({reason}). {_CURE if isolated else ''}".strip())
+                raise SandboxError(f"The sandbox can't start ({reason}). {cure}".strip())
             sandbox.control.setblocking(False)
             os.set_blocking(sandbox.output, False)
             if isolated:
                 os.utime(f"/proc/{sandbox.pid}/root/", (FILE_TIME, FILE_TIME))
+            if layer:
+                _open_for_writing(stack, sandbox, tree, root, layer)
             sandbox.usage()  # If the limits can't be watched here, say so now.
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise SandboxError(f"The sandbox can't start ({error}). {_CURE if isolated else ''}".strip()) from error
+            raise SandboxError(f"The sandbox can't start ({error}). {cure}".strip()) from error
         yield sandbox
 
 
-def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
-    drop_root = os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid")
+def sandbox_user() -> int | None:
+    """The host's id for an isolated sandbox's commands, if it is not ours."""
+    return _NOBODY if os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid") else None
+
+
+def _open_for_writing(stack: ExitStack, sandbox: Sandbox, tree: Path, root: Root, layer: Layer) -> None:
+    top = Path(f"/proc/{sandbox.pid}/root") if sandbox.isolated else Path(sandbox.workdir).parent
+    if sandbox.isolated:
+        fill_layer(sandbox.pid, tree, layer, sandbox.owner)
+    write_changes(top / "testbed", {path: read_entry(file) for path, file in root.prebuilt.items()}, sandbox.owner)
+    for area in ("testbed", "tmp"):
+        sandbox.areas[area] = os.open(top / area, os.O_DIRECTORY)
+        stack.callback(os.close, sandbox.areas[area])
+    stack.callback(sandbox.areas.clear)
+
+
+def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits, root: Root, layer: Layer | None) -> Sandbox:
+    drop_root = sandbox_user() is not None
     programs = {name: find_program(name) for name in ("rg", *(["setpriv"] if drop_root else []))}
     # Before Linux 5.14 this limit counts all of a user's processes together, so only the watch on usage applies.
     counted_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
@@ -109,9 +145,9 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     options = [
         *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--as-pid-1", "--new-session", "--die-with-parent", "--clearenv"),
-        *_mounts(tree, limits, programs),
+        *_mounts(tree, limits, programs, root, layer),
     ]
-    for name, value in _variables(f"{TOOLS}:/usr/bin:/bin", "/tmp", _STATE).items():
+    for name, value in _variables(root, f"{TOOLS}:/usr/bin:/bin", "/tmp", _STATE).items():
         options += ["--setenv", name, value]
 
     with ExitStack() as handshake:
@@ -132,6 +168,7 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
             options += ["--disable-userns", "--uid", str(_NOBODY), "--gid", str(_NOBODY), "--remount-ro", "/proc"]
         passed = [their_info.fileno(), *([their_gate.fileno()] if drop_root else [])]
         sandbox = _spawn(stack, [str(find_program("bwrap")), *options, "--", *supervisor], {}, passed, isolated=True)
+        sandbox.owner = sandbox_user()
         their_info.close()
         info.settimeout(_START_SECONDS)
         report = b""
@@ -146,7 +183,7 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     return sandbox
 
 
-def _mounts(tree: Path, limits: Limits, programs: dict[str, Path]) -> list[str]:
+def _mounts(tree: Path, limits: Limits, programs: dict[str, Path], root: Root, layer: Layer | None) -> list[str]:
     def memory_folder(path: str, size: int, mode: str = "1777") -> list[str]:
         return ["--perms", mode, "--size", str(size), "--tmpfs", path]
 
@@ -156,15 +193,17 @@ def _mounts(tree: Path, limits: Limits, programs: dict[str, Path]) -> list[str]:
         *memory_folder("/tmp", limits.scratch_bytes),
         *("--dir", "/run", *memory_folder(_STATE, _STATE_BYTES)),
         *("--proc", "/proc", "--dev", "/dev", *memory_folder("/dev/shm", _STATE_BYTES), "--remount-ro", "/dev"),
-        *host_root(**programs),
-        *("--ro-bind", str(tree), WORKDIR, "--chdir", WORKDIR),
+        *([] if root.whole else host_root(**programs)),
+        *root.mounts,
+        *(layer_mounts(tree, layer, limits.disk_bytes) if layer else ("--ro-bind", str(tree), WORKDIR)),
+        *("--chdir", WORKDIR),
     ]
-    for folder in ("/", "/etc", "/opt", TOOLS, "/run", "/usr"):
+    for folder in ("/", "/run", *([] if root.whole else ["/etc", "/opt", TOOLS, "/usr"])):
         mounts += ["--chmod", "0555", folder]
     return mounts
 
 
-def _on_host(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
+def _on_host(stack: ExitStack, tree: Path, limits: Limits, root: Root) -> Sandbox:
     """Nothing here can make the shared snapshot read-only, so commands get a copy."""
     private = Path(tempfile.mkdtemp(prefix="codescout-")).resolve()
     stack.callback(shutil.rmtree, private, ignore_errors=True)
@@ -172,7 +211,8 @@ def _on_host(stack: ExitStack, tree: Path, limits: Limits) -> Sandbox:
     for name in ("tmp", "bin"):
         (private / name).mkdir()
     (private / "bin" / "rg").symlink_to(find_program("rg"))
-    variables = _variables(f"{private}/bin:/usr/bin:/bin", f"{private}/tmp", str(private))
+    variables = _variables(root, f"{private}/bin:/usr/bin:/bin", f"{private}/tmp", str(private))
+    variables |= {name: value.replace(WORKDIR, str(workdir)) for name, value in root.variables.items()}
     supervisor = _supervisor(str(private), limits, "", str(private))
     command = [str(find_program("setpriv")), "--pdeathsig", "TERM", *supervisor]
     sandbox = _spawn(stack, command, variables, [], isolated=False, cwd=workdir)
@@ -229,9 +269,10 @@ def _supervisor(state: str, limits: Limits, processes: str, private_folder: str)
     return ["bash", "--norc", "-c", _SUPERVISOR, "supervisor", *arguments]
 
 
-def _variables(path: str, scratch: str, state: str) -> dict[str, str]:
+def _variables(root: Root, path: str, scratch: str, state: str) -> dict[str, str]:
     fixed = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "dumb", "PAGER": "cat"}
-    return fixed | {"PATH": path, "HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
+    places = {"HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
+    return {**root.variables, **fixed, **places, "PATH": f"{root.programs}:{path}".lstrip(":")}
 
 
 def _nobody_exists(kind: str) -> bool:

@@ -13,5 +13,7 @@ class Limits:
     memory_bytes: int = 2048 * 2**20
     processes: int = 256
     scratch_bytes: int = 256 * 2**20
+    disk_bytes: int = 512 * 2**20
+    """What can be written to a writable /testbed."""
     output_bytes: int = 30_000
     """Of each command; its head and tail are kept."""

@@ -44,24 +44,26 @@ def host_root(**programs: Path) -> list[str]:
     for name, program in programs.items():
         arguments += ["--symlink", str(program), f"{TOOLS}/{name}"]
         for file in _files_outside_system(program):
-            # One by one, since bubblewrap would make missing parents that only their owner can enter.
-            for parent in reversed(file.parents[:-1]):
-                arguments += ["--dir", str(parent)]
-            arguments += ["--ro-bind", str(file), str(file)]
+            arguments += [*parent_folders(file), "--ro-bind", str(file), str(file)]
     return arguments
+
+
+def parent_folders(path: Path) -> list[str]:
+    """One by one, since bubblewrap would make missing parents that only their owner can enter."""
+    return [word for parent in reversed(path.parents[:-1]) for word in ("--dir", str(parent))]
 
 
 @functools.cache
 def _files_outside_system(program: Path) -> list[Path]:
     """A program from another prefix and its own libraries, without the rest of that prefix."""
-    if _in_system(program):
+    if in_system(program):
         return []
     # ldd fails on a static program, which needs no libraries.
     listing = subprocess.run([find_program("ldd"), program], capture_output=True, text=True, env={"PATH": os.defpath})
     libraries = re.findall(r"^\s*(?:\S+ => )?(/.*) \(0x", listing.stdout, flags=re.MULTILINE)
     files = {program, *(Path(os.path.normpath(library)) for library in libraries)}
-    return sorted(file for file in files if not _in_system(file))
+    return sorted(file for file in files if not in_system(file))
 
 
-def _in_system(path: Path) -> bool:
+def in_system(path: Path) -> bool:
     return any(path.is_relative_to(folder) for folder in _SYSTEM)

@@ -37,7 +37,7 @@ class Repositories:
                 "as in https://github.com/{repo}.git."
             )
         self._source = source
-        self._cache = _cache_root(cache_dir)
+        self._cache = cache_root(cache_dir)
         self._snapshots = Snapshots(self._cache / "snapshots", cache_bytes)
         self._located: dict[str, tuple[Path, str | None]] = {}
         self._commits: dict[tuple[Path, str], str] = {}
@@ -66,11 +66,14 @@ class Repositories:
             return git_dir, found
 
     @contextmanager
-    def snapshot(self, repo: str, commit: str | None, patch: str = "") -> Iterator[Path]:
-        """The commit's files with the patch applied, without history. Shared, so never write to them."""
+    def snapshot(self, repo: str, commit: str | None, patch: str = "", owner: int | None = None) -> Iterator[Path]:
+        """The commit's files with the patch applied, without history. Shared, so never write to them.
+
+        An overlay lets only a file's owner write to it, so they can be given to another `owner`.
+        """
         with ExitStack() as stack:
             try:
-                tree = stack.enter_context(self._snapshots.lease(*self.resolve(repo, commit), patch))
+                tree = stack.enter_context(self._snapshots.lease(*self.resolve(repo, commit), patch, owner))
             except OSError as error:
                 raise SandboxError(
                     f"Can't make a snapshot of {repo}: {error}. Set repos.cache_dir to a writable folder with space."
@@ -164,7 +167,7 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
         raise SandboxError(f"{folder} is not a folder. Name a folder of source files.")
     if name and any(part in ("", ".", "..", ".git") for part in name.split("/")):
         raise SandboxError(f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package.")
-    home = (root.expanduser().resolve() if root else _cache_root(cache_dir)) / "local"
+    home = (root.expanduser().resolve() if root else cache_root(cache_dir)) / "local"
     files = sorted(source_files(folder, skip=home))
     if not files:
         raise SandboxError(f"{folder} holds no files. Name a folder of source files.")
@@ -185,7 +188,7 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
     return f"local/{target.name}", commit
 
 
-def _cache_root(cache_dir: Path | None) -> Path:
+def cache_root(cache_dir: Path | None) -> Path:
     return (cache_dir or user_cache_path("codescout")).expanduser().resolve() / _LAYOUT
 
 

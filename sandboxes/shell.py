@@ -5,19 +5,25 @@ import fcntl
 import logging
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+from sandboxes.changes import Changes, find_changes, write_changes
 from sandboxes.errors import SandboxError
-from sandboxes.launch import WORKDIR, Sandbox, launch
+from sandboxes.inside import Files
+from sandboxes.launch import Sandbox, launch
+from sandboxes.layers import WORKDIR, Layer
 from sandboxes.limits import MAX_COMMAND_BYTES, MAX_PRINTED_BYTES, Limits
 from sandboxes.output import CommandResult, HeadAndTail
+from sandboxes.roots import Root
 from sandboxes.threads import call_in_thread, in_thread
 
 __all__ = ["WORKDIR", "CommandResult", "Limits", "Shell", "open_shell"]
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _WATCH_SECONDS = 0.25
 _KILL_SECONDS = 5.0
@@ -25,9 +31,11 @@ _RESTARTED = "the shell was restarted; its folder, variables and /tmp are reset"
 
 
 @asynccontextmanager
-async def open_shell(tree: Path, limits: Limits, *, isolated: bool = True) -> AsyncIterator["Shell"]:
-    """A shell with `tree` read-only at /testbed. None of its processes outlives the block."""
-    shell = Shell(tree, limits, isolated)
+async def open_shell(
+    tree: Path, limits: Limits, *, isolated: bool = True, root: Root | None = None, layer: Layer | None = None
+) -> AsyncIterator["Shell"]:
+    """A shell with `tree` at /testbed, read-only unless it has a `layer`. None of its processes outlives the block."""
+    shell = Shell(tree, limits, isolated, root or Root(), layer)
     try:
         await shell._start()
         yield shell
@@ -38,8 +46,8 @@ async def open_shell(tree: Path, limits: Limits, *, isolated: bool = True) -> As
 class Shell:
     """Runs commands one at a time, keeping the folder, variables and functions. Made by `open_shell`."""
 
-    def __init__(self, tree: Path, limits: Limits, isolated: bool) -> None:
-        self._tree, self._limits, self._isolated = tree, limits, isolated
+    def __init__(self, tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None) -> None:
+        self.tree, self._limits, self._isolated, self._root, self._layer = tree, limits, isolated, root, layer
         self._lifetime = AsyncExitStack()
         self._sandbox: Sandbox
         self._turn = asyncio.Lock()
@@ -66,6 +74,41 @@ class Shell:
         except asyncio.CancelledError:
             cancelled.set()
             raise
+
+    @property
+    def files(self) -> Files:
+        """/testbed and /tmp of a writable shell."""
+        return Files(self._sandbox.areas, self._sandbox.owner)
+
+    async def apply(self, changes: Changes) -> None:
+        """Before the first command, since links could be swapped in while anything runs."""
+        owner = self._sandbox.owner
+        await self._with_testbed(lambda testbed: write_changes(testbed, changes, owner))
+
+    async def finish(self) -> tuple[Changes, list[str]]:
+        """End every process, then compare /testbed with `tree` from outside, as `find_changes` does."""
+        self._closed = True
+        async with self._turn:
+            return await self._halt_and_compare()
+
+    async def _halt_and_compare(self) -> tuple[Changes, list[str]]:
+        if self._watcher and self._watcher.cancel():
+            await asyncio.wait([self._watcher])
+        await call_in_thread(self._sandbox.halt, "leave")
+        return await self._with_testbed(lambda testbed: find_changes(self.tree, testbed, self._root.prebuilt))
+
+    async def _with_testbed(self, work: Callable[[Path], T]) -> T:
+        descriptor = os.dup(self._sandbox.areas["testbed"])  # The thread's own, in case we are cancelled.
+
+        def work_and_close() -> T:
+            try:
+                return work(Path(f"/proc/self/fd/{descriptor}"))
+            except OSError as error:
+                raise SandboxError(f"Can't read or write a sandbox's files: {error}") from error
+            finally:
+                os.close(descriptor)
+
+        return await asyncio.shield(call_in_thread(work_and_close, "files"))
 
     async def _run_in_turn(self, command: str, cancelled: asyncio.Event) -> CommandResult:
         async with self._turn:
@@ -161,15 +204,18 @@ class Shell:
         self._sandbox.kill_commands()
 
     async def _start(self) -> None:
-        starting = in_thread(lambda: launch(self._tree, self._limits, self._isolated), "launch")
+        starting = in_thread(lambda: launch(self.tree, self._limits, self._isolated, self._root, self._layer), "launch")
         self._sandbox = await self._lifetime.enter_async_context(starting)
 
     async def _restart(self) -> str:
         if self._watcher and self._watcher.cancel():
             await asyncio.wait([self._watcher])
         logger.warning("A sandbox died or stopped answering, and is being restarted.")
+        edits, _ = await self._halt_and_compare() if self._layer else ({}, [])
         await self._lifetime.aclose()
         await self._start()
+        if edits:
+            await self.apply(edits)
         return _RESTARTED
 
     async def _close(self) -> None:

@@ -25,27 +25,28 @@ class Snapshots:
         self._over_cap = False
 
     @contextmanager
-    def lease(self, git_dir: Path, commit: str, patch: str) -> Iterator[Path]:
+    def lease(self, git_dir: Path, commit: str, patch: str, owner: int | None = None) -> Iterator[Path]:
         patch_bytes = _encode(patch)
-        entry = self._folder / hashlib.sha256(commit.encode() + b"\0" + patch_bytes).hexdigest()[:32]
+        key = commit if owner is None else f"{commit} {owner}"
+        entry = self._folder / hashlib.sha256(key.encode() + b"\0" + patch_bytes).hexdigest()[:32]
         try:
             with locked(entry.with_suffix(".lease"), shared=True):
                 os.utime(entry.with_suffix(".lease"))
-                if not entry.exists() and self._build(entry, git_dir, commit, patch_bytes):
+                if not entry.exists() and self._build(entry, git_dir, commit, patch_bytes, owner):
                     self._evict()
                 yield entry / "tree"
         finally:
             if self._over_cap:
                 self._evict()
 
-    def _build(self, entry: Path, git_dir: Path, commit: str, patch: bytes) -> bool:
+    def _build(self, entry: Path, git_dir: Path, commit: str, patch: bytes, owner: int | None) -> bool:
         """False if someone else built it meanwhile."""
         with locked(entry.with_suffix(".build")):
             if entry.exists():
                 return False
             with staged(entry) as folder:
                 _check_out(git_dir, commit, patch, folder)
-                (folder / "bytes").write_text(str(_fix_times_and_measure(folder / "tree")))
+                (folder / "bytes").write_text(str(_fix_times_and_measure(folder / "tree", owner)))
             return True
 
     def _evict(self) -> None:
@@ -123,11 +124,16 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
     shutil.rmtree(scratch)
 
 
-def _fix_times_and_measure(tree: Path) -> int:
+def _fix_times_and_measure(tree: Path, owner: int | None) -> int:
     total = 0
     for _, folders, files, parent in os.fwalk(tree):
         for name in sorted(folders + files):  # Setting a time sets the change time, so the order must mean nothing.
             total += os.stat(name, dir_fd=parent, follow_symlinks=False).st_blocks * 512
+            if owner is not None:
+                os.chown(name, owner, owner, dir_fd=parent, follow_symlinks=False)
             os.utime(name, (FILE_TIME, FILE_TIME), dir_fd=parent, follow_symlinks=False)
+    if owner is not None:
+        os.chown(tree, owner, owner)
+        tree.parent.chmod(0o700)  # That user on the host must not reach it.
     os.utime(tree, (FILE_TIME, FILE_TIME))
     return total + 4096

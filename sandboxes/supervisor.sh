@@ -36,6 +36,7 @@ while read -r request; do
         continue
     fi
     LC_ALL=C read -r -N "$request" command || break
+    cd -- "$PWD" && unset OLDPWD # An overlay is mounted here after this loop has started.
     set -m # Each command leads a process group.
     (
         # The limits bind the command and not this loop, which must always be able to fork.

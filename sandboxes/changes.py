@@ -1,0 +1,220 @@
+"""How a folder differs from a snapshot: found, written to another folder, and turned into and out of a git patch.
+
+All of it runs on the host, on folders in which nothing else is running. No link in them is ever followed.
+"""
+
+import os
+import stat
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from sandboxes.git import GitError, git, init_verbatim
+
+MAX_FILE_BYTES = 5 * 2**20
+MAX_PATCH_BYTES = 20 * 2**20
+_MAX_NEW_ENTRIES = 10_000
+_MAX_PATH_CHARS = 500
+_NEVER_NEW = {".git", "__pycache__", ".pytest_cache", ".hypothesis", ".mypy_cache", ".ruff_cache"}
+
+
+@dataclass(frozen=True)
+class File:
+    content: bytes
+    """For a link, its target."""
+    executable: bool = False
+    link: bool = False
+
+
+Changes = Mapping[str, File | None]
+"""By path; None for a deleted file."""
+
+
+class PatchError(Exception):
+    """The patch does not fit these files. That is its author's doing, not the machine's."""
+
+
+def find_changes(tree: Path, edited: Path, ignored: Collection[str] = ()) -> tuple[Changes, list[str]]:
+    """The changes, and the paths that had to be left out: too big, too many, unreadable, or not files at all.
+
+    Caches, and new files that the snapshot's .gitignore names, are not changes.
+    """
+    left_out: list[str] = []
+    before = _entries(tree, None, left_out)
+    after = _entries(edited, before, left_out)
+    old, new = ({path for path, mode in side.items() if not stat.S_ISDIR(mode)} for side in (before, after))
+    added = new - old - set(ignored)
+    changes: dict[str, File | None] = dict.fromkeys(old - new)
+    room = MAX_PATCH_BYTES
+    for path in [*sorted(old & new), *sorted(added - _git_ignores(tree, added))]:
+        try:
+            size = (edited / path).lstat().st_size
+            same_size = path in old and size == (tree / path).lstat().st_size
+            if not (stat.S_ISREG(after[path]) or stat.S_ISLNK(after[path])):
+                left_out.append(path)
+            elif same_size and read_entry(edited / path) == read_entry(tree / path):
+                continue
+            elif size > min(MAX_FILE_BYTES, room):
+                left_out.append(path)
+            else:
+                changes[path], room = read_entry(edited / path), room - size
+        except PermissionError:
+            left_out.append(path)
+    return changes, sorted(left_out)
+
+
+def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> None:
+    for path in (path for path, file in changes.items() if file is None):
+        _checked(folder, path).unlink(missing_ok=True)
+        with suppress(OSError):  # As in git, a folder goes with its last file.
+            for parent in PurePosixPath(path).parents[:-1]:
+                (folder / parent).rmdir()
+    for path, file in changes.items():
+        if file is None:
+            continue
+        target = _checked(folder, path)
+        made = [folder / parent for parent in PurePosixPath(path).parents if not (folder / parent).exists()]
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise PatchError(f"{path} would be both a file and a folder") from error
+        if file.link:
+            target.symlink_to(os.fsdecode(file.content))
+        else:
+            target.write_bytes(file.content)
+            target.chmod(0o755 if file.executable else 0o644)
+        if owner is not None:
+            for entry in (target, *made):
+                os.lchown(entry, owner, owner)
+
+
+def to_patch(tree: Path, changes: Changes) -> str:
+    """What `git diff --binary` would print. A file that is not UTF-8 counts as binary, so the patch is always text."""
+    originals = _originals(tree, changes)
+    binary = {path for side in (originals, changes) for path, file in side.items() if file and not _is_utf8(file)}
+    parts = []
+    for paths, attribute in ((changes.keys() - binary, ""), (binary, "* -diff\n")):
+        if paths:
+            with _scratch(attribute) as (git_dir, folder):
+                sides = [
+                    _store(git_dir, folder / name, {path: file for path in paths if (file := side.get(path))})
+                    for name, side in (("old", originals), ("new", changes))
+                ]
+                parts.append(git("--git-dir", git_dir, "diff-tree", "-p", "--binary", *sides, cwd=git_dir))
+    return "".join(f"{part}\n" for part in parts if part).encode(errors="replace").decode()
+
+
+def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
+    """What `git apply` would change in `tree`, which is only read."""
+    if not patch.strip():
+        return {}
+    if len(patch) > 4 * MAX_PATCH_BYTES:
+        raise PatchError(f"it is over {4 * MAX_PATCH_BYTES // 2**20} MB")
+    text = (patch if patch.endswith("\n") else patch + "\n").encode(errors="replace")
+    with _scratch() as (git_dir, folder):
+
+        def apply(*options: str) -> str:
+            here = ("--git-dir", git_dir, "--work-tree", folder)
+            try:
+                return git(*here, "apply", "--whitespace=nowarn", *options, stdin=text, cwd=folder)
+            except GitError as error:
+                raise PatchError(str(error)) from error
+
+        # A rename has two names, and each direction lists one.
+        listing = apply("--numstat", "-z") + apply("--numstat", "-z", "--reverse")
+        paths = {line.split("\t", 2)[-1] for line in listing.split("\0") if line}
+        for path in paths:
+            if {"", ".", ".."} & set(path.split("/")) or len(path) > _MAX_PATH_CHARS:
+                raise PatchError(f"{path[:80]!r} is not a path inside the repository")
+            if any(len(os.fsencode(part)) > 255 for part in path.split("/")):
+                raise PatchError(f"{path[:80]!r} has too long a name")
+        originals = _originals(tree, paths)
+        write_changes(folder, originals)
+        apply(*(["--reverse"] if reverse else []))
+        results = _originals(folder, paths)
+    return {path: results.get(path) for path in sorted(paths) if results.get(path) != originals.get(path)}
+
+
+def read_entry(path: Path) -> File:
+    mode = path.lstat().st_mode
+    if stat.S_ISLNK(mode):
+        return File(os.readlink(os.fsencode(path)), link=True)
+    return File(path.read_bytes(), bool(mode & stat.S_IXUSR))
+
+
+def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str]) -> dict[str, int]:
+    """The mode of everything under `folder`, with a bound on what is not `known`."""
+    modes, pending, room = {}, [""], _MAX_NEW_ENTRIES
+    for parent in pending:
+        try:
+            with os.scandir(folder / parent) as listing:
+                for entry in listing:
+                    path = parent + entry.name
+                    if known is not None and path not in known:
+                        if entry.name in _NEVER_NEW or entry.name.endswith(".pyc"):
+                            continue
+                        if (room := room - 1) < 0 or len(path) > _MAX_PATH_CHARS:
+                            left_out.append(path)
+                            continue
+                    modes[path] = entry.stat(follow_symlinks=False).st_mode
+                    if stat.S_ISDIR(modes[path]):
+                        pending.append(f"{path}/")
+        except PermissionError:
+            left_out.append(parent)
+    return modes
+
+
+def _git_ignores(tree: Path, paths: Collection[str]) -> set[str]:
+    asked = [f"./{path}" for path in paths if not _behind_link(tree, path)]  # With ./, no name is pathspec magic.
+    if not asked:
+        return set()
+    with _scratch() as (git_dir, _):
+        options = ("--git-dir", git_dir, "--work-tree", tree, "check-ignore", "--no-index", "-z", "--stdin")
+        answer = git(*options, stdin=os.fsencode("\0".join(asked)), cwd=tree, also_fine=1)
+    return {path.removeprefix("./") for path in answer.split("\0")}
+
+
+def _originals(tree: Path, paths: Collection[str]) -> dict[str, File]:
+    reachable = (path for path in paths if not _behind_link(tree, path))
+    return {
+        path: read_entry(tree / path) for path in reachable if (tree / path).is_symlink() or (tree / path).is_file()
+    }
+
+
+def _behind_link(folder: Path, path: str) -> bool:
+    return any((folder / parent).is_symlink() for parent in reversed(PurePosixPath(path).parents[:-1]))
+
+
+def _checked(folder: Path, path: str) -> Path:
+    if _behind_link(folder, path):
+        raise PatchError(f"{path} is beyond a symbolic link")
+    return folder / path
+
+
+def _is_utf8(file: File) -> bool:
+    return file.content.decode(errors="ignore").encode() == file.content
+
+
+@contextmanager
+def _scratch(attributes: str = "") -> Iterator[tuple[Path, Path]]:
+    """An empty repository and an empty folder."""
+    with tempfile.TemporaryDirectory(prefix="codescout-") as name:
+        git_dir, folder = Path(name, "git"), Path(name, "files")
+        init_verbatim(git_dir)
+        with (git_dir / "info" / "attributes").open("a") as file:
+            file.write(attributes)
+        folder.mkdir()
+        yield git_dir, folder
+
+
+def _store(git_dir: Path, folder: Path, files: Mapping[str, File]) -> str:
+    """The id of a git tree that holds these files."""
+    folder.mkdir()
+    write_changes(folder, files)
+    here, index = ("--git-dir", git_dir, "--work-tree", folder), {"GIT_INDEX_FILE": f"{folder}.index"}
+    names = os.fsencode("".join(f"{path}\0" for path in files))
+    git(*here, "update-index", "--add", "-z", "--stdin", stdin=names, cwd=folder, variables=index)
+    return git(*here, "write-tree", cwd=folder, variables=index)

@@ -1,0 +1,102 @@
+"""OCI images as roots: fetched by skopeo and unpacked by umoci, once, and then only read. No daemon is involved."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from sandboxes.errors import SandboxError
+from sandboxes.files import locked, staged
+from sandboxes.programs import find_program
+from sandboxes.roots import Root, python_variables
+
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"\w[\w./:@+-]{0,254}")
+_OURS = {"dev", "proc", "run", "sys", "testbed", "tmp"}
+# SWE-smith's and SWE-bench's images activate this in root's .bashrc, which is never read here.
+_CONDA_ENVIRONMENT = "opt/miniconda3/envs/testbed/bin"
+_BUILD_PRODUCT = re.compile(r"(?!build/|\.).*(\.so|\.egg-info/[^/]+|(^|/)_?version\.py)")
+
+
+class Images:
+    """`source` is a skopeo address with `{image}` in it."""
+
+    def __init__(self, source: str, folder: Path) -> None:
+        self._source, self._folder = source, folder
+
+    def check(self, name: str) -> None:
+        """Whatever can be known without fetching."""
+        if not _NAME.fullmatch(name):
+            raise SandboxError(f"{name[:80]!r} is not an image name. Check the task's image_name.")
+        if not self._place(name).exists():
+            find_program("skopeo")
+            find_program("umoci")
+
+    def root(self, name: str, tree: Path) -> Root:
+        """The image's own /testbed holds the unbroken code and its history, so only its build products are kept."""
+        self.check(name)
+        place = self._place(name)
+        try:
+            with locked(place.with_suffix(".lock"), shared=place.exists()):
+                if not place.exists():
+                    self._unpack(name, place)
+            files = place / "rootfs"
+            process = json.loads((place / "config.json").read_text())["process"]
+            mounts: list[str] = []
+            for entry in sorted(entry for entry in files.iterdir() if entry.name not in _OURS):
+                how = ("--symlink", str(entry.readlink())) if entry.is_symlink() else ("--ro-bind", str(entry))
+                mounts += [*how, f"/{entry.name}"]
+        except OSError as error:
+            raise SandboxError(f"Can't use the image {name}: {error}. {self._folder} needs free space.") from error
+        variables = dict(entry.partition("=")[::2] for entry in process.get("env", ()))
+        folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
+        programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
+        ours = python_variables(tree)
+        if theirs := variables.get("PYTHONPATH"):
+            ours["PYTHONPATH"] += f":{theirs}"
+        prebuilt = {path: file for path, file in _build_products(files).items() if not os.path.lexists(tree / path)}
+        return Root(mounts, programs, variables | ours, whole=True, prebuilt=prebuilt)
+
+    def _place(self, name: str) -> Path:
+        return self._folder / hashlib.sha256(self._source.replace("{image}", name).encode()).hexdigest()[:32]
+
+    def _unpack(self, name: str, place: Path) -> None:
+        address = self._source.replace("{image}", name)
+        logger.info("Unpacking the image %s", address)
+        with staged(place) as folder:
+            # Relative, because both programs split these arguments at a colon.
+            _run(name, folder.parent, "skopeo", "copy", "--quiet", "--", _absolute(address), "oci:layout:image")
+            _run(name, folder.parent, "umoci", "unpack", "--rootless", "--image", "layout:image", "bundle")
+            for part in ("rootfs", "config.json"):
+                (folder.parent / "bundle" / part).rename(folder / part)
+
+
+def _absolute(address: str) -> str:
+    transport, _, rest = address.partition(":")
+    is_path = transport in ("oci", "oci-archive", "docker-archive", "dir")
+    return f"{transport}:{Path(rest).expanduser().absolute()}" if is_path else address
+
+
+def _run(image: str, folder: Path, program: str, *arguments: str) -> None:
+    command = [find_program(program), *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022)
+    if done.returncode:
+        raise SandboxError(
+            f"{program} can't get the image {image} ({done.stderr.decode(errors='replace').strip()[-400:]}). "
+            "Check its name and sandbox.images (--images), or turn images off to use a Python environment."
+        )
+
+
+@functools.cache
+def _build_products(files: Path) -> dict[str, Path]:
+    testbed = files / "testbed"
+    if testbed.is_symlink():
+        return {}
+    paths = (Path(parent, name) for parent, _, names in os.walk(testbed) for name in names)
+    found = {str(path.relative_to(testbed)): path for path in paths if not path.is_symlink()}
+    return {name: path for name, path in found.items() if _BUILD_PRODUCT.fullmatch(name)}
