@@ -12,11 +12,11 @@ from codescout_jax.models.kernels.xla import visible_tiles
 from tests.models.helpers import mesh_of
 
 
-def random_forest(random, tokens):
+def random_forest(random, tokens, fork=0.1):
     """Subtree ends, and the mask found apart from them, by walking up from each token."""
     mask, path = np.eye(tokens, dtype=bool), []
     for token in range(tokens):
-        if random.random() < 0.1:
+        if random.random() < fork:
             path = path[: random.integers(len(path) + 1)]
         mask[token, path] = True
         path.append(token)
