@@ -9,7 +9,6 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from codescout_jax.config.base import flatten
 from codescout_jax.config.load import PROVENANCE, RUN_FORMAT, flatten, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
