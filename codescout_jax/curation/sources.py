@@ -18,14 +18,14 @@ HOLDOUT_SEED = 42
 """CodeScout's. It is not the run's seed, so that runs with different seeds validate on the same tasks."""
 
 
-def load_splits(data: DataSettings, repos: RepoSettings, seed: int) -> tuple[list[Task], list[Task]]:
+def load_splits(data: DataSettings, repos: RepoSettings, seed: int, warn: bool = True) -> tuple[list[Task], list[Task]]:
     """(train, validation). A split that is not set is empty."""
     train = load_tasks(data.train, repos, seed)
     if data.holdout:
         train, validation = _hold_out(train, data.holdout)
     else:
         validation = load_tasks(data.validation, repos, seed)
-    for warning in overlaps(train, validation):
+    for warning in overlaps(train, validation) if warn else ():
         logger.warning(warning)
     return train, validation
 

@@ -1,0 +1,78 @@
+"""One episode on a folder of the user's, in place of a task's repository."""
+
+import logging
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from codescout_jax.config.data import RepoSettings
+from codescout_jax.config.env import LocalizationSettings
+from codescout_jax.config.run import Config
+from codescout_jax.envs.localization.answers import Location
+from codescout_jax.envs.localization.env import LocalizationEnv
+from codescout_jax.envs.workspace import Workspaces
+from codescout_jax.episodes.records import Ending
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.evaluation.lines import CodeLocation, find_lines
+from codescout_jax.evaluation.player import Player
+from codescout_jax.evaluation.subject import Subject, settle
+from codescout_jax.tasks.task import Task
+from sandboxes.folders import commit_files
+from sandboxes.git import GitError
+
+logger = logging.getLogger(__name__)
+
+_REPO = "working/tree"
+_LONGEST_DEFAULT_CONTEXT = 40_960
+
+
+@dataclass(frozen=True)
+class Answer:
+    locations: list[CodeLocation]
+    ending: str
+    """`finished`, or why there is no answer: `no_tool_call`, `turn_limit` or `context_limit`."""
+    turns: int
+
+
+def search(config: Config, subject: Subject, folder: Path, files: list[str], issue: str) -> Answer:
+    """The agent gets a snapshot of `files`. Everything that this writes goes into `config.run_dir`."""
+    config, _ = settle(config, subject, _defaults(config))
+    if not isinstance(config.env, LocalizationSettings):
+        raise CodeScoutError(f"`locate` needs env.kind=localization, not {config.env.kind}.")
+    repos = RepoSettings(source=str(config.run_dir / "repos"), cache_dir=config.run_dir / "cache")
+    workspaces = Workspaces(repos, config.sandbox)
+    env = LocalizationEnv(config.env, (), workspaces)
+    workspaces.check()
+    try:
+        commit = commit_files(Path(repos.source) / _REPO, folder.resolve(), [os.fsencode(name) for name in files], "")
+    except GitError as error:
+        raise CodeScoutError(f"Can't copy {folder} ({error}). Check that its files are readable.") from error
+
+    with closing(Player(config, env, config.run_dir / "servers")) as player:
+        player.load(subject)
+        (episode,) = player.run(player.play(Task("issue", issue, _REPO, commit), (config.seed,))).episodes
+    if episode.ending == Ending.FAILED:
+        raise CodeScoutError(episode.info["error"])
+    if episode.ending == Ending.CONTEXT_LIMIT and not episode.stats["turns"]:
+        raise CodeScoutError(
+            f"The issue does not fit in the context of {config.rollout.context} tokens. "
+            "Shorten it, or raise rollout.context."
+        )
+    if void := episode.info.get("void"):
+        logger.warning("An evaluation would not count this answer: %s.", void["reason"])
+    named = (find_lines(Location(**entry), folder, set(files)) for entry in (void or episode.info)["locations"])
+    return Answer(list(dict.fromkeys(named)), episode.ending.value, int(episode.stats["turns"]))
+
+
+def _defaults(config: Config) -> dict[str, dict[str, object]]:
+    """For a model that does not say how it was trained: CodeScout's limits, which its released models expect."""
+    context, endpoint = _LONGEST_DEFAULT_CONTEXT, config.eval.endpoint
+    if not endpoint:
+        from codescout_jax.models.source import ModelSource
+
+        context = min(context, ModelSource.open(config.model, weights=False).config.context)
+    return {
+        "model": {} if endpoint else {"template_args": {"enable_thinking": False}},
+        "rollout": {"max_turns": 15, "last_turn_reminder": True, "context": context, "max_new_tokens": 8192},
+    }

@@ -1,0 +1,37 @@
+"""CodeScout's own figures (arXiv 2603.17829), as its model cards and readers' notes report them."""
+
+import re
+from typing import Any
+
+CAVEAT = (
+    "Published figures come from CodeScout's own harness, with other prompts and tools. Scores depend on the harness: "
+    "a third party measured the released 4B at about half of these in its own."
+)
+
+# File, module and function F1. None: we found no figure.
+_FIGURES: dict[str, dict[str, tuple[float | None, ...]]] = {
+    "verified": {
+        "CodeScout-1.7B": (0.5546, 0.3645, 0.2822),
+        "CodeScout-4B": (0.6852, 0.4597, 0.3678),
+        "CodeScout-14B": (0.6857, 0.5088, 0.4032),
+    },
+    "lite": {
+        "CodeScout-1.7B": (None, None, 0.2707),
+        "CodeScout-4B": (None, None, 0.3987),
+        "CodeScout-14B": (0.7184, 0.5923, 0.4443),
+    },
+}
+_DENOMINATORS = {"verified": 500, "lite": 274}
+
+
+def published_figures(source: str) -> dict[str, Any] | None:
+    """The benchmark is told from the name of the task file or data set."""
+    if not (match := re.search(r"swe.?bench.?(verified|lite)(?![a-z])[^/]*/?$", source.lower())):
+        return None
+    names = ("f1/file", "f1/module", "f1/function")
+    return {
+        "benchmark": f"SWE-bench {match[1].title()}",
+        "tasks": _DENOMINATORS[match[1]],
+        "models": {model: dict(zip(names, row, strict=True)) for model, row in _FIGURES[match[1]].items()},
+        "caveat": CAVEAT,
+    }

@@ -1,0 +1,63 @@
+"""A folder's files as they are now, without what git would ignore. The folder and its `.git` are only read."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from codescout_jax.errors import CodeScoutError
+from sandboxes.git import GitError, git, init_verbatim
+
+logger = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 8 * 2**20
+MAX_TOTAL_BYTES = 2 * 2**30
+_JUNK = ("__pycache__", "*.pyc", "node_modules", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".hg", ".svn")
+
+
+def working_files(folder: Path, scratch: Path) -> list[str]:
+    """Relative paths: tracked files that still exist, and untracked ones that are not ignored."""
+    if not folder.is_dir():
+        raise CodeScoutError(f"{folder} is not a folder. Name the top folder of the code to search.")
+    folder, empty = folder.resolve(), scratch.resolve() / "empty.git"
+    init_verbatim(empty)
+    paths = [path for path in _listed(folder, empty) if not path.is_relative_to(empty.parent)]
+    sizes = {path.relative_to(folder).as_posix(): path.lstat().st_size for path in paths}
+    if large := sorted(name for name, size in sizes.items() if size > MAX_FILE_BYTES):
+        logger.warning(
+            "%d file(s) over %d MiB are not searched (first: %s).", len(large), MAX_FILE_BYTES >> 20, large[0]
+        )
+    files = sorted(sizes.keys() - set(large))
+    if not files:
+        raise CodeScoutError(f"{folder} holds no files to search, apart from ignored ones.")
+    if sum(sizes[name] for name in files) > MAX_TOTAL_BYTES:
+        raise CodeScoutError(
+            f"{folder} holds over {MAX_TOTAL_BYTES >> 30} GiB. Name a subfolder, or list its data in a .gitignore."
+        )
+    return files
+
+
+def _listed(folder: Path, empty: Path) -> Iterator[Path]:
+    try:
+        tracked = _ls_files(folder, (), "--cached")
+    except GitError as error:
+        if "not a git repository" not in str(error):
+            logger.warning("Git can't read %s (%s), so it is searched as a plain folder.", folder, error)
+        tracked = []
+    # With nothing tracked, it may lie in a repository that ignores it. Its own .gitignore files still count.
+    where = () if tracked else ("--git-dir", empty, "--work-tree", folder)
+    others = _ls_files(folder, where, "--others", "--exclude-standard", *(f"--exclude={name}" for name in _JUNK))
+    environments = tuple(name.removesuffix("pyvenv.cfg") for name in others if name.endswith("/pyvenv.cfg"))
+    for name in {*tracked, *(name for name in others if not name.startswith(environments))}:
+        path = folder / name
+        if path.parent.resolve() != path.parent:
+            continue  # tracked under a folder that has become a link
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif (path / ".git").exists():  # a submodule, or another repository
+            yield from _listed(path, empty)
+
+
+def _ls_files(folder: Path, where: tuple[str | Path, ...], *options: str) -> list[str]:
+    # `remote` lets git see the user's own config, and so their global ignore file. A monitor would write to .git.
+    listing = git("-c", "core.fsmonitor=false", *where, "ls-files", "-z", *options, cwd=folder, remote=True)
+    return listing.split("\0")[:-1]

@@ -1,0 +1,182 @@
+"""A policy that asks an OpenAI-compatible chat endpoint. It sees no token ids, so its episodes hold no calls."""
+
+import json
+import os
+import re
+from typing import Any
+
+import aiohttp
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
+
+from codescout_jax.chat.messages import Message, Reply, Tool, ToolCall
+from codescout_jax.chat.tool_calls import parse_reply, read_hermes_call
+from codescout_jax.config.evaluation import ENDPOINT_KEY
+from codescout_jax.config.rollout import Sampling
+from codescout_jax.episodes.records import Call
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.rollout.policies import ContextFullError, Seat
+
+_ATTEMPTS = 5
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
+# The protocol has no status for this, and each server has its own words.
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size)|(prompt|input) is too long|maximum (model|allowed) length", re.I
+)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: Any = None
+
+
+class _WireCall(BaseModel):
+    id: str | None = None
+    function: _Function
+
+
+class _WireMessage(BaseModel):
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_WireCall] | None = None
+
+
+class _Choice(BaseModel):
+    message: _WireMessage
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class _PassingError(InfrastructureError):
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.seconds = float(retry_after) if retry_after.isdecimal() else 0.0
+
+
+class Endpoint:
+    """A server, and the fields that every request to it has. It lives on one event loop."""
+
+    def __init__(self, url: str, model: str, fields: dict[str, Any]) -> None:
+        self._url, self._fields = f"{url}/chat/completions", {"model": model, **fields}
+        self._key = os.environ.get(ENDPOINT_KEY, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise CodeScoutError(f"{ENDPOINT_KEY} holds characters that no key has. Set it again.")
+
+    async def start(self) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=30),  # the episode has a deadline of its own
+            trust_env=self._url.startswith("https:"),  # a company's proxy is for the world outside
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def complete(self, request: dict[str, Any]) -> _Completion:
+        body = {name: value for name, value in (request | self._fields).items() if value is not None}
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(_PassingError), stop=stop_after_attempt(_ATTEMPTS), wait=_wait, reraise=True
+        )
+        return await retrying(self._post, body)
+
+    async def _post(self, body: dict[str, Any]) -> _Completion:
+        try:
+            async with self._session.post(self._url, json=body, allow_redirects=False) as response:
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _PassingError(f"{self._url} gave no answer ({error}). Check eval.endpoint and the server.") from error
+        quoted = " ".join((text.replace(self._key, "[key]") if self._key else text)[:300].split())
+        problem = f"{self._url} answered {response.status}: {quoted}"
+        if response.status == 200:
+            try:
+                return _Completion.model_validate(json.loads(text))
+            except (ValueError, ValidationError):
+                raise _PassingError(f"{problem}, which is no chat completion.") from None
+        if response.status in (400, 413, 422):  # about this request, so other episodes can go on
+            raise ContextFullError if _TOO_LONG.search(text) else InfrastructureError(problem)
+        if response.status in (408, 409, 429) or response.status >= 500:
+            raise _PassingError(problem, response.headers.get("Retry-After", ""))
+        if response.status in (401, 403):
+            raise CodeScoutError(f"{problem} Put its key in {ENDPOINT_KEY}.")
+        raise CodeScoutError(f"{problem} Check eval.endpoint, which often ends in /v1, and the name in model.path.")
+
+
+def _wait(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.seconds if isinstance(error, _PassingError) else 0.0
+    return min(max(asked, _FIRST_WAIT_SECONDS * 2 ** (state.attempt_number - 1)), _LONGEST_WAIT_SECONDS)
+
+
+class EndpointPolicy:
+    def __init__(
+        self, seat: Seat, *, endpoint: Endpoint, sampling: Sampling, context: int, max_new_tokens: int
+    ) -> None:
+        self._seat, self._endpoint, self._sampling = seat, endpoint, sampling
+        self._context, self._max_new_tokens = context, max_new_tokens
+        self._history: list[Message] = []  # as the protocol spells it, with an id for each call
+        self._unanswered: list[str] = []
+        self.calls: list[Call] = []
+        self.usage: list[tuple[int, int] | None] = []
+        """The prompt and sampled tokens of each request, if the server told."""
+
+    async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
+        for message in messages[len(self._history) :]:
+            answers = message["role"] == "tool" and self._unanswered
+            self._history.append(message | {"tool_call_id": self._unanswered.pop(0)} if answers else message)
+        seed = int(np.random.default_rng([*self._seat.entropy, len(self.usage)]).integers(2**31))
+        request = {"messages": self._history, "tools": tools or None, "seed": seed, **self._sampling.model_dump()}
+        try:
+            completion = await self._endpoint.complete(request | {"max_tokens": self._max_new_tokens})
+        except ContextFullError:  # Servers also refuse a prompt that fits, if max_tokens would not fit after it.
+            completion = await self._endpoint.complete(request)
+
+        choice, usage = completion.choices[0], completion.usage
+        if choice.finish_reason in ("abort", "error"):
+            raise InfrastructureError(f"The endpoint broke off a reply (finish_reason: {choice.finish_reason}).")
+        self.usage.append((usage.prompt_tokens, usage.completion_tokens) if usage else None)
+        if usage and usage.prompt_tokens + usage.completion_tokens > self._context:
+            raise ContextFullError
+        return self._read(choice.message, tools)
+
+    def _read(self, message: _WireMessage, tools: list[Tool]) -> Reply:
+        """A server without a tool parser leaves the calls in the text. They are read as our own engines' are."""
+        wire = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
+        wire = {"role": "assistant", "content": "", **wire}
+        reply = parse_reply(message.content or "", read_hermes_call, tools)
+        calls = tuple(_read_call(call.function) for call in message.tool_calls or ()) or reply.tool_calls
+        self._unanswered = [f"call_{len(self.usage)}_{index}" for index in range(len(calls))]
+        if message.tool_calls:
+            self._unanswered = [call.id or own for call, own in zip(message.tool_calls, self._unanswered, strict=True)]
+            # Arguments are written again: servers refuse a history that holds broken JSON, even their own model's.
+            wire["tool_calls"] = [
+                {
+                    "id": id_,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                }
+                for id_, call in zip(self._unanswered, calls, strict=True)
+            ]
+        self._history.append(wire)
+        return Reply(reply.content, calls, message.reasoning_content or reply.reasoning, reply.trailing)
+
+
+def _read_call(function: _Function) -> ToolCall:
+    arguments = function.arguments or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        return ToolCall(function.name, {}, f"The arguments are not valid JSON: {error}.")
+    if not isinstance(arguments, dict):
+        return ToolCall(function.name, {}, 'The "arguments" must be a JSON object.')
+    return ToolCall(function.name, arguments)

@@ -1,0 +1,28 @@
+# Localization on SWE-bench Lite, with CodeScout's sampling and turn limit, on one 8×H100 node:
+#   codescout eval --config eval_swe_bench_lite model.path=HUB_NAME_OR_EXPORT_OR_RUN
+run_dir: runs/eval_swe_bench_lite
+
+model:
+  path: OpenHands/CodeScout-4B
+  template_args: {enable_thinking: false}
+
+data:
+  validation: OpenHands/SWE-bench_Lite-locagent:test
+
+# The prompts are left unset, so that a model gets those that it was trained with.
+env:
+  kind: localization
+
+engine:
+  kind: sglang
+  servers: 8
+  first_gpu: 0
+
+rollout:
+  context: 40960
+  max_new_tokens: 8192
+
+validation:
+  sampling: {temperature: 0.7, top_k: 20, top_p: 0.8}
+  max_turns: 15
+  last_turn_reminder: true
