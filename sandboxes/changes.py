@@ -141,7 +141,7 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
 def read_entry(path: Path) -> File:
     mode = path.lstat().st_mode
     if stat.S_ISLNK(mode):
-        return File(os.readlink(os.fsencode(path)), link=True)
+        return File(os.readlink(os.fsencode(path)), link=True)  # noqa: PTH115 - pathlib would tidy the target
     return File(path.read_bytes(), bool(mode & stat.S_IXUSR))
 
 

@@ -22,7 +22,7 @@ class Files:
         self._areas, self._owner = areas, owner
 
     def read(self, path: str, limit: int) -> bytes:
-        with self._parent(path) as (folder, name), open(self._open(folder, name, os.O_RDONLY), "rb") as file:
+        with self._parent(path) as (folder, name), os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as file:
             content = file.read(limit + 1)
         if len(content) > limit:
             raise OSError(errno.EFBIG, f"It is over {limit} bytes")
@@ -32,11 +32,11 @@ class Files:
         """Makes missing folders. On a full disk, the file stays as it was."""
         with self._parent(path, make=True) as (folder, name):
             mode = 0o644
-            with suppress(FileNotFoundError), open(self._open(folder, name, os.O_RDONLY), "rb") as old:
+            with suppress(FileNotFoundError), os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as old:
                 mode = os.fstat(old.fileno()).st_mode & 0o777
             draft = f".edit-{os.urandom(8).hex()}"
             try:
-                with open(self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                with os.fdopen(self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
                     os.fchmod(file.fileno(), mode)
                     self._hand_over(file.fileno())
                     file.write(content)

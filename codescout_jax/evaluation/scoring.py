@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from codescout_jax.envs.localization.answers import LEVELS, Score, score_levels
+from codescout_jax.envs.localization.predictions import Predictions
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.predictions import Predictions
 from codescout_jax.tasks.task import Locations, Task
 
 

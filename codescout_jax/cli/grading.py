@@ -1,0 +1,72 @@
+"""The options of every command that runs a repository's tests."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from codescout_jax.envs.repair.grading import Grader
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+IMAGES = click.option(
+    "--images",
+    metavar="PATTERN",
+    help="Where skopeo finds a task's image_name, or `none` to ignore it.  [default: docker://{image}]",
+)
+_OPTIONS = (
+    click.option(
+        "--python",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="The interpreter whose environment runs the tests of tasks with no image. By default, this one.",
+    ),
+    click.option(
+        "--test-seconds",
+        type=click.FloatRange(min=0, max=10**6, min_open=True),
+        default=120,
+        show_default=True,
+        help="The time for one run of a task's tests, beside 0.05 s for each test.",
+    ),
+    click.option("--workers", type=click.IntRange(min=1), help="Test runs at once. By default, one a core."),
+    click.option(
+        "--sandbox",
+        "limits",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A setting of a config's sandbox section, such as memory_mb=8192.",
+    ),
+)
+
+
+def grading_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def make_grader(
+    repos: str | None,
+    python: Path | None,
+    test_seconds: float,
+    workers: int | None,
+    limits: tuple[str, ...],
+    images: str | None = None,
+) -> "Grader":
+    from pydantic import ValidationError
+
+    from codescout_jax.config.data import RepoSettings
+    from codescout_jax.config.env import RepairSettings
+    from codescout_jax.config.sandbox import SandboxSettings
+    from codescout_jax.envs.repair.grading import Grader
+    from codescout_jax.envs.workspace import Workspaces
+
+    values: dict[str, Any] = {"python": python} | ({"images": None if images == "none" else images} if images else {})
+    try:
+        sandbox = SandboxSettings.model_validate(values | dict(limit.partition("=")[::2] for limit in limits))
+        settings = RepairSettings(test_seconds=test_seconds)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise click.UsageError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from error
+    return Grader(Workspaces(RepoSettings(source=repos) if repos else RepoSettings(), sandbox), settings, workers)

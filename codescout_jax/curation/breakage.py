@@ -1,0 +1,67 @@
+"""Which tests an injected bug breaks, which makes it a repair task."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from codescout_jax.curation.drops import Drops
+from codescout_jax.envs.repair.grading import Grader, Report
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.rollout.runner import together
+from codescout_jax.tasks.read import parse_task
+from codescout_jax.tasks.rows import Row
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+async def with_broken_tests(bugs: Iterator[dict[str, Any]], count: int, grader: Grader) -> list[dict[str, Any]]:
+    """The first `count` bugs that break a test, with FAIL_TO_PASS and PASS_TO_PASS."""
+    rows: list[dict[str, Any]] = []
+    sound_tests: dict[str, set[str]] = {}
+    drops = Drops()
+    while batch := list(itertools.islice(bugs, min(grader.workers, count - len(rows)))):
+        tasks = [replace(parse_task(Row(bug, bug["instance_id"])), use_patch=False) for bug in batch]
+        for task in tasks:
+            if task.repo not in sound_tests:
+                sound_tests[task.repo] = await _passing_without_bugs(task, grader)
+        reports = await together(grader.run(task, task.patch, sound_tests[task.repo]) for task in tasks)
+        for bug, task, report in zip(batch, tasks, reports, strict=True):
+            sound = sound_tests[task.repo]
+            passing = report.passing(sound)
+            if reason := _flaw(report, passing, sound):
+                drops.add(reason, task.instance_id)
+            else:
+                rows.append(bug | {"FAIL_TO_PASS": sorted(sound - passing), "PASS_TO_PASS": sorted(passing)})
+    if drops.by_reason and not rows:
+        raise CodeScoutError("\n".join(["No bug makes a repair task. Give source with more tests.", *drops.lines()]))
+    for line in drops.lines():
+        logger.info(line)
+    return rows
+
+
+async def _passing_without_bugs(task: Task, grader: Grader) -> set[str]:
+    """Twice, which weeds out the flakiest. `tasks check` looks harder."""
+    first, second = await together(grader.run(task, "", None) for _ in range(2))
+    if stopped := first.cut_short or second.cut_short:
+        raise CodeScoutError(
+            f"The tests of {task.repo} do not finish ({stopped}). If they need longer, raise --test-seconds."
+        )
+    passing = first.passing(first.outcomes) & second.passing(first.outcomes)
+    if not passing:
+        raise CodeScoutError(
+            f"No test of {task.repo} passes even without a bug. The source must hold its tests, and what they import "
+            f"must be installed in the Python environment. pytest said:\n{first.output}"
+        )
+    logger.info("%s: %d of %d tests pass without a bug.", task.repo, len(passing), len(first.outcomes))
+    return passing
+
+
+def _flaw(report: Report, passing: set[str], sound: set[str]) -> str | None:
+    if report.cut_short or report.void:
+        return "the bug keeps the tests from finishing"
+    if passing == sound:
+        return "no test notices the bug"
+    return None if passing else "the bug breaks every test"

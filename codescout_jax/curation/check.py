@@ -1,0 +1,120 @@
+"""The filter for repair tasks: keep those whose tests tell, every time, whether the bug is there."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from codescout_jax.envs.repair.grading import Grader, Report
+from codescout_jax.envs.repair.verdict import TaskTests, named_tests
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.rollout.runner import together
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+LOG_FORMAT = 1
+UNCHECKED = "the task could not be set up"
+"""The one reason that may not be the task's fault. A later run tries again."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    instance_id: str
+    reason: str | None = None
+    """Why the task is rejected, in the same words for all with that fault. None if it is kept."""
+    detail: str = ""
+
+
+async def check_tasks(tasks: Sequence[Task], grader: Grader, repeats: int, log: Path, setup: str) -> list[Decision]:
+    """Each decision is appended to `log` at once, and holds until its row, `repeats` or `setup` changes."""
+    keys = [_key(task, f"{repeats} {setup}") for task in tasks]
+    decisions = _read_log(log)
+    waiting = [(key, task) for key, task in zip(keys, tasks, strict=True) if key not in decisions]
+    if len(waiting) < len(tasks):
+        logger.info("%d of %d tasks are already decided in %s.", len(tasks) - len(waiting), len(tasks), log)
+    queue = iter(enumerate(waiting, 1))
+
+    async def work() -> None:
+        for number, (key, task) in queue:
+            decisions[key] = decision = Decision(task.instance_id, *await _find_fault(task, grader, repeats))
+            with log.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"format": LOG_FORMAT, **asdict(decision), "key": key}) + "\n")
+            logger.info("[%d/%d] %s: %s", number, len(waiting), task.instance_id, decision.reason or "kept")
+
+    await together(work() for _ in range(grader.workers))
+    return [decisions[key] for key in keys]
+
+
+async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | None, str]:
+    try:
+        tests = named_tests(task)
+    except CodeScoutError as error:
+        return "the row does not list its tests", str(error)
+    if not tests.to_fix:
+        return "FAIL_TO_PASS is empty", ""
+    if not task.patch.strip():
+        return "the row has no patch", ""
+    names = tests.to_fix | tests.to_keep
+    buggy: list[Report] = []
+    fixed: list[Report] = []
+    try:
+        for _ in range(repeats):
+            # The fix goes in as an agent's patch would, so a task that is kept can be resolved.
+            pair = await together(
+                [grader.run(task, "", names), grader.run(task, task.patch, names, reverse=task.use_patch)]
+            )
+            for report in pair:
+                if report.void:
+                    return "the true fix can't be graded", report.void
+                if report.cut_short:
+                    return "the tests do not finish", report.cut_short
+            buggy.append(pair[0])
+            fixed.append(pair[1])
+    except InfrastructureError as error:
+        return UNCHECKED, str(error)
+    return _judge(tests, buggy, fixed)
+
+
+def _judge(tests: TaskTests, buggy: list[Report], fixed: list[Report]) -> tuple[str | None, str]:
+    before, after = (
+        [report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True) for report in side]
+        for side in (buggy, fixed)
+    )
+    faults = {
+        "tests are flaky": {test for side in (before, after) for run in side for test in run ^ side[0]},
+        "FAIL_TO_PASS tests pass despite the bug": tests.to_fix & before[0],
+        "tests fail without the bug": (tests.to_fix | tests.to_keep) - after[0],
+        "PASS_TO_PASS tests fail with the bug": tests.to_keep - before[0],
+    }
+    for reason, names in faults.items():
+        if names:
+            never_ran = "" if fixed[0].outcomes else f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
+            return reason, f"{len(names)}: {', '.join(sorted(names)[:5])}{never_ran}"
+    return None, ""
+
+
+def _key(task: Task, setup: str) -> str:
+    return hashlib.sha256(json.dumps([task.row, setup], sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _read_log(log: Path) -> dict[str, Decision]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    content = log.read_bytes() if log.exists() else b""
+    whole, newline, torn = content.rpartition(b"\n")
+    decisions = {}
+    for number, line in enumerate(whole.splitlines(), 1):
+        try:
+            entry = json.loads(line)
+            if entry["format"] > LOG_FORMAT:
+                raise CodeScoutError(f"{log} has format {entry['format']}. Upgrade codescout-jax to read it.")
+            if entry["reason"] != UNCHECKED:
+                decisions[entry["key"]] = Decision(entry["instance_id"], entry["reason"], entry["detail"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise CodeScoutError(f"{log}, line {number}: not a decision. Delete the file to start over.") from error
+    if torn:  # A run was killed in the middle of this line.
+        os.truncate(log, len(whole + newline))
+    return decisions

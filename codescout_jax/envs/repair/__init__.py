@@ -1,0 +1,1 @@
+"""Repair: the agent edits code, and the repository's tests decide the reward."""
