@@ -17,9 +17,15 @@ import click
     show_default=True,
     help="`none` runs the command on this machine, as you.",
 )
+@click.option("--writable", is_flag=True, help="The repair environment's sandbox, with Python or the task's image.")
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND")
 def command(
-    source: str, instance_id: str, repos: str | None, isolation: Literal["bubblewrap", "none"], words: tuple[str, ...]
+    source: str,
+    instance_id: str,
+    repos: str | None,
+    isolation: Literal["bubblewrap", "none"],
+    writable: bool,
+    words: tuple[str, ...],
 ) -> None:
     """Run a shell command as the agent would, and print what it would see.
 
@@ -42,7 +48,7 @@ def command(
     workspaces.check()
 
     async def run() -> str:
-        async with workspaces.shell(tasks[instance_id]) as shell:
+        async with workspaces.shell(tasks[instance_id], writable=writable) as shell:
             return (await shell.run(words[0] if len(words) == 1 else shlex.join(words))).render()
 
     click.echo(asyncio.run(run()), color=True)  # Without `color`, click would strip escape codes that the agent sees.

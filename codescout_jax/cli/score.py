@@ -1,8 +1,11 @@
 """`codescout score`: score predictions made anywhere."""
 
 import json
+from typing import Any
 
 import click
+
+from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
 
 _UNPAIRED = {
     "missing": "task(s) have no prediction and score 0",
@@ -12,25 +15,42 @@ _UNPAIRED = {
 
 
 @click.command()
-@click.option("--tasks", required=True, help="A task file, folder or hub data set, with labels.")
+@click.option("--tasks", required=True, help="A task file, folder or hub data set, with labels or tests.")
 @click.option(
-    "--predictions", required=True, help="JSON Lines: instance_id, and locations or LocAgent's found_* lists."
+    "--predictions",
+    required=True,
+    help="JSON Lines: instance_id, and locations, LocAgent's found_* lists, or model_patch.",
 )
 @click.option("--repos", help="A URL pattern or a folder of repositories. Locations are scored without it.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def command(tasks: str, predictions: str, repos: str | None, as_json: bool) -> None:
-    """Score predictions: precision, recall and F1, each the mean over all the tasks."""
+@IMAGES
+@grading_options
+def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **grading: Any) -> None:
+    """Score locations by precision, recall and F1, or patches by their tests. Each is the mean over all the tasks."""
+    import asyncio
+
     from codescout_jax.envs.localization.answers import LEVELS
-    from codescout_jax.evaluation.predictions import read_predictions
+    from codescout_jax.envs.localization.predictions import read_predictions
     from codescout_jax.evaluation.scoring import score_predictions
     from codescout_jax.tasks.read import read_tasks
+    from codescout_jax.tasks.rows import read_rows
 
-    result = score_predictions(read_tasks(tasks, need_issue=False), read_predictions(predictions))
+    known = read_tasks(tasks, need_issue=False)
+    if any("model_patch" in row.values for row in read_rows(predictions)):
+        from codescout_jax.evaluation.patches import score_patches
+
+        result = asyncio.run(score_patches(known, predictions, make_grader(repos, **grading)))
+    else:
+        result = score_predictions(known, read_predictions(predictions))
     for key, meaning in _UNPAIRED.items():
         if ids := result[key]:
             click.echo(f"{len(ids)} {meaning}: {', '.join(ids[:5])}{', …' if ids[5:] else ''}", err=True)
     if as_json:
         click.echo(json.dumps(result))
+        return
+    if "resolved" in result:
+        reward = sum(result["rewards"].values()) / result["tasks"]
+        click.echo(f"{result['tasks']} tasks: {result['resolved']:.1%} resolved, mean reward {reward:.4f}")
         return
     click.echo(f"{result['tasks']} tasks".ljust(12) + f"{'precision':>11}{'recall':>11}{'F1':>11}")
     for level in LEVELS:

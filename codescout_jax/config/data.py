@@ -15,6 +15,10 @@ class InjectSettings(Settings):
     """Tasks to make, shared evenly among them."""
     name_function: bool = True
     """The issue names the function that misbehaves. If false, it quotes the function's docstring instead."""
+    find_tests: bool = False
+    """Run the source's own tests, and keep only bugs that break some: repair tasks."""
+    symptom: str = ""
+    """Make only bugs whose symptom, as the issue words it, holds this text, such as `NameError`."""
 
 
 TaskSource = Annotated[

@@ -1,6 +1,7 @@
 """Tasks made by breaking one function of real Python source."""
 
 import ast
+import asyncio
 import difflib
 import functools
 import hashlib
@@ -16,11 +17,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from codescout_jax.config.data import InjectSettings
+from codescout_jax.curation.breakage import with_broken_tests
 from codescout_jax.curation.mutations import Function, mutations_of
+from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.git import read_python_files
 from codescout_jax.tasks.labels import is_test_file, parse_python
 from codescout_jax.tasks.patches import split_lines
+from codescout_jax.tasks.task import Task
 from sandboxes.repositories import Repositories, register_folder
 
 logger = logging.getLogger(__name__)
@@ -39,19 +43,26 @@ class Bug:
 
 
 def inject_rows(
-    settings: InjectSettings, seed: int, cache_dir: Path | None, store: Path | None = None
+    settings: InjectSettings, seed: int, cache_dir: Path | None, store: Path | None = None, grader: Grader | None = None
 ) -> list[dict[str, Any]]:
     """Rows in CodeScout's schema, taken from the sources in turn.
 
     Each source becomes a git repository: in `store`, a folder to give as `repos.source`, or else in the cache.
+    `settings.find_tests` needs a `grader` that can see that place.
     """
     sources = dict.fromkeys(find_source(name) for name in settings.inject)
-    streams = [_rows_of(folder, root, seed, settings.name_function, cache_dir, store) for folder, root in sources]
+    streams = [_rows_of(folder, root, seed, settings, cache_dir, store) for folder, root in sources]
     in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*streams)))
-    rows = list(itertools.islice(in_turn, settings.count))
+    if settings.find_tests:
+        assert grader
+        grader.workspaces.check_writable([Task("", "")])
+        rows = asyncio.run(with_broken_tests(in_turn, settings.count, grader))
+    else:
+        rows = list(itertools.islice(in_turn, settings.count))
     if not rows:
         raise CodeScoutError(
-            f"No function of {', '.join(settings.inject)} can take a bug. It must be public, outside the tests, "
+            f"No function of {', '.join(settings.inject)} can take a bug{settings.symptom and ' with that symptom'}. "
+            "It must be public, outside the tests, "
             f"{'' if settings.name_function else 'documented, '}and the only one of its name. Give more source."
         )
     if len(rows) < settings.count:
@@ -80,7 +91,9 @@ def find_source(name: str) -> tuple[Path, str]:
     raise CodeScoutError(f"'{name}' {problem}. Give a folder of Python source, or the name of an installed package.")
 
 
-def find_bugs(files: Mapping[str, bytes], rng: random.Random, name_function: bool = True) -> Iterator[Bug]:
+def find_bugs(
+    files: Mapping[str, bytes], rng: random.Random, name_function: bool = True, symptom: str = ""
+) -> Iterator[Bug]:
     """One bug for each function that can take one, in random order. Files are parsed only as they are needed."""
     defined = [
         (name.decode(), path) for path in sorted(files) for name in re.findall(rb"def[ \t]+(\w+)\b", files[path])
@@ -100,7 +113,7 @@ def find_bugs(files: Mapping[str, bytes], rng: random.Random, name_function: boo
         qualified_name, function = functions_in(path)[name]
         subject = f"`{name}`" if name_function else _described(function)
         options = [m for m in mutations_of(function) if subject and not _gives_away(f"{subject} {m.symptom}", path)]
-        if options:
+        if options := [option for option in options if symptom in option.symptom]:
             kind = rng.choice(sorted({option.kind for option in options}))  # Or most bugs would be in an `if`.
             mutation = rng.choice([option for option in options if option.kind == kind])
             patch = _diff(path, files[path], mutation.apply(files[path]))
@@ -108,12 +121,13 @@ def find_bugs(files: Mapping[str, bytes], rng: random.Random, name_function: boo
 
 
 def _rows_of(
-    folder: Path, root: str, seed: int, name_function: bool, cache_dir: Path | None, store: Path | None
+    folder: Path, root: str, seed: int, settings: InjectSettings, cache_dir: Path | None, store: Path | None
 ) -> Iterator[dict[str, Any]]:
     name = root.replace("/", ".") or folder.name
     repo, commit = register_folder(folder, root, store, cache_dir)
     git_dir = Repositories(str(store or folder), cache_dir, cache_bytes=0).mirror(repo)
-    for bug in find_bugs(read_python_files(git_dir, commit), random.Random(f"{seed} {name}"), name_function):
+    files, rng = read_python_files(git_dir, commit), random.Random(f"{seed} {name}")
+    for bug in find_bugs(files, rng, settings.name_function, settings.symptom):
         changes = {
             "edited_modules": [f"{bug.path}:{bug.qualified_name.partition('.')[0]}"],
             "edited_entities": [f"{bug.path}:{bug.qualified_name}"],

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from codescout_jax.config.data import DataSettings, InjectSettings, RepoSettings
+from codescout_jax.config.env import RepairSettings
+from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.curation.inject import inject_rows
+from codescout_jax.envs.repair.grading import Grader
+from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.read import parse_task, read_tasks
 from codescout_jax.tasks.rows import Row
@@ -18,21 +22,29 @@ HOLDOUT_SEED = 42
 """CodeScout's. It is not the run's seed, so that runs with different seeds validate on the same tasks."""
 
 
-def load_splits(data: DataSettings, repos: RepoSettings, seed: int, warn: bool = True) -> tuple[list[Task], list[Task]]:
+def load_splits(
+    data: DataSettings, repos: RepoSettings, seed: int, warn: bool = True, sandbox: SandboxSettings | None = None
+) -> tuple[list[Task], list[Task]]:
     """(train, validation). A split that is not set is empty."""
-    train = load_tasks(data.train, repos, seed)
+    train = load_tasks(data.train, repos, seed, sandbox)
     if data.holdout:
         train, validation = _hold_out(train, data.holdout)
     else:
-        validation = load_tasks(data.validation, repos, seed)
+        validation = load_tasks(data.validation, repos, seed, sandbox)
     for warning in overlaps(train, validation) if warn else ():
         logger.warning(warning)
     return train, validation
 
 
-def load_tasks(source: str | InjectSettings | None, repos: RepoSettings, seed: int) -> list[Task]:
+def load_tasks(
+    source: str | InjectSettings | None, repos: RepoSettings, seed: int, sandbox: SandboxSettings | None = None
+) -> list[Task]:
     if isinstance(source, InjectSettings):
-        return [parse_task(Row(row, row["instance_id"])) for row in inject_rows(source, seed, repos.cache_dir)]
+        grader = (
+            Grader(Workspaces(repos, sandbox or SandboxSettings()), RepairSettings()) if source.find_tests else None
+        )
+        rows = inject_rows(source, seed, repos.cache_dir, grader=grader)
+        return [parse_task(Row(row, row["instance_id"])) for row in rows]
     return [] if source is None else read_tasks(source)
 
 

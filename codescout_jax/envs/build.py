@@ -6,10 +6,11 @@ from typing import Any
 
 from codescout_jax.config.base import resolve
 from codescout_jax.config.data import RepoSettings
-from codescout_jax.config.env import CustomEnvSettings, EnvSettings, ExternalSettings, RewardSettings
+from codescout_jax.config.env import CustomEnvSettings, EnvSettings, ExternalSettings, RepairSettings, RewardSettings
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.protocol import Env
+from codescout_jax.envs.repair.env import RepairEnv
 from codescout_jax.envs.rewards import checked_arguments
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import CodeScoutError
@@ -23,6 +24,8 @@ def build_env(
         raise CodeScoutError("An external agent runs only under `codescout train`. To score one, set env.frozen=true.")
     if isinstance(env, CustomEnvSettings):
         return _build_custom(env, {"rewards": rewards, "repos": repos, "sandbox": sandbox})
+    if isinstance(env, RepairSettings):
+        return RepairEnv(env, rewards, Workspaces(repos, sandbox))
     return LocalizationEnv(env, rewards, Workspaces(repos, sandbox))
 
 

@@ -101,9 +101,9 @@ def _read_tasks(config: Config, run: Config | None) -> tuple[list[Task], list[st
     """The tasks, and warnings about what they share with the run's training tasks."""
     data, train = config.data, None
     if data.holdout:
-        train, tasks = load_splits(data, config.repos, config.seed, warn=False)
+        train, tasks = load_splits(data, config.repos, config.seed, warn=False, sandbox=config.sandbox)
     elif data.validation is not None:
-        tasks = load_tasks(data.validation, config.repos, config.seed)
+        tasks = load_tasks(data.validation, config.repos, config.seed, config.sandbox)
     else:
         raise CodeScoutError("There are no tasks to evaluate. Name them in data.validation.")
     if run is None or not run.plays_episodes:
@@ -111,7 +111,7 @@ def _read_tasks(config: Config, run: Config | None) -> tuple[list[Task], list[st
     try:
         if train is None or (run.data, run.seed) != (data, config.seed):
             only_train = run.data.model_copy(update={"validation": None})
-            train, _ = load_splits(only_train, config.repos, run.seed, warn=False)
+            train, _ = load_splits(only_train, config.repos, run.seed, warn=False, sandbox=config.sandbox)
         notes = overlaps(train, tasks)
     except CodeScoutError as error:
         notes = [f"The run's training tasks can't be read, so their overlap with these was not checked: {error}"]

@@ -63,7 +63,7 @@ def _conversations(config: Config, chat: Chat) -> RunData:
 
 
 def _checked_tasks(config: Config, env: Env) -> tuple[list[Task], list[Task]]:
-    tasks, validation = load_splits(config.data, config.repos, config.seed)
+    tasks, validation = load_splits(config.data, config.repos, config.seed, sandbox=config.sandbox)
     env.check([*tasks, *validation])
     return tasks, validation
 
