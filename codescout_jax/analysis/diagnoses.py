@@ -1,5 +1,6 @@
 """What is wrong with a run, from its metrics and config: the evidence, and the likely cure."""
 
+import math
 from dataclasses import dataclass
 
 import pandas as pd
@@ -9,6 +10,7 @@ from codescout_jax.analysis.trends import WINDOW, find_fall, flat_gain, last_goo
 from codescout_jax.analysis.turn_budget import turn_conflict
 
 _DROPPED = "tokens/dropped/"
+_DROPPED_ON_PURPOSE = ["no_advantage", "helper"]
 _CURES_FOR_DROPS = {
     "turn_limit": "Episodes that run out of turns get no loss: raise rollout.max_turns or set "
     "rollout.last_turn_reminder.",
@@ -36,8 +38,9 @@ class Finding:
 
 def diagnose(run: Run) -> list[Finding]:
     """At most one finding for each code. A check whose metrics were not logged finds nothing."""
-    checks = (_tool_failures, _untrained_turns, _no_advantage, _logprob_gap, _wrong_paths, _turn_budget)
-    findings = [_collapse(run) or _flat_reward(run), *(check(run) for check in checks)]
+    findings = [_tool_failures(run), _logprob_gap(run), _wrong_paths(run), _turn_budget(run)]
+    if not (run.config and getattr(run.config.env, "frozen", False)):  # a control arm is meant not to learn
+        findings = [_collapse(run) or _flat_reward(run), _untrained_turns(run), _no_advantage(run), *findings]
     return [finding for finding in findings if finding]
 
 
@@ -68,10 +71,9 @@ def _collapse(run: Run) -> Finding | None:
 
 
 def _flat_reward(run: Run) -> Finding | None:
-    curve = run.curve()
-    if not (fit := flat_gain(curve)):
+    curve, best = run.curve(), max(run.curve("reward/max"), default=math.inf)
+    if not (fit := flat_gain(curve, best)):
         return None
-    best = run.curve("reward/max").max()
     if 0.8 * best <= curve.mean() < best - 1e-6:
         return None  # it began near the top, as after a good warm start
     cure = (
@@ -127,7 +129,7 @@ def _untrained_turns(run: Run) -> Finding | None:
             )
         rows = rows.tail(WINDOW) if stage == "rl" else rows
         shares = (rows[reasons].sum() / rows["tokens/sampled"].sum()).rename(lambda name: name.removeprefix(_DROPPED))
-        shares, trials = shares.drop("no_advantage", errors="ignore"), rows["episodes"].sum()
+        shares, trials = shares.drop(_DROPPED_ON_PURPOSE, errors="ignore"), rows["episodes"].sum()
         # A young policy often runs out of turns, so that reason has the higher limit.
         if surely_above(shares.sum(), trials, 0.5) or surely_above(
             shares.sum() - shares.get("turn_limit", 0), trials, 0.2

@@ -44,8 +44,12 @@ def find_fall(curve: pd.Series) -> Fall | None:
     return None
 
 
-def flat_gain(curve: pd.Series) -> tuple[float, float] | None:
-    """If the curve never rose, and is long enough to rule out a useful rise: its fitted gain, and the margin of that."""
+def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] | None:
+    """If the curve never rose, and is long enough to rule out a useful rise: its fitted gain and margin.
+
+    A quarter of its level is useful. So that a curve near 0 can be judged, that is raised to 1.5 times a step's noise,
+    though never past a sixth of `best`, the highest reward that any episode got.
+    """
     rewards, count = curve.to_numpy(), len(curve)
     if count < _FLAT_AFTER:
         return None
@@ -54,7 +58,7 @@ def flat_gain(curve: pd.Series) -> tuple[float, float] | None:
         if rewards[early:].mean() - rewards[:early].mean() > 2.5 * noise * math.sqrt(1 / early + 1 / (count - early)):
             return None
     gain, margin = np.polyfit(np.linspace(0, 1, count), rewards, 1)[0], 2.5 * noise * math.sqrt(12 / count)
-    useful = max(abs(rewards.mean()) / 4, 1.5 * noise) * min(1, count / _RISEN_BY)
+    useful = max(abs(rewards.mean()) / 4, min(1.5 * noise, best / 6)) * min(1, count / _RISEN_BY)
     return (float(gain), margin) if gain + margin < useful or np.ptp(rewards) == 0 else None
 
 
@@ -89,7 +93,7 @@ def surely_above(share: float, trials: float, limit: float) -> bool:
 
 
 def _good_steps(curve: pd.Series) -> np.ndarray:
-    """Steps whose reward, and whose trailing mean, were near the best trailing mean until then. It never looks ahead."""
+    """Steps whose reward and trailing mean were near the best trailing mean until then. It never looks ahead."""
     level = curve.rolling(WINDOW, min_periods=_SHORTEST).mean()
     best = level.cummax()
     error = np.sqrt((curve.diff() ** 2).expanding().mean() / 2 / WINDOW)

@@ -3,6 +3,8 @@
 const BEST = "reward/best_so_far";
 const TITLES = new Map([
   ["reward/mean", "Reward"], [BEST, "Best score so far"], ["turns/mean", "Turns"],
+  ["f1/file", "File F1"], ["f1/module", "Module F1"], ["f1/function", "Function F1"],
+  ["reward/max", "Best in a step"], ["reward/std", "Reward spread"],
   ["tools/invalid", "Invalid tool calls"], ["tools/not_found", "Commands not found"], ["tools/timeout", "Timeouts"],
   ["train/loss", "Loss"], ["validation/loss", "Validation loss"], ["policy/entropy", "Entropy"],
   ["train/grad_norm", "Gradient norm"], ["policy/logprob_gap", "Log-prob. gap"], ["time/step", "Seconds a step"],
@@ -40,6 +42,7 @@ function draw(plot) {
   if (!series.length || !width) return plot.replaceChildren();
   const [first, last] = extent(series.flatMap((one) => one.steps));
   let [low, high] = extent(series.flatMap((one) => one.values));
+  if (low > 0 && !plot.closest(".large")) low = 0; // or a trifling change would look like a large one
   if (low === high) [low, high] = low ? extent([0, 2 * low]) : [0, 1];
   const levels = ticks(low, high, height / 36), [left, right, top, bottom] = [44, width - 10, 10, height - 20];
   const x = (step) => left + 5 + (right - left - 5) * (last > first ? (step - first) / (last - first) : 0.5);
@@ -50,7 +53,7 @@ function draw(plot) {
   const sftEnd = Math.min(...runs.map((run) => (run.steps.rl ? run.steps.sft : 0)));
   if (sftEnd > first) {
     shapes.push(svg("rect", { class: "sft", x: left, y: top, width: x(Math.min(sftEnd, last)) - left, height: bottom - top }));
-    shapes.push(svg("text", { x: left + 4, y: top + 12 }, "SFT"));
+    shapes.push(svg("text", { x: left + 4, y: top - 1 }, "SFT"));
   }
   for (const level of levels) {
     shapes.push(svg("line", { class: "rule", x1: left, x2: right, y1: y(level), y2: y(level) }));
@@ -101,9 +104,9 @@ function timeSplit(run, stage) {
   const parts = Object.entries(TIME_PARTS).map(([name, colour]) => [name, colour, total(name) / seconds]);
   parts.push(["other", "#9aa4b0", 1 - sum(parts.map((part) => part[2]))]);
   const shown = parts.filter((part) => part[2] >= 0.005);
-  const duration = seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+  const [unit, size] = seconds < 120 ? ["s", 1] : seconds < 7200 ? ["min", 60] : ["h", 3600];
   return html("div", { class: "split" },
-    html("h3", {}, run.name, soft(` ${stage.toUpperCase()}, ${duration}`)),
+    html("h3", {}, run.name, soft(` ${stage.toUpperCase()}, ${number(seconds / size)} ${unit}`)),
     html("div", { class: "bar" }, shown.map(([, colour, share]) => html("div", { style: `flex:${share};background:${colour}` }))),
     shown.map(([name, colour, share]) => soft(dot(colour), `${name} ${Math.round(100 * share)}%`)));
 }
@@ -111,7 +114,8 @@ function timeSplit(run, stage) {
 function curveSections() {
   const unplaced = new Set(report.runs.flatMap((run) => Object.keys(run.curves)).sort());
   const chart = (metric) => html("div", { class: "card" },
-    html("h3", {}, TITLES.has(metric) ? [TITLES.get(metric), soft(` ${metric}`)] : metric),
+    html("h3", { class: "one-line", title: metric },
+      TITLES.has(metric) ? [TITLES.get(metric), soft(` ${metric}`)] : metric.replace(/^reward\//, "")),
     html("div", { class: "plot", "data-metric": metric }));
   const grid = (metrics, size = "") => {
     const charts = metrics.filter((metric) => unplaced.delete(metric)).map(chart);
@@ -119,12 +123,12 @@ function curveSections() {
   };
   const titled = (title, body) => (body ? [html("h2", {}, title), body] : []);
   const rewarded = report.runs.some((run) => run.curves["reward/mean"]?.rl);
-  const parts = [...unplaced].filter((metric) => /^(f1\/|reward\/(?!std$|max$))/.test(metric)).reverse();
+  const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$)/.test(metric));
   const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
   const sections = [
     ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Rings: validation. Dashes: last good step.")],
       grid(rewarded ? ["reward/mean", BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
-    ...titled("Reward parts and scores", grid(parts)),
+    ...titled("Reward parts and scores", grid([...parts, "f1/file", "f1/module", "f1/function"])),
     ...titled(["Turns and tool errors", soft(" in an episode")],
       grid(["turns/mean", "tools/invalid", "tools/not_found", "tools/timeout"])),
     ...titled("The update", grid(["policy/entropy", "train/grad_norm", "policy/logprob_gap", "time/step"])),

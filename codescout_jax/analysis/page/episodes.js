@@ -30,8 +30,8 @@ function episodeBrowser() {
   const episodes = () => runs[runChoice.selectedIndex].episodes;
 
   function entry(episode) {
-    const button = html("button", {}, html("div", {}, html("b", {}, number(episode.reward)), ` ${episode.task}`),
-      html("div", { class: "soft" }, `${stepName(episode)} · ${episode.turns} turn${episode.turns === 1 ? "" : "s"} · ${episode.ending}`));
+    const button = html("button", {}, html("div", { class: "one-line" }, html("b", {}, number(episode.reward)), ` ${episode.task}`),
+      html("div", { class: "soft one-line" }, `${stepName(episode)} · ${episode.turns} turn${episode.turns === 1 ? "" : "s"} · ${episode.ending}`));
     button.onclick = () => {
       for (const other of list.children) other.setAttribute("aria-current", other === button);
       pane.replaceChildren(...transcript(episode));

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from codescout_jax.analysis import diagnose
+from codescout_jax.config.load import recipes
+from tests.analysis.helpers import healthy_lines, in_memory, noisy, rising
+
+HEALTHY = healthy_lines(noisy(rising(120), 0))
+NO_DROPS = {"tokens/dropped/no_advantage": 0, "tokens/dropped/turn_limit": 0}
+
+
+def codes(run):
+    return [finding.code for finding in diagnose(run)]
+
+
+def with_fault(fault, steps=range(101, 121)):
+    return in_memory([line | fault if line["step"] in steps else line for line in HEALTHY])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_is_found_at_any_point_of_a_healthy_run(seed):
+    lines = healthy_lines(noisy(rising(300), seed), seed)
+    for step in (0, 1, 2, 3, 5, 10, 50, 100, 300):
+        assert codes(in_memory(lines[:step])) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "words"),
+    [
+        ({"reward/mean": 0.1}, "collapse", "to 0.1"),
+        ({"tools/not_found": 4.5}, "tool_failures", "75% of tool calls named a command that was not found"),
+        ({"tools/timeout": 3.0}, "tool_failures", "sandbox.timeout_seconds"),
+        (NO_DROPS | {"tokens/trained": 6400}, "untrained_turns", "from step 101, 75.0% of the sampled tokens"),
+        (NO_DROPS | {"tokens/trained": 12800, "tokens/dropped/stale": 12800}, "untrained_turns", "max_staleness"),
+        (NO_DROPS | {"tokens/trained": 6400, "tokens/dropped/turn_limit": 19200}, "untrained_turns", "max_turns"),
+        ({"groups/no_advantage": 7}, "no_advantage", "140 of 160 groups"),
+        ({"policy/logprob_gap": 0.2}, "logprob_gap", "up to 0.20"),
+        ({"answer/wrong_paths": 40 / 64}, "wrong_paths", "400 of 500 answers"),
+    ],
+)
+def test_each_fault_gives_its_own_finding_and_no_other(fault, code, words):
+    (finding,) = diagnose(with_fault(fault))
+    assert finding.code == code
+    assert words in finding.message
+
+
+def test_a_broken_machine_is_remembered_but_early_clumsiness_is_not():
+    assert codes(with_fault({"tools/not_found": 4.5}, range(20, 30))) == ["tool_failures"]
+    assert codes(with_fault({"answer/wrong_paths": 0.7, "groups/no_advantage": 8}, range(30))) == []
+
+
+def test_one_odd_gap_is_passed_over_unless_it_stopped_the_run():
+    assert codes(with_fault({"policy/logprob_gap": 0.2}, [60])) == []
+    assert codes(with_fault({"policy/logprob_gap": 2.0}, [120])) == ["logprob_gap"]
+
+
+def test_flat_reward_is_for_runs_that_should_have_risen():
+    flat = healthy_lines(noisy(np.full(150, 0.9), 0))
+    assert codes(in_memory(flat)) == ["flat_reward"]
+    assert "frozen" in diagnose(in_memory(flat, ["optimizer.lr=0"]))[0].cure
+    assert codes(in_memory(flat, ["env={kind: external, frozen: true}", "rewards=[]"])) == []
+    assert codes(in_memory(healthy_lines(noisy(np.full(150, 2.8), 0)))) == []
+    assert codes(in_memory(healthy_lines(noisy(rising(300, 0.5, 2.0, pace=5), 0)))) == []
+
+
+def test_a_collapse_never_names_a_checkpoint_from_after_the_fall():
+    lines = healthy_lines([2.0] * 45 + [0.1] * 35)
+    (finding,) = diagnose(in_memory(lines, checkpoints=[30, 40, 50, 80]))
+    assert (finding.step, finding.checkpoint) == (45, 40)
+    (finding,) = diagnose(in_memory(lines, checkpoints=[50, 80]))
+    assert finding.checkpoint is None
+    assert "No checkpoint" in finding.cure
+
+
+def test_sft_rows_that_are_mostly_cut_off():
+    counts = {"rows/count": 96, "tokens/sampled": 1000, "tokens/trained": 400, "tokens/dropped/length_limit": 600}
+    (finding,) = diagnose(in_memory([{"stage": "sft", "step": 1, **counts}]))
+    assert "sft.max_tokens" in finding.cure
+
+
+def turn_reward(fewest, most):
+    return f"rewards=[{{fn: multiturn_reward, args: {{minimal_turns: {fewest}, maximal_turns: {most}}}}}]"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "harmful"),
+    [
+        (["rollout.max_turns=4"], False),
+        (["rollout.max_turns=15", turn_reward(4, 4)], False),
+        (["rollout.max_turns=2", "env.prompts=brief"], False),
+        (["rollout.max_turns=3"], True),
+        (["validation.max_turns=3"], True),
+        (["env.prompt_turns=6", turn_reward(4, 4)], True),
+        (["env.prompts=brief", turn_reward(7, 9)], True),
+    ],
+)
+def test_turn_budgets_disagree_only_if_obeying_the_prompt_is_punished(overrides, harmful):
+    assert codes(in_memory([], overrides)) == ["turn_budget"] * harmful
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_no_shipped_recipe_has_a_finding(recipe):
+    assert codes(in_memory([], recipe=recipe)) == []
