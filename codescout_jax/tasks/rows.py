@@ -72,7 +72,7 @@ def _read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:  # or it holds whole row groups
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, values in enumerate(rows, 1):
                 yield Row(values, f"{path}, row {number}")
