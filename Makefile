@@ -34,3 +34,9 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --no-compile "$$(grep -o 'torch==[0-9.]*' pyproject.toml)"
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[test,reference]"
 	touch $@
+
+# Real agents and gateways for the proxy's tests. They bring many packages, which stay out of our environment.
+.venv-clients/.installed: tests/proxy/clients/requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-clients
+	$(BIN)/uv pip install --quiet --python .venv-clients/bin/python --requirement $<
+	touch $@

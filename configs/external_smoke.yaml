@@ -12,7 +12,7 @@ rollout:
   group_size: 2
   groups_per_step: 1
   max_staleness: 8
-  context: 16384  # this model reads one byte a token
+  context: 32768  # this model reads one byte a token
   max_new_tokens: 48
 
 loss:

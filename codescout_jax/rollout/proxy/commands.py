@@ -37,7 +37,7 @@ async def run_command(
     """`given` is its standard input, and its output goes beside that file."""
     output, errors = given.with_name(f"{name}.out"), given.with_name(f"{name}.err")
     lifeline, held = os.pipe()
-    with open(held, "wb") as holder, open(lifeline, "rb"):
+    with os.fdopen(held, "wb") as holder, os.fdopen(lifeline, "rb"):
         with given.open("rb") as stdin, output.open("wb") as stdout, errors.open("wb") as stderr:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", _SUPERVISOR, str(lifeline), *command),

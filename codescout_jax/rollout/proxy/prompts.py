@@ -1,8 +1,8 @@
 """A request's messages as prompt ids.
 
 The prompt always spells exactly what the template renders. A model may split a text into tokens in its own way, though.
-Where a recorded call's conversation and reply come back word for word, that turn keeps the ids that were sampled, so the
-next call extends the last instead of forking from it.
+Where a recorded call's conversation and reply come back word for word, that turn keeps the ids that were sampled, so
+the next call extends the last instead of forking from it.
 """
 
 from collections.abc import Sequence

@@ -14,13 +14,15 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> tuple[str, bool]:
 
 
 def whole_reply(text: str, thinking: bool, read_calls: Callable[[str], Reply] | None) -> Reply:
-    """`thinking` says that the prompt opened a think block. Calls that can't be read stay text, for the agent to see."""
+    """`thinking` says that the prompt opened a think block. Calls that can't be read stay text."""
     reasoning, spoken = _split_reasoning(text, thinking)
     content, opened, rest = spoken.partition(OPEN)
     parsed = read_calls(opened + rest) if read_calls and opened else None
     if parsed is None or any(call.error for call in parsed.tool_calls):
         return Reply(spoken, reasoning=reasoning)
-    return Reply("\n".join(filter(None, (content.rstrip(), parsed.trailing))), parsed.tool_calls, reasoning)
+    # Templates put back one newline before a call. Stripping more would make the next prompt fork from this reply.
+    content = content.removesuffix("\n") if content.strip() else ""
+    return Reply("\n".join(filter(None, (content, parsed.trailing))), parsed.tool_calls, reasoning)
 
 
 def settled_reply(text: str, thinking: bool, stops: Sequence[str]) -> Reply:
