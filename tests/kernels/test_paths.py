@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,32 +10,37 @@ from codescout_jax.episodes.forest import RowBudget, pack
 from codescout_jax.episodes.records import Call, Episode
 from codescout_jax.models.attention import forest_attention
 from codescout_jax.models.kernels import tpu
-from tests.kernels.helpers import DenseTiles, kernels_of
+from codescout_jax.models.kernels.check import attention_errors, expert_errors
+from codescout_jax.models.kernels.choose import tpu_kernels
+from tests.kernels.helpers import SMALL, DenseTiles, kernels_of
 from tests.models.helpers import mesh_of
 from tests.models.test_attention import dense_attention, random_forest, with_gradients
 
 
-def compare_with_dense(kernels, mesh, rows, tokens, heads, seeds):
-    ours, dense = with_gradients(partial(forest_attention, kernels=kernels)), with_gradients(dense_attention)
-    for seed in range(seeds):
+def test_merged_tiles_match_dense_attention_on_a_mesh():
+    ours = with_gradients(partial(forest_attention, kernels=kernels_of(DenseTiles(), 8)))
+    dense = with_gradients(dense_attention)
+    for seed in range(30):
         random = np.random.default_rng(seed)
-        forests = [random_forest(random, tokens, fork=0.1 / (1 + seed % 5)) for _ in range(rows)]
+        forests = [random_forest(random, 96, fork=0.1 / (1 + seed % 5)) for _ in range(2)]
         ends, mask = map(np.stack, zip(*forests, strict=True))
-        q, k, v, cotangent = (random.normal(size=(rows, tokens, n, 8)).astype(np.float32) for n in heads)
-        with jax.set_mesh(mesh):
-            results = jax.device_get(ours(q, k, v, ends, cotangent))
+        q, k, v, cotangent = (random.normal(size=(2, 96, heads, 8)).astype(np.float32) for heads in (12, 4, 4, 12))
+        with jax.set_mesh(mesh_of(fsdp=2, tensor=2, sequence=2)):
+            results = ours(q, k, v, ends, cotangent)
         for result, expected in zip(results, dense(q, k, v, mask, cotangent), strict=True):
             np.testing.assert_allclose(result, expected, atol=2e-5)
 
 
-def test_merged_tiles_match_dense_attention_on_a_mesh():
-    mesh = mesh_of(fsdp=2, tensor=2, sequence=2)
-    compare_with_dense(kernels_of(DenseTiles(), 8), mesh, 2, 96, (12, 4, 4, 12), seeds=30)
-
-
 def test_the_tpu_kernel_matches_dense_attention_when_interpreted():
     with pltpu.force_tpu_interpret_mode():  # memory that was never written reads as NaN
-        compare_with_dense(kernels_of(tpu, 16), mesh_of(), 1, 64, (4, 2, 2, 4), seeds=4)
+        errors = attention_errors(kernels_of(tpu, 16), SMALL, np.float32)
+    assert all(error < 1e-5 for error in errors.values()), errors
+
+
+def test_the_tpu_grouped_product_matches_a_dense_one_when_interpreted():
+    with pltpu.force_tpu_interpret_mode():
+        errors = expert_errors(tpu_kernels(), replace(SMALL, width=640, mlp_width=128), np.float32)
+    assert all(error < 1e-5 for error in errors.values()), errors
 
 
 def group(random):

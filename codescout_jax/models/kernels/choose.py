@@ -60,7 +60,7 @@ def _obstacle(device: jax.Device, dtype: jnp.dtype, config: DecoderConfig) -> st
         return f"the fused kernels need bfloat16, and model.compute_dtype is {jnp.dtype(dtype).name}"
     if config.head_dim not in ((64, 128) if is_hopper else (128,)):
         return f"there is no fused kernel for heads of width {config.head_dim} on {device.device_kind}"
-    if is_hopper and config.experts and (config.width % 128 or config.mlp_width % 128):
+    if config.experts and (config.width % 128 or config.mlp_width % 128):
         return "the fused grouped product needs widths that are multiples of 128"
     return None
 
@@ -81,5 +81,4 @@ def hopper_kernels() -> Kernels:
 def tpu_kernels() -> Kernels:
     from codescout_jax.models.kernels import tpu
 
-    # XLA's grouped product is a fused kernel on a TPU.
-    return Kernels("pallas-tpu", _FUSED_TILE, partial(paths.attend_row, tpu), xla.grouped_product)
+    return Kernels("pallas-tpu", _FUSED_TILE, partial(paths.attend_row, tpu), tpu.grouped_product)

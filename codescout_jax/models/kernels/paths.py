@@ -13,6 +13,7 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 Arrays = tuple[jax.Array, ...]
 
@@ -75,6 +76,7 @@ def _forward(
 
     empty = jnp.zeros_like(k).reshape(tokens, -1)
     _, (out, log_sum) = jax.lax.scan(query_tile, (empty, empty), (jnp.arange(0, tokens, tile), q, k, v, ends))
+    out, log_sum = checkpoint_name((out, log_sum), "attention")  # for trainer.remat=keep_attention
     return out, (q, k, v, ends, out, log_sum)
 
 

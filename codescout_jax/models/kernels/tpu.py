@@ -1,5 +1,6 @@
-"""A Pallas `TileKernel` for TPUs. Each grid step takes one head, a tile of queries and a tile of keys."""
+"""For TPUs: a `TileKernel`, whose grid steps take one head and one tile of keys, and JAX's grouped product."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import megablox
 
 from codescout_jax.models.kernels.paths import Arrays
 
@@ -116,3 +118,7 @@ def backward(
         name="forest_attention_backward",
     )(_flat(q), _flat(k), _flat(v), ends[None], _flat(out), log_sum[..., None], _flat(d_out))
     return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
+
+
+def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return megablox.gmm(x, weights, sizes, x.dtype, (math.gcd(len(x), 512), 512, 512), transpose_rhs=True)

@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 _HIDDEN = -1e30  # finite, so that a tile which hides everything from a query gives no NaN
 
@@ -66,6 +67,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> tuple
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
     out, log_sum = jax.lax.map(query_tile, (jnp.arange(len(q)), q, *visible_tiles(ends)))
+    out, log_sum = checkpoint_name((out, log_sum), "attention")  # for trainer.remat=keep_attention
     return out, (q, k, v, ends, out, log_sum)
 
 
