@@ -17,6 +17,8 @@ _CURES_FOR_DROPS = {
     "length_limit": "Rows are cut short: raise sft.max_tokens.",
     "stale": "Episodes are overtaken by new weights: raise rollout.max_staleness.",
     "infrastructure": "Sandboxes or servers are failing: read the warnings in the log, and run `codescout doctor`.",
+    "unreported": "Calls are never claimed by a report: check that reports carry their receipts or tags.",
+    "group_unfilled": "Groups do not fill in time: lower rollout.group_size, or change env.group_by.",
     "nonfinite_gradient": "The gradient overflows: lower the learning rate, or try model.compute_dtype=float32.",
 }
 

@@ -66,12 +66,13 @@ def _describe(episode: Episode, untrained: str | None) -> dict[str, Any]:
 def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
     """Only a call's own text is marked as sampled. It stands in for its message when the two are sure to match."""
     calls = [{"role": "assistant", "text": call.text, "sampled": len(call.sampled)} for call in episode.calls]
-    replies = sum(message.get("role") == "assistant" for message in episode.messages)
-    one_chain = len(calls) - replies in (0, 1) and all(
+    replies = [message.get("content") for message in episode.messages if message.get("role") == "assistant"]
+    one_chain = len(calls) - len(replies) in (0, 1) and all(
         common_prefix(before.prompt, after.prompt) == len(before.prompt) for before, after in pairwise(episode.calls)
     )
+    paired = one_chain or replies == [call.text for call in episode.calls]
     for message in episode.messages:
-        if one_chain and message.get("role") == "assistant":
+        if paired and message.get("role") == "assistant":
             yield calls.pop(0)
         else:
             parts = (message.get(key) for key in ("reasoning_content", "content", "tool_calls"))

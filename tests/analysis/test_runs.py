@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -112,6 +113,10 @@ def test_calls_of_a_rewritten_history_are_not_passed_off_as_its_messages(tmp_pat
     assert [block["text"] for block in shown["blocks"] if "sampled" in block] == ["search", "answer"]
     assert [block["text"] for block in shown["blocks"]].count("as parsed") == 2
 
+    forked.messages[1]["content"], forked.messages[3]["content"] = "search", "answer"  # as the proxy writes them
+    (shown,) = sample_episodes(load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000)
+    assert ["sampled" in block for block in shown["blocks"]] == [False, True, False, True]
+
 
 def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tmp_path):
     groups = [group(*(episode(index, output="x" * 30_000, replies="abcd") for index in range(8)))] * 8
@@ -139,3 +144,12 @@ def test_reporting_never_imports_jax(tmp_path):
     code = "import sys; sys.modules['jax'] = None; from codescout_jax.cli.main import main; main()"
     subprocess.run([sys.executable, "-c", code, "report", EXAMPLE, "--out", tmp_path / "report.html"], check=True)
     assert "reward/mean" in (tmp_path / "report.html").read_text()
+
+
+def test_every_metric_of_the_shipped_run_is_documented():
+    manual = (EXAMPLE.parents[1] / "docs" / "metrics.md").read_text()
+    run = load_run(EXAMPLE)
+    parts = set(run.episodes().filter(like="reward/"))
+    for name in set(run.metrics) - parts:
+        general = re.sub("/(file|module|function)$", "/LEVEL", name).removeprefix("tokens/dropped/")
+        assert f"`{general}`" in manual

@@ -43,8 +43,8 @@ function draw(plot) {
   const [first, last] = extent(series.flatMap((one) => one.steps));
   let [low, high] = extent(series.flatMap((one) => one.values));
   if (low > 0 && !plot.closest(".large")) low = 0; // or a trifling change would look like a large one
-  if (low === high) [low, high] = low ? extent([0, 2 * low]) : [0, 1];
-  const levels = ticks(low, high, height / 36), [left, right, top, bottom] = [44, width - 10, 10, height - 20];
+  if (low === high) [low, high] = low ? extent([0, low]) : [0, 1];
+  const levels = ticks(low, high, height / 36), [left, right, top, bottom] = [44, width - 14, 12, height - 20];
   const x = (step) => left + 5 + (right - left - 5) * (last > first ? (step - first) / (last - first) : 0.5);
   const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
   const line = (steps, values) => steps.map((step, i) => `${i ? "L" : "M"}${x(step).toFixed(1)} ${y(values[i]).toFixed(1)}`);
@@ -123,12 +123,14 @@ function curveSections() {
   };
   const titled = (title, body) => (body ? [html("h2", {}, title), body] : []);
   const rewarded = report.runs.some((run) => run.curves["reward/mean"]?.rl);
-  const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$)/.test(metric));
+  // Where every run scores its best at once, that chart has nothing to say and goes among the others.
+  const bestMoves = new Set(report.runs.flatMap((run) => run.curves[BEST]?.rl.values ?? [])).size > 1;
+  const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$|best_so_far$)/.test(metric));
   const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
   const sections = [
     ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Rings: validation. Dashes: last good step.")],
-      grid(rewarded ? ["reward/mean", BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
-    ...titled("Reward parts and scores", grid([...parts, "f1/file", "f1/module", "f1/function"])),
+      grid(rewarded ? ["reward/mean", bestMoves && BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
+    ...titled("Reward parts and scores", grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),
     ...titled(["Turns and tool errors", soft(" in an episode")],
       grid(["turns/mean", "tools/invalid", "tools/not_found", "tools/timeout"])),
     ...titled("The update", grid(["policy/entropy", "train/grad_norm", "policy/logprob_gap", "time/step"])),

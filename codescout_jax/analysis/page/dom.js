@@ -15,6 +15,7 @@ const svg = (tag, attributes, ...children) =>
 
 const dot = (colour) => html("span", { class: "dot", style: `background:${colour}` });
 const soft = (...children) => html("span", { class: "soft" }, ...children);
+const prose = (text) => text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function number(value, digits = 3) {

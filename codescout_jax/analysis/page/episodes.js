@@ -21,7 +21,7 @@ function transcript(episode) {
 function episodeBrowser() {
   const runs = report.runs.filter((run) => run.episodes.length), title = html("h2", {}, "Episodes");
   if (!runs.length) {
-    return [title, html("p", { class: "soft" }, "No episodes were found. For SFT rows, `codescout inspect` shows the trained tokens.")];
+    return [title, html("p", { class: "soft" }, prose("No episodes were found. For SFT rows, use `codescout inspect`."))];
   }
   const runChoice = html("select", { "aria-label": "Run" }, runs.map((run) => new Option(run.name)));
   const stepChoice = html("select", { "aria-label": "Step" });
@@ -60,7 +60,7 @@ function episodeBrowser() {
     title,
     html("p", { class: "soft" },
       html("span", { class: "key trained" }, "sampled and trained"), html("span", { class: "key untrained" }, "sampled, not trained"),
-      " The rest is context. This is a sample: the option --step N adds every episode of a step."),
+      prose(" The rest is context. This is a sample: `codescout report --step N` adds every episode of a step.")),
     html("div", { class: "controls" }, runChoice, stepChoice, search),
     html("div", { class: "browser" }, list, pane),
   ];

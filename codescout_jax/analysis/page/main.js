@@ -17,7 +17,7 @@ function overviewRow(run) {
 function findingCard(run, { code, evidence, cure }) {
   return html("div", { class: "card finding" },
     html("h3", {}, html("span", { class: "bad" }, code), soft(` in ${run.name}`)),
-    html("p", {}, evidence), html("p", { class: "soft" }, cure));
+    html("p", {}, prose(evidence)), html("p", { class: "soft" }, prose(cure)));
 }
 
 function legendEntry(run) {
