@@ -22,7 +22,15 @@ from codescout_jax.envs.build import build_env
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.episodes.store import write_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.folder import PREDICTIONS, RESULT, claim, episode_file, read_outcome, write_json
+from codescout_jax.evaluation.folder import (
+    FORMAT_VERSION,
+    PREDICTIONS,
+    RESULT,
+    claim,
+    episode_file,
+    read_outcome,
+    write_json,
+)
 from codescout_jax.evaluation.player import Player
 from codescout_jax.evaluation.published import published_figures
 from codescout_jax.evaluation.results import predictions, score_episodes
@@ -79,6 +87,7 @@ def evaluate(
                 episodes = _play(player, subject, config, chosen, folder)
                 scored = score_episodes(episodes)
                 result = {
+                    "format": FORMAT_VERSION,
                     "model": subject.name,
                     "step": subject.step,
                     "folder": str(folder),
@@ -171,9 +180,7 @@ def _play(player: Player, subject: Subject, config: Config, tasks: dict[int, Tas
 
 
 def _folder_name(subject: Subject) -> str:
-    if subject.step is not None:
-        return f"step-{subject.step}"
-    return re.sub(r"[^\w.]+", "-", subject.name).strip("-.")[-100:] or "model"
+    return re.sub(r"[^\w.]+", "-", subject.label or subject.name).strip("-.")[-100:] or "model"
 
 
 def _digest(task: Task) -> str:

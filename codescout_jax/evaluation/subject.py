@@ -42,6 +42,8 @@ class Subject:
     """Its weights, if they are on this machine."""
     restore: Callable[["Mesh"], "Decoder"] | None = None
     """For a checkpoint: its weights are not those at `model.path`."""
+    label: str | None = None
+    """Names the folder of its results. By default, `name` does."""
 
 
 def settle(config: Config, subject: Subject, defaults: dict[str, Any] | None = None) -> tuple[Config, list[str]]:

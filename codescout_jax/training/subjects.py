@@ -81,16 +81,14 @@ def _of_run(config: Config, folder: Path, run: Config) -> tuple[Config, list[Sub
 
     own = config.model.model_dump(include={"compute_dtype", "template_args"}, exclude_unset=True)
     config = config.model_copy(update={"model": run.model.model_copy(update=own)})
+    prefix = "" if folder.resolve() == config.run_dir.resolve() else f"{folder.resolve().name}-"
     subjects = []
     for step in steps:
-        weights = (
-            (folder / "checkpoints" / str(step) / "weights").rglob("*")
-            if step
-            else _model_folder(config).glob("*.safetensors")
-        )
-        files = tuple(path for path in weights if path.is_file())
+        stored = (folder / "checkpoints" / str(step) / "weights").rglob("*")
+        files = filter(Path.is_file, stored) if step else _model_folder(config).glob("*.safetensors")
         restore = partial(_restore, folder, step) if step else None
-        subjects.append(Subject(f"{folder} at step {step}", step, agent_settings(run), files, restore))
+        name, label = f"{folder} at step {step}", f"{prefix}step-{step}"
+        subjects.append(Subject(name, step, agent_settings(run), tuple(files), restore, label))
     return config, subjects, run
 
 
