@@ -55,10 +55,12 @@ class TrainerSettings(Settings):
 
     row_tokens: PositiveInt | None = None
     """Distinct tokens, and targets, in a row; rounded up to whole attention tiles. By default, the context."""
+    row_widths: PositiveInt = 1
+    """Compile this many evenly spaced row widths at the start. Each update takes the one that pads it least."""
     rows_per_device: PositiveInt = 1
     """Rows that each data or FSDP shard takes at once. The rest of an update is accumulated."""
-    remat: Literal["full", "keep_matmuls"] = "full"
-    """What the backward pass computes again. `keep_matmuls` is faster and needs far more memory."""
+    remat: Literal["full", "keep_attention", "keep_matmuls"] = "full"
+    """What the backward pass computes again. Each choice computes less than the last, and needs more memory."""
     kernels: Literal["auto", "fused", "xla"] = "auto"
     """How attention and experts are computed. `auto` takes the fused kernels on H100 and TPU, and XLA's elsewhere."""
     profile_steps: tuple[PositiveInt, ...] = ()

@@ -60,6 +60,9 @@ class _Path:
     episode: int
     turn: int
 
+    def fits(self, budget: RowBudget) -> bool:
+        return len(self.tokens) <= budget.tokens and len(self.call.sampled) <= budget.targets
+
 
 @dataclass
 class _Piece:
@@ -70,10 +73,13 @@ class _Piece:
     targets: int
 
 
-def pack(episodes: Sequence[Episode], budget: RowBudget, row_multiple: int = 1) -> tuple[Forest, int]:
+def pack(
+    episodes: Sequence[Episode], budget: RowBudget, row_multiple: int = 1, narrower: Sequence[RowBudget] = ()
+) -> tuple[Forest, int]:
     """The rows, padded with empty ones to a multiple of `row_multiple`, and the number of real tokens in them.
 
-    A tree that is too big for a row is split: its trunk is repeated, and each target still appears once.
+    A tree that is too big for a row is split: its trunk is repeated, and each target still appears once. One of the
+    `narrower` budgets is used instead if that leaves less to compute.
     """
     paths = [
         _Path(np.concatenate([call.prompt, call.sampled[:-1]], dtype=np.int32), call, index, turn)
@@ -82,15 +88,17 @@ def pack(episodes: Sequence[Episode], budget: RowBudget, row_multiple: int = 1) 
         if len(call.sampled)
     ]
     for path in paths:
-        if len(path.tokens) > budget.tokens or len(path.call.sampled) > budget.targets:
+        if not path.fits(budget):
             raise CodeScoutError(
                 f"Turn {path.turn + 1} of {episodes[path.episode].task_id} has {len(path.tokens)} tokens and "
                 f"{len(path.call.sampled)} targets, but a row holds {budget.tokens} and {budget.targets}. "
                 "Raise trainer.row_tokens."
             )
     paths.sort(key=lambda path: path.tokens.tobytes())  # sorted order is a depth-first order
-    pieces = _cut(paths, budget)
-    forest = empty_forest(-(-len(pieces) // row_multiple) * row_multiple, budget)
+    cuts = {option: _cut(paths, option) for option in (budget, *narrower) if all(path.fits(option) for path in paths)}
+    rows = {option: -(-len(pieces) // row_multiple) * row_multiple for option, pieces in cuts.items()}
+    best = min(cuts, key=lambda option: rows[option] * option.tokens)
+    pieces, forest = cuts[best], empty_forest(rows[best], best)
     used = [_lay_out([paths[i] for i in sorted(piece.paths)], forest, row) for row, piece in enumerate(pieces)]
     return forest, sum(used)
 

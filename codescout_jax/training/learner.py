@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from codescout_jax.config.run import Config
 from codescout_jax.config.training import OptimizerSettings
-from codescout_jax.episodes.forest import Forest, RowBudget, pack
+from codescout_jax.episodes.forest import Forest, RowBudget, empty_forest, pack
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.kernels.choose import choose_kernel
 from codescout_jax.models.load import compute_dtype, is_trained
@@ -38,9 +38,9 @@ class Packed:
     """In the rows, padding aside."""
 
 
-def row_budget(config: Config, mesh: Mesh, tile: int) -> RowBudget:
+def row_budget(config: Config, mesh: Mesh, tile: int, share: float = 1) -> RowBudget:
     unit = math.lcm(tile, shards("tokens_alone", mesh))
-    tokens = -(-(config.trainer.row_tokens or config.context) // unit) * unit
+    tokens = math.ceil(share * (config.trainer.row_tokens or config.context) / unit) * unit
     return RowBudget(tokens, tokens)
 
 
@@ -57,10 +57,13 @@ class Learner:
         self.dtype = compute_dtype(settings.model, mesh.devices.flat[0].platform)
         self.kernels = choose_kernel(settings.trainer.kernels, mesh.devices.flat[0], self.dtype, model.config)
         self.budget = row_budget(settings, mesh, self.kernels.tile)
+        shares = np.arange(1, settings.trainer.row_widths) / settings.trainer.row_widths
+        self._narrower = [row_budget(settings, mesh, self.kernels.tile, share) for share in shares]
         self.rows = settings.trainer.rows_per_device * shards("rows", mesh)
         weights = model.weights()
         self.trained = {name: weight for name, weight in weights.items() if is_trained(name, settings.model)}
         self.frozen = {name: weight for name, weight in weights.items() if name not in self.trained}
+        self._compiled: set[Any] = set()
         self.moments: Any = None
         self.reference: Weights | None = None
         """In place of the trained weights, these give the KL reference."""
@@ -111,7 +114,7 @@ class Learner:
 
     def pack(self, update: Update, *, keep_old: bool = False) -> Packed:
         """With `keep_old`, the present log-probabilities are noted, for an update that will follow others."""
-        forest, tokens = pack(update.episodes, self.budget, self.rows)
+        forest, tokens = pack(update.episodes, self.budget, self.rows, self._narrower)
         real, episode = forest.targets.place >= 0, forest.targets.episode
         weight, advantage = (np.array(x, np.float32)[episode] * real for x in (update.weights, update.advantages))
         old = self.logprobs(forest) if keep_old else None
@@ -136,6 +139,7 @@ class Learner:
         parts = []
         with jax.set_mesh(self._mesh):
             gradient = self.step.new_gradient(self.trained)
+            self._compile_every_width(gradient, terms)
             for part in self._micro_batches((packed.forest, terms)):
                 gradient, sums = self.step.accumulate(gradient, self.trained, self.frozen, *part)
                 parts.append(sums)
@@ -169,6 +173,17 @@ class Learner:
         counts["padding"] = packed.forest.tokens.size - packed.tokens
         counts |= {f"dropped/{reason}": count for reason, count in sorted(dropped.items()) if count}
         return update.metrics | metrics | {f"tokens/{name}": count for name, count in counts.items()}
+
+    def _compile_every_width(self, gradient: Weights, terms: Terms) -> None:
+        """Now, so that no later step stalls on a width that it is the first to use."""
+        if not self._narrower or (program := (self.step, jax.tree.structure(terms))) in self._compiled:
+            return
+        self._compiled.add(program)
+        for budget in {self.budget, *self._narrower}:
+            forest = empty_forest(self.rows, budget)
+            blank = Terms(*(None if term is None else forest.targets.sampler_logprob for term in terms))
+            (part,) = self._micro_batches((forest, blank))
+            self.step.accumulate.lower(gradient, self.trained, self.frozen, *part).compile()
 
     def _micro_batches(self, rows: Any) -> Iterator[Any]:
         placement = sharding(self._mesh, "rows")

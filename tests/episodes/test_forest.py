@@ -31,7 +31,7 @@ def test_the_example_in_the_docstring():
 @given(st.integers(0, 10**6), st.integers(72, 200), st.integers(12, 100), st.integers(1, 4))
 def test_every_sampled_token_is_a_target_once_in_its_own_context(seed, tokens, targets, multiple):
     episodes = random_episodes(np.random.default_rng(seed), 8)
-    forest, _ = pack(episodes, RowBudget(tokens, targets), multiple)
+    forest, _ = pack(episodes, RowBudget(tokens, targets), multiple, [RowBudget(tokens // 2, targets // 2)])
     assert sorted(targets_in_context(forest)) == sorted(sampled_in_context(episodes))
     assert len(forest.tokens) % multiple == 0
 
@@ -52,6 +52,17 @@ def test_a_split_tree_repeats_only_its_trunk():
         episodes.append(Episode("t", [first, make_call([*trunk, *first.sampled, *[7] * 30], [8] * 11)]))
     forest, tokens = pack(episodes, RowBudget(200, 200))
     assert (len(forest.tokens), tokens) == (4, 4 * 100 + 8 * 50)
+
+
+def test_narrower_rows_are_used_when_they_leave_less_to_compute():
+    def shape(lengths, devices):
+        episodes = [Episode("t", [make_call([first] * length, [0])]) for first, length in enumerate(lengths)]
+        return pack(episodes, RowBudget(100, 100), devices, [RowBudget(n, n) for n in (25, 50, 75)])[0].tokens.shape
+
+    assert shape([20] * 5, devices=1) == (1, 100)
+    assert shape([20] * 6, devices=2) == (2, 75)
+    assert shape([20] * 4, devices=4) == (4, 25)
+    assert shape([80, 5], devices=4) == (4, 100)
 
 
 def test_a_call_that_no_row_holds_is_an_error_not_a_cut():
