@@ -83,11 +83,12 @@ def _kind(value: Any) -> str:
 
 EnvSettings = Annotated[
     Annotated[LocalizationSettings, Tag("localization")]
+    | Annotated[RepairSettings, Tag("repair")]
     | Annotated[ExternalSettings, Tag("external")]
     | Annotated[CustomEnvSettings, Tag("custom")],
     Discriminator(
         _kind,
         custom_error_type="env_kind",
-        custom_error_message="`kind` must be localization, external or your.module:Thing",
+        custom_error_message="`kind` must be localization, repair, external or your.module:Thing",
     ),
 ]

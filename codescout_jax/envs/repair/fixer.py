@@ -2,7 +2,7 @@
 
 from codescout_jax.chat.messages import Message, Reply, ToolCall
 
-_UNDO_MISSPELLING = "sed -i '/return/s/_$//' $(rg -l 'return.*[a-z]_$')"
+_UNDO_MISSPELLING = "sed -i '/return.*[^_]_$/s/_$//' $(rg -l _$)"
 
 
 def scripted_repair(messages: list[Message]) -> Reply:
