@@ -34,7 +34,7 @@ class StandIn:
             [
                 web.get(f"{prefix}model_info", self.model_info),
                 web.get(f"{prefix}server_info", self.server_info),
-                web.get("/health_generate", self.nothing),
+                web.get("/health_generate", self.health),
                 web.post("/continue_generation", self.nothing),
                 web.post("/flush_cache", self.nothing),
                 web.post("/abort_request", self.abort),
@@ -46,6 +46,9 @@ class StandIn:
 
     async def nothing(self, _):
         return web.Response()
+
+    async def health(self, _):
+        return web.Response(status=500 if self.jax else 200)  # It can kill a real sglang-jax that is busy.
 
     async def model_info(self, _):
         return web.json_response({} if self.jax else {"weight_version": self.version})

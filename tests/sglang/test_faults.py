@@ -153,6 +153,7 @@ async def test_only_a_deterministic_server_gets_a_seed(tmp_path, deterministic):
 async def test_sglang_jax_evaluates_and_does_not_train(tmp_path):
     async with attached(tmp_path, StandIn(reply([4, 5]), jax=True)) as engine:
         assert (await engine.generate(request(tokens=2))).versions.tolist() == [0, 0]
+        await engine.servers[0].client.check_health(60)
     with pytest.raises(CodeScoutError, match="can't take new weights over HTTP"):
         async with attached(tmp_path, StandIn(jax=True), training=True):
             pass

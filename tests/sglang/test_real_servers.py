@@ -241,7 +241,7 @@ def test_doctor_looks_at_the_servers(rig):
     urls = [server.client.url for server in rig.engine.servers]
     settings = ["engine.kind=sglang", f"engine.urls={urls}", "rollout.context=256"]
     checks = dict(sglang_checks(load_config("smoke", [*settings, f"model.yarn={YARN['yarn']}"])))
-    assert all("generating with" in checks[url]() for url in urls)
+    assert all("running" in checks[url]() for url in urls)
     with pytest.raises(CodeScoutError, match="other RoPE settings"):
         dict(sglang_checks(load_config("smoke", settings)))[urls[0]]()
 

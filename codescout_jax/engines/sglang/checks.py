@@ -68,6 +68,6 @@ def _server(config: Config, url: str) -> str:
             await client.check_health(config.engine.hang_timeout_seconds)
         finally:
             await client.close()
-        return f"version {description.get('version', 'unknown')}, generating with {description.get('model_path')}"
+        return f"version {description.get('version', 'unknown')}, running {description.get('model_path')}"
 
     return asyncio.run(examine())

@@ -65,6 +65,7 @@ class Client:
 
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url
+        self._is_jax = False  # Known after `describe`.
         self._admin = {"Authorization": f"Bearer {key}"} if key else {}
         # The server drops a connection that has been idle for 5 s. Letting go sooner avoids racing it.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
@@ -103,8 +104,9 @@ class Client:
         await self._call("/continue_generation", {}, admin=True)
 
     async def check_health(self, seconds: float) -> None:
-        """Returns once the server has produced a token, for anyone."""
-        await self._call("/health_generate", seconds=seconds)
+        """Returns once the server has produced a token, for anyone; for sglang-jax, once its scheduler answers."""
+        # sglang-jax dies when its own health request shares a batch with one that asks for log-probabilities.
+        await self._call("/get_server_info" if self._is_jax else "/health_generate", seconds=seconds)
 
     async def describe(self) -> dict[str, Any]:
         """The flags that the server was started with, its limits, and what it holds now under `model`."""
@@ -113,7 +115,8 @@ class Client:
         except RefusedError as error:
             if error.status != 404:
                 raise
-            model, server = await self._call("/get_model_info"), await self._call("/get_server_info")  # sglang-jax
+            model, server = await self._call("/get_model_info"), await self._call("/get_server_info")
+            self._is_jax = True
         if not (isinstance(model, dict) and isinstance(server, dict) and "max_req_input_len" in server):
             raise RefusedError(f"{self.url} is not an SGLang server. Name each server itself, not a router.", 200)
         return {**server, "model": model}

@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,6 +87,7 @@ class SGLangEngine:
         self._versions: dict[str | None, int] = {}
         self._supervisors: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
 
     async def start(self) -> None:
         try:
@@ -136,15 +138,16 @@ class SGLangEngine:
                 await self._send(snapshot)
             needed = {snapshot, *(held for server in self.servers for held in server.needs)}
             await asyncio.to_thread(self._store.keep_only, needed)
-            self._shared.counts["sync_write_seconds"] += written - began
-            self._shared.counts["sync_load_seconds"] += time.monotonic() - written
+            self._seconds["sync_write_seconds"] += written - began
+            self._seconds["sync_load_seconds"] += time.monotonic() - written
 
     def caller(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def drain_metrics(self) -> dict[str, float]:
-        counts = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts}
+        counts = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts, **self._seconds}
         self._shared.counts.clear()
+        self._seconds.clear()
         counts["servers_up"] = sum(server.up for server in self.servers)
         return {f"engine/{name}": float(count) for name, count in counts.items()}
 
@@ -219,7 +222,7 @@ class SGLangEngine:
             vocabulary=self._vocabulary,
             context=self.max_tokens,
             dtype=self._dtype,
-            seconds=self._settings.hang_timeout_seconds,
+            seconds=self._settings.start_timeout_seconds,
         )
         gaps = await _all(proof(server, disguised, snapshot) for server in self.servers)
         logger.info("Every SGLang server uses the weights that it is sent (the check was off by %.1g).", max(gaps))

@@ -21,8 +21,8 @@ def check_server(
     where, model = f"The server at {url}", description["model"]
     if training and "weight_version" not in model:
         raise CodeScoutError(
-            f"{where} is sglang-jax, which can't take new weights over HTTP, so it can evaluate but not train. "
-            "On a TPU, train with engine.kind=jax."
+            f"{where} is sglang-jax, which can't take new weights over HTTP. It can only evaluate the model that it "
+            "was started with. To train on a TPU, or to evaluate a checkpoint there, set engine.kind=jax."
         )
     if training and model.get("preferred_sampling_params"):
         raise CodeScoutError(
