@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from codescout_jax.analysis.events import event_files, read_events
+from codescout_jax.analysis.events import STAGES, event_files, read_events
 from codescout_jax.config.load import PROVENANCE, flatten, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.episodes.records import Group
@@ -101,24 +101,24 @@ def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
 
 def episode_files(run: Run) -> dict[tuple[str, int], Path]:
     """By stage and step, in order of step."""
-    named = [(*path.stem.rsplit("-", 1), path) for path in run.path.glob("episodes/[!.]*-*.parquet")]
-    files = {(stage, int(step)): path for stage, step, path in named if step.isdecimal()}
+    named = [(path.stem.rpartition("-"), path) for path in run.path.glob("episodes/[!.]*-*.parquet")]
+    files = {(stage, int(step)): path for (stage, _, step), path in named if step.isdecimal()}
     return dict(sorted(files.items(), key=lambda item: (item[0][1], item[0][0] == "eval")))
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:
     lines: dict[tuple[str, int], dict[str, Any]] = {}
-    texts = path.read_bytes().split(b"\n")
-    for number, text in enumerate(texts, 1):
+    for number, text in enumerate(path.read_bytes().splitlines(keepends=True), 1):
         try:
             line = json.loads(text)
         except ValueError:
-            if number == len(texts) or not text.strip():
+            if not text.endswith((b"\n", b"\r")) or not text.strip():
                 continue  # the last line may still be being written
             line = None
         if not _is_metrics(line):
             raise CodeScoutError(
-                f"Line {number} of {path} is not a JSON object of `stage`, `step` and numbers. Mend or remove it."
+                f"Line {number} of {path} is not a JSON object of a `stage` ({', '.join(STAGES)}), a whole `step` "
+                "and numbers. Mend or remove it."
             )
         lines[line["stage"], line["step"]] = line
     return sorted(lines.values(), key=lambda line: line["step"])
@@ -127,7 +127,7 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
 def _is_metrics(line: Any) -> bool:
     return (
         isinstance(line, dict)
-        and isinstance(line.get("stage"), str)
+        and line.get("stage") in STAGES
         and isinstance(line.get("step"), int)
         and all(isinstance(value, int | float | None) for name, value in line.items() if name != "stage")
     )

@@ -53,7 +53,9 @@ def test_a_run_in_progress(tmp_path):
     assert (run.curve().to_dict(), len(run.episodes()), run.checkpoints) == ({1: 1.0, 2: 2.0}, 1, ())
 
 
-@pytest.mark.parametrize("line", [b"{oops", b"[]", b'{"step": 1}', b'{"stage": "rl", "step": 1, "a": "b"}', b"\xff"])
+@pytest.mark.parametrize(
+    "line", [b"{oops", b"[]", b'{"stage": "RL", "step": 1}', b'{"stage": "rl", "step": 1, "a": "b"}', b"\xff"]
+)
 def test_a_damaged_line_is_named(tmp_path, line):
     (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\n' + line + b"\n")
     with pytest.raises(CodeScoutError, match="Line 2 of"):
