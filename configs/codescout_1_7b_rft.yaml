@@ -7,7 +7,7 @@ model:
   template_args: {enable_thinking: false}
 
 data:
-  train: runs/teacher/episodes
+  train: runs/teacher/step-300
 
 sft:
   reward_part: multilevel_localization_f1_reward

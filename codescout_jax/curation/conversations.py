@@ -52,7 +52,8 @@ class Conversation:
             reward = math.nan
         if math.isnan(reward):
             key = "reward_part" if part else "min_reward"
-            raise self.row.error(f"sft.{key} needs a number under `{name}`. There are: {', '.join(values) or 'none'}.")
+            found = f"It is {values[name]!r:.40}" if name in values else f"There are: {', '.join(values) or 'none'}"
+            raise self.row.error(f"sft.{key} needs a number under `{name}`. {found}.")
         return reward
 
     @property

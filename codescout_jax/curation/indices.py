@@ -50,6 +50,7 @@ def _from_json(text: str, path: Path) -> list[tuple[str, Any]]:
 
 
 def _from_csv(text: str, path: Path) -> list[tuple[str, Any]]:
+    text = re.sub(r"^(#( .*)?|sep=.)$", "", "\n".join(text.splitlines()), flags=re.MULTILINE)  # comments; Excel's hint
     reader = csv.reader(text.splitlines(), delimiter=max(_SEPARATORS, key=text.count), skipinitialspace=True)
     try:
         lines = [(f"line {reader.line_num}", cells) for cells in reader if "".join(cells).strip()]
@@ -60,8 +61,11 @@ def _from_csv(text: str, path: Path) -> list[tuple[str, Any]]:
     place, first = lines[0]
     if any(character.isalpha() for character in "".join(first)):  # a header
         column = _choose(first, path, "column")
-        if any("".join(cells[len(first) :]).strip() for _, cells in lines):
-            raise CodeScoutError(f"{path} has lines with more cells than its header. Write 1000, not 1,000.")
+        if wide := [where for where, cells in lines if "".join(cells[len(first) :]).strip()]:
+            raise CodeScoutError(
+                f"{path}, {wide[0]}: more cells than the header, {first!r:.80}. "
+                "Remove any text above the header, and write 1000, not 1,000."
+            )
         return [(place, cells[column] if column < len(cells) else "") for place, cells in lines[1:]]
     if len(lines) == 1:
         return [(place, cell) for cell in first if cell.strip()]

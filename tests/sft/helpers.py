@@ -1,6 +1,8 @@
 import json
 import random
 
+import jax
+import numpy as np
 from click.testing import CliRunner
 
 from codescout_jax.cli.main import main
@@ -46,3 +48,22 @@ def cli(*arguments, succeeds=True):
     result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
     assert (result.exit_code == 0) == succeeds, result.output
     return result.stdout if succeeds else result.stderr
+
+
+def from_pretrained(folder):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def with_random_adapters(model, seed=0):
+    draw, weights = np.random.default_rng(seed), model.weights()
+    for name, old in weights.items():
+        if name.endswith("lora_B"):
+            weights[name] = jax.device_put(draw.normal(0, 0.1, old.shape).astype(np.float32), old.sharding)
+    return model.with_weights(weights)

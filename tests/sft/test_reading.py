@@ -1,9 +1,12 @@
 """Conversations as people have them."""
 
+import gc
 import json
 import logging
+import random
 import tracemalloc
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from codescout_jax.chat.conversations import normalize_messages, normalize_tools
+from codescout_jax.curation.conversations import read_conversations
 from codescout_jax.curation.indices import read_indices
 from codescout_jax.errors import CodeScoutError
 from tests.chat.helpers import TOOLS, tiny_chat
@@ -124,6 +128,7 @@ def test_any_value_is_refused_clearly_or_reaches_a_fixed_point(fields):
         '{"name": "a", "indices": [7, "0", 3.0]}',
         "7\n0\n3",
         "7, 0, 3\n",
+        "sep=;\n# Group 1, by length\nrow\n7\n0\n3\n",
         "\ufeffidx\r\n7\r\n\r\n0\r\n3\r\n",
         ",row_index,score\n0,7,0.5\n1,0,0.1\n2,3,0.2\n",
         'name;Index\n"a, b";7\nc;0\nd;3\n;\n',
@@ -194,15 +199,28 @@ def test_cut_rows_are_counted_and_a_mask_with_nothing_in_it_is_an_error(tmp_path
 
 
 def test_ten_times_the_rows_take_no_more_memory(tmp_path):
-    def peak(count):
-        rows = [{"messages": [USER, {"role": "assistant", "content": f"{row:02000}"}]} for row in range(count)]
-        path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    def held_and_peak(count):
+        row = {"messages": [USER, {"role": "assistant", "content": "a" * 200}], "log": "x" * 50_000}
+        path = write_jsonl(tmp_path / "rows.jsonl", [row] * count)
         tracemalloc.start()
         try:
-            assert len(encoded(tmp_path, path)[0]) == count
-            return tracemalloc.get_traced_memory()[1]
+            rows, _, _ = encoded(tmp_path, path)
+            gc.collect()
+            assert len(rows) == count
+            return np.array(tracemalloc.get_traced_memory())
         finally:
             tracemalloc.stop()
 
-    peak(1)
-    assert peak(100) < peak(10) + 90 * 1000  # the text of a row is 2,000 bytes, and its ids 8,000
+    held_and_peak(1)
+    held, peak = (held_and_peak(100) - held_and_peak(10)) / 90
+    assert held < 400  # a row's ids alone are 880 bytes
+    assert peak < 5000  # and its text 50,000
+
+
+def test_a_parquet_row_group_is_never_held_whole(tmp_path):
+    draw = random.Random(0)
+    table = pa.table({"messages": [draw.randbytes(2000).hex() for _ in range(10_000)]})
+    pq.write_table(table, tmp_path / "rows.parquet", compression="none")
+    before = pa.total_allocated_bytes()
+    held = max(pa.total_allocated_bytes() - before for _ in read_conversations(tmp_path / "rows.parquet"))
+    assert held < table.nbytes / 2

@@ -1,5 +1,7 @@
 """The OpenThoughts recipe: its schedule, and its losses against Hugging Face's trainer."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,8 +47,10 @@ def labelled(tokenizer, row):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
+    import torch
     import transformers
 
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other are far slower
     folder, rows, held = tmp_path_factory.mktemp("parity"), chats(20), chats(7, seed=1)
     model = save_reference(folder / "base", tie_word_embeddings=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "base")
@@ -77,8 +81,8 @@ def runs(tmp_path_factory):
     overrides = [f"model.path={folder / 'base'}", "sft.batch_size=6", "sft.optimizer.lr=4e-3", "export.dtype=float32"]
     overrides.append(f"data.validation={write_jsonl(folder / 'held.jsonl', held)}")
     config = recipe(folder, write_jsonl(folder / "rows.jsonl", rows), *overrides)
-    stopped = train(config, lambda: (config.run_dir / "checkpoints" / "11").exists())
-    assert not stopped.finished
+    polls = itertools.count()
+    assert train(config, lambda: next(polls) == 13).step == 13
     return config, train(config).lines, trainer
 
 
@@ -91,7 +95,6 @@ def test_each_of_28_updates_matches_the_hugging_face_trainer_across_a_resume(run
     assert theirs[-1]["loss"] < 0.7 * theirs[0]["loss"]
     for own, other in (("train/loss", "loss"), ("train/grad_norm", "grad_norm"), ("train/lr", "learning_rate")):
         found, wanted = np.array([line[own] for line in ours]), np.array([line[other] for line in theirs])
-        print(own, np.max(abs(found - wanted) / np.maximum(wanted, 1e-12)))
         np.testing.assert_allclose(found, wanted, rtol=1e-3)
 
 
