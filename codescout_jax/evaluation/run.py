@@ -191,7 +191,8 @@ def _digest(task: Task) -> str:
 
 
 def _prompt_files(config: Config) -> str | None:
-    choice = getattr(config.env, "prompts", "full")
-    if choice in ("full", "brief"):
-        return None
-    return fingerprint(path for path in Path(choice).expanduser().iterdir() if path.suffix in (".jinja", ".json"))
+    """The user's own prompts, and a scout's predictions, can change under the same name."""
+    choice, scout = getattr(config.env, "prompts", "full"), getattr(config.env, "scout", None)
+    paths = [] if choice in ("full", "brief") else list(Path(choice).expanduser().glob("*.j*"))
+    files = [path for path in [*paths, Path(scout or "").expanduser()] if path.is_file()]
+    return fingerprint(files) if files else None

@@ -24,6 +24,7 @@ _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size)|(prompt|input) is too long|maximum (model|allowed) length", re.I
 )
+_LIMIT_TOO_HIGH = re.compile(r"max_(completion_)?tokens\W* is too large")
 
 
 class _Function(BaseModel):
@@ -55,6 +56,10 @@ class _Usage(BaseModel):
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
+
+
+class _LimitError(InfrastructureError):
+    """The server allows fewer new tokens than were asked for."""
 
 
 class _PassingError(InfrastructureError):
@@ -104,6 +109,8 @@ class Endpoint:
             except (ValueError, ValidationError):
                 raise _PassingError(f"{problem}, which is no chat completion.") from None
         if response.status in (400, 413, 422):  # about this request, so other episodes can go on
+            if _LIMIT_TOO_HIGH.search(text):
+                raise _LimitError(problem)
             raise ContextFullError if _TOO_LONG.search(text) else InfrastructureError(problem)
         if response.status in (408, 409, 429) or response.status >= 500:
             raise _PassingError(problem, response.headers.get("Retry-After", ""))
@@ -138,7 +145,7 @@ class EndpointPolicy:
         request = {"messages": self._history, "tools": tools or None, "seed": seed, **self._sampling.model_dump()}
         try:
             completion = await self._endpoint.complete(request | {"max_tokens": self._max_new_tokens})
-        except ContextFullError:  # Servers also refuse a prompt that fits, if max_tokens would not fit after it.
+        except (ContextFullError, _LimitError):  # A prompt that fits is refused too, if max_tokens won't fit after it.
             completion = await self._endpoint.complete(request)
 
         choice, usage = completion.choices[0], completion.usage

@@ -3,6 +3,7 @@
 There is no generator state to keep: every draw is made from the seed and a position.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,9 @@ import orbax.checkpoint as ocp
 from codescout_jax.errors import CodeScoutError
 
 FORMAT_VERSION = 1
+
+# Orbax warns twice whenever a folder is opened read-only, which is how evaluation and export mean to open it.
+logging.getLogger("absl").addFilter(lambda record: "read only" not in str(record.msg).replace("_", " "))
 
 
 @dataclass

@@ -23,8 +23,9 @@ def prepare_jax(config: Config) -> None:
     """Before JAX starts. With SGLang it only reads weights and hands them over, so the servers can have every GPU."""
     if config.eval.endpoint:
         return
-    os.environ.update(trainer_environment(config, os.environ, runs_servers=False))
-    if config.engine.kind == "sglang":
+    if config.engine.kind == "jax":
+        os.environ.update(trainer_environment(config, os.environ))
+    else:
         import jax
 
         jax.config.update("jax_platforms", "cpu")  # not in the environment, which the servers inherit

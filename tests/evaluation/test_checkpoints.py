@@ -1,9 +1,11 @@
 """Evaluations with real engines. The stored log-probabilities show which weights played."""
 
 import asyncio
+import os
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -29,7 +31,6 @@ from tests.sglang.helpers import changed, expected_logprobs, make_engine, sglang
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A run in progress, with checkpoints of steps 2 and 4."""
-    monkeypatch.setattr(subjects, "prepare_jax", lambda config: None)  # the test process has its own settings
     monkeypatch.setattr(jax, "local_devices", lambda *_, **__: jax.devices()[:1])
     tasks = str(tmp_path / "tasks.jsonl")
     settings = {
@@ -41,7 +42,7 @@ def run(tmp_path, monkeypatch):
     config = load_config(write_config(tmp_path, task_rows(2), **settings))
     source = ModelSource.open(config.model)
     models = {0: load_model(source, make_mesh(MeshSettings(), jax.devices()[:1]))}
-    with claim(config):
+    with claim(config), mock.patch.dict(os.environ):
         with closing(Checkpoints(config.run_dir / "checkpoints")) as checkpoints:
             for step in (2, 4):
                 models[step] = changed(models[0], step)

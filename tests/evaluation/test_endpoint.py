@@ -12,6 +12,7 @@ from codescout_jax.rollout.policies import ContextFullError, Seat
 from tests.evaluation.helpers import completion, stand_in
 
 TOO_LONG = 400, {"error": {"code": "context_length_exceeded"}}
+TOO_MANY = 400, {"message": "max_completion_tokens is too large: 4096."}
 
 
 @pytest.fixture
@@ -72,8 +73,9 @@ def test_passing_faults_are_waited_out(talk):
     assert reply.content == "at last" and time.monotonic() - began >= 1
 
 
-def test_a_prompt_that_fits_is_answered_though_max_tokens_does_not_fit(talk):
-    assert talk(TOO_LONG, completion("short"))[0].content == "short"
+@pytest.mark.parametrize("refusal", [TOO_LONG, TOO_MANY])
+def test_a_prompt_that_fits_is_answered_though_max_tokens_does_not_fit(talk, refusal):
+    assert talk(refusal, completion("short"))[0].content == "short"
     assert ["max_tokens" in request for request in talk.server.requests] == [True, False]
 
 
@@ -81,6 +83,7 @@ def test_a_prompt_that_fits_is_answered_though_max_tokens_does_not_fit(talk):
     ("response", "error", "requests"),
     [
         (TOO_LONG, ContextFullError, 2),
+        (TOO_MANY, InfrastructureError, 2),
         (completion("x", usage=(190, 11)), ContextFullError, 1),
         (completion("x", finish="abort"), InfrastructureError, 1),
         ((500, "down"), InfrastructureError, 5),

@@ -10,10 +10,8 @@ import pytest
 
 from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.load import load_config
-from codescout_jax.episodes.records import Episode
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.evaluation.folder import claim
-from codescout_jax.evaluation.results import predictions
 from codescout_jax.evaluation.subject import Subject, settle
 from tests.evaluation.helpers import (
     RIGHT,
@@ -26,6 +24,7 @@ from tests.evaluation.helpers import (
     task_rows,
     write_config,
 )
+from tests.repair.helpers import ADD, CALC, CALC_BUG, CALC_FIX, DOUBLE, make_row, small_environment
 from tests.sandboxes.helpers import contents, eventually
 from tests.tasks.helpers import read_jsonl, write_jsonl
 
@@ -177,9 +176,19 @@ def test_a_custom_environment_gets_its_reward_and_stats(tmp_path, server, comman
     assert not (tmp_path / "run/eval/served/predictions.jsonl").exists()
 
 
-def test_patches_are_written_as_swe_bench_reads_them():
-    episodes = [Episode("a", info={"patch": "diff"}), Episode("a", info={"patch": "later"})]
-    assert list(predictions(episodes, "m")) == [{"instance_id": "a", "model_name_or_path": "m", "model_patch": "diff"}]
+def test_repair_gets_a_resolved_rate_and_swe_bench_predictions(tmp_path, server):
+    row = make_row(tmp_path, "calc", CALC, CALC_BUG, [ADD], [DOUBLE])
+    rows = [row | {"instance_id": name, "problem_statement": name} for name in ("mend", "idle")]
+    sandbox = {"python": str(small_environment(tmp_path / "venv"))}
+    config = write_config(tmp_path, rows, "swe_bench_lite.jsonl", env={"kind": "repair"}, sandbox=sandbox)
+    server.script = lambda request: completion(
+        "Done.", [("bash", {"command": CALC_FIX})] * (request["messages"][-1]["content"] == "mend")
+    )
+    text = cli("eval", "--config", config, f"eval.endpoint={server.url}", "env.prompts=brief").stdout
+    assert text.splitlines()[3].split()[:2] == ["resolved", "0.500"] and "published" not in text
+    mended, idle = read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")
+    assert "+    return a + b" in mended["model_patch"]
+    assert idle == {"instance_id": "idle", "model_name_or_path": "served", "model_patch": ""}
 
 
 def test_training_settings_fill_in_what_the_config_leaves_open():
