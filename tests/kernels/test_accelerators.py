@@ -62,6 +62,8 @@ def named_barrier(operation, barrier, num_threads, predicate=True):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
+    num_threads = -(-num_threads // 128) * 128  # it counts whole warpgroups, so the loading warp stands for its own
+
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT,))
     def bar_op(*_):
         raise AssertionError(f"Only for the interpreter: {operation}, {num_threads}")
@@ -69,15 +71,21 @@ def named_barrier(operation, barrier, num_threads, predicate=True):
     pl.when(predicate)(lambda: bar_op(jnp.int32(barrier)))
 
 
+def without_hint(reduce, x, axis, accumulator_ilp):
+    return reduce(x, axis)
+
+
 def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams, force_gpu_interpret_mode
 
     monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_arrive", partial(named_barrier, "arrive"))
     monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_sync", partial(named_barrier, "sync"))
+    for name, reduce in {"max": jnp.max, "sum": jnp.sum}.items():  # it lacks the forms that take a scheduling hint
+        monkeypatch.setattr(f"jax.experimental.pallas.mosaic_gpu.{name}", partial(without_hint, reduce))
+    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.warp_map", lambda run: run(0))  # only the first warp loads
     monkeypatch.setattr("codescout_jax.models.kernels.hopper._BUSY_HEADS", 1)
     config = replace(MOE, heads=2, kv_heads=1, width=128, mlp_width=256)
     with force_gpu_interpret_mode(InterpretGPUParams(inline_mgpu="_hack_model_inline_mgpu_tokamax")):
         errors = self_check(replace(hopper_kernels(), tile=128), config, jnp.bfloat16)
-    print(errors)
     assert len(errors) == 7
     assert max(errors.values()) < 0.02

@@ -26,7 +26,7 @@ class Kernels:
     name: str
     tile: int
     """A row's tokens must be a multiple of this."""
-    attend_row: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, int], jax.Array]
+    attend_row: Callable[..., jax.Array]
     """Queries [tokens, heads, head_dim], keys and values [tokens, kv_heads, head_dim], ends [tokens], the tile."""
     grouped_product: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
     """Inputs [n, in] sorted by group, weights [groups, out, in] and sizes [groups], to [n, out]."""

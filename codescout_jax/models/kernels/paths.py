@@ -56,7 +56,7 @@ def _forward(
 ) -> tuple[jax.Array, Arrays]:  # each [tiles, tile, ...]
     tile, tokens = ends.shape[1], ends.size
 
-    def query_tile(stacks: Arrays, line: Arrays) -> tuple[Arrays, Arrays]:
+    def query_tile(stacks: Arrays, line: Arrays) -> tuple[Arrays, tuple[jax.Array, jax.Array]]:
         start, queries, keys, values, own_ends = line
         _, path_ends = _path_to(start, ends)
         path_keys, path_values = (stack.reshape(tokens, *keys.shape[1:]) for stack in stacks)
@@ -74,8 +74,8 @@ def _forward(
         )
         return stacks, (out.astype(q.dtype), log_sum)
 
-    empty = jnp.zeros_like(k).reshape(tokens, -1)
-    _, (out, log_sum) = jax.lax.scan(query_tile, (empty, empty), (jnp.arange(0, tokens, tile), q, k, v, ends))
+    empty: Arrays = (jnp.zeros_like(k).reshape(tokens, -1),) * 2
+    _, (out, log_sum) = jax.lax.scan(query_tile, empty, (jnp.arange(0, tokens, tile), q, k, v, ends))
     out, log_sum = checkpoint_name((out, log_sum), "attention")  # for trainer.remat=keep_attention
     return out, (q, k, v, ends, out, log_sum)
 
@@ -107,9 +107,9 @@ def _backward(kernel: TileKernel, kept: Arrays, d_out: jax.Array) -> tuple[jax.A
         )
         return totals[1:], totals[0].astype(q.dtype)
 
-    zeros = jnp.zeros(all_keys.shape, jnp.float32)
+    zeros: Arrays = (jnp.zeros(all_keys.shape, jnp.float32),) * 2
     lines = (jnp.arange(0, tokens, tile), q, ends, out, log_sum, d_out)
-    (dk, dv), dq = jax.lax.scan(query_tile, (zeros, zeros), lines)
+    (dk, dv), dq = jax.lax.scan(query_tile, zeros, lines)
     return dq, dk.astype(k.dtype).reshape(k.shape), dv.astype(v.dtype).reshape(v.shape), None
 
 

@@ -94,7 +94,8 @@ def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax
 
     zeros = jnp.zeros(k.shape, jnp.float32)
     lines = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *visible_tiles(ends))
-    (dk, dv), dq = jax.lax.scan(query_tile, (zeros, zeros), lines)
+    totals: Arrays = (zeros, zeros)
+    (dk, dv), dq = jax.lax.scan(query_tile, totals, lines)
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
