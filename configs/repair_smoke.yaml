@@ -21,7 +21,7 @@ sandbox:
 # Long enough that the model often gets the command right, and short enough that it often does not.
 sft:
   source: scripted
-  epochs: 60
+  epochs: 48
   batch_size: 2
   optimizer: {lr: 1.0e-2}
 

@@ -60,7 +60,9 @@ class Images:
         if theirs := variables.get("PYTHONPATH"):
             ours["PYTHONPATH"] += f":{theirs}"
         prebuilt = {path: file for path, file in _build_products(files).items() if not os.path.lexists(tree / path)}
-        return Root(mounts, programs, variables | ours, whole=True, prebuilt=prebuilt)
+        # Given a locale that it lacks, bash would put a warning before every output.
+        locale = Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C"
+        return Root(mounts, programs, variables | ours, whole=True, prebuilt=prebuilt, locale=locale)
 
     def _place(self, name: str) -> Path:
         return self._folder / hashlib.sha256(self._source.replace("{image}", name).encode()).hexdigest()[:32]

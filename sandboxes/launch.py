@@ -270,7 +270,7 @@ def _supervisor(state: str, limits: Limits, processes: str, private_folder: str)
 
 
 def _variables(root: Root, path: str, scratch: str, state: str) -> dict[str, str]:
-    fixed = {"LC_ALL": "C.UTF-8", "TZ": "UTC", "TERM": "dumb", "PAGER": "cat"}
+    fixed = {"LC_ALL": root.locale, "TZ": "UTC", "TERM": "dumb", "PAGER": "cat"}
     places = {"HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
     return {**root.variables, **fixed, **places, "PATH": f"{root.programs}:{path}".lstrip(":")}
 

@@ -28,6 +28,7 @@ class Root:
     """The mounts replace the host's programs. Otherwise they come on top."""
     prebuilt: Mapping[str, Path] = field(default_factory=dict)
     """Build products to put into /testbed, by their path there."""
+    locale: str = "C.UTF-8"
 
 
 def source_folders(tree: Path) -> list[str]:
@@ -60,7 +61,10 @@ class PythonEnvironment:
         self._executable, prefix, base, base_executable = map(Path, places)
         # Not whole prefixes: conda's holds other environments and tokens, and a venv can be a project's own folder.
         wanted = [top / name for top in (prefix, base, base.resolve()) for name in ("lib", "lib64")]
-        wanted += [prefix / name for name in ("bin", "share", "pyvenv.cfg")]
+        wanted += [prefix / name for name in ("bin", "share/zoneinfo", "pyvenv.cfg")]
+        sites = [Path(entry) for entry in path if entry.endswith("-packages")]
+        elsewhere = [site for site in sites if site.is_dir() and not any(map(site.is_relative_to, wanted))]
+        wanted += elsewhere
         self._shown = [place for place in dict.fromkeys(wanted) if place.exists() and not in_system(place)]
         self._mounts = [word for place in self._shown for word in _bind(place)]
         self._mounts += self._interpreter_mounts([self._executable, base_executable])
@@ -71,7 +75,7 @@ class PythonEnvironment:
         unused = [folder for folder in found if folder.resolve() not in used]
         self._mounts += [word for folder in unused for word in _mask(folder)]
         standard = [folder for place in libraries for folder in place.glob("python3*") if folder.resolve() in used]
-        self._import_folders = [*standard, *(folder for folder in found if folder not in unused)]
+        self._import_folders = [*standard, *elsewhere, *(folder for folder in found if folder not in unused)]
         self._import_folders += [folder for site in self._import_folders for folder in site.glob("*/_vendor")]
 
     def root(self, tree: Path) -> Root:

@@ -31,14 +31,12 @@ def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **gr
 
     from codescout_jax.envs.localization.answers import LEVELS
     from codescout_jax.envs.localization.predictions import read_predictions
+    from codescout_jax.evaluation.patches import holds_patches, score_patches
     from codescout_jax.evaluation.scoring import score_predictions
     from codescout_jax.tasks.read import read_tasks
-    from codescout_jax.tasks.rows import read_rows
 
     known = read_tasks(tasks, need_issue=False)
-    if any("model_patch" in row.values for row in read_rows(predictions)):
-        from codescout_jax.evaluation.patches import score_patches
-
+    if holds_patches(predictions):
         result = asyncio.run(score_patches(known, predictions, make_grader(repos, **grading)))
     else:
         result = score_predictions(known, read_predictions(predictions))

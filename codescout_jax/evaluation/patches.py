@@ -1,7 +1,7 @@
 """Patches made anywhere, in SWE-bench's form, graded as an episode's patch is."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +13,7 @@ from codescout_jax.envs.rewards import Attempt
 from codescout_jax.episodes.records import Ending
 from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.read import RowModel, explain
-from codescout_jax.tasks.rows import read_rows
+from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -24,11 +24,24 @@ class _PatchRow(RowModel):
     model_patch: str | None
 
 
+def holds_patches(source: str) -> bool:
+    return any("model_patch" in row.values for row in _patch_rows(source))
+
+
+def _patch_rows(source: str) -> Iterator[Row]:
+    """SWE-bench also takes one JSON object, with a prediction under each id."""
+    for row in read_rows(source):
+        if row.values and all(isinstance(value, dict) and "model_patch" in value for value in row.values.values()):
+            yield from (Row({"instance_id": key} | value, f"{row.place}, {key}") for key, value in row.values.items())
+        else:
+            yield row
+
+
 def read_patches(source: str) -> tuple[dict[str, str], list[str]]:
     """Patches by instance id, and the ids with more than one row, of which the first counts."""
     patches: dict[str, str] = {}
     repeated = set()
-    for row in read_rows(source):
+    for row in _patch_rows(source):
         try:
             fields = _PatchRow.model_validate(row.values)
         except ValidationError as error:
