@@ -50,11 +50,11 @@ class Chat:
     @classmethod
     def load(cls, folder: Path, template_args: dict[str, Any] | None = None) -> "Chat":
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that torch is absent
-        from transformers import AutoTokenizer
+        from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch, where that is installed
 
         if not (folder / "tokenizer.json").is_file():
             raise CodeScoutError(f"{folder} has no tokenizer.json. Copy the base model's tokenizer files there.")
-        chat = cls(AutoTokenizer.from_pretrained(folder), template_args)
+        chat = cls(PreTrainedTokenizerFast.from_pretrained(folder), template_args)
         if not chat.has_tool_support:
             logger.info("This chat template has no <tool_call> format; any tools are listed in the system message.")
         return chat
