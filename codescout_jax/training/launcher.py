@@ -55,7 +55,7 @@ def start_jax(config: Config) -> None:
         raise CodeScoutError(
             "JAX_COORDINATOR_ADDRESS needs numbers in JAX_NUM_PROCESSES and JAX_PROCESS_ID."
         ) from error
-    os.environ.update(trainer_environment(config, os.environ, runs_servers=index == 0))
+    os.environ.update(trainer_environment(config, os.environ, runs_servers=True))  # on every host: they must match
 
     import jax
 

@@ -1,0 +1,23 @@
+import pytest
+
+from codescout_jax.config.load import load_config
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.training.launcher import trainer_environment
+
+
+def variables(environment, *overrides):
+    return trainer_environment(load_config("codescout_4b", overrides), environment, runs_servers=True)
+
+
+def test_the_trainer_gets_the_gpus_that_the_servers_leave():
+    assert variables({})["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
+    assert variables({"CUDA_VISIBLE_DEVICES": "1,2,4,5,6,7"})["CUDA_VISIBLE_DEVICES"] == "1,2"
+    assert "CUDA_VISIBLE_DEVICES" not in variables({}, "engine.urls=[http://127.0.0.1:1]")
+    with pytest.raises(CodeScoutError, match="leaves the trainer none"):
+        variables({}, "engine.first_gpu=0")
+
+
+def test_the_users_own_settings_are_kept():
+    assert {"XLA_CLIENT_MEM_FRACTION", "JAX_COMPILATION_CACHE_DIR"} <= variables({}).keys()
+    own = variables({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5", "JAX_COMPILATION_CACHE_DIR": "elsewhere"})
+    assert not {"XLA_CLIENT_MEM_FRACTION", "JAX_COMPILATION_CACHE_DIR"} & own.keys()
