@@ -24,7 +24,7 @@ def prepare_jax(config: Config) -> None:
     if config.eval.endpoint:
         return
     if config.engine.kind == "jax":
-        os.environ.update(trainer_environment(config, os.environ))
+        os.environ.update(trainer_environment(config, os.environ, runs_servers=False))
     else:
         import jax
 

@@ -16,7 +16,9 @@ from codescout_jax.config.load import load_config
 from codescout_jax.config.model import MeshSettings
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
+from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.episodes.store import read_groups
+from codescout_jax.models import tiny
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
@@ -105,30 +107,45 @@ def test_the_servers_of_a_run_are_not_given_other_weights(run):
     assert "would replace its weights" in cli("eval", "--config", path).stderr
 
 
-@pytest.mark.integration
-def test_sglang_as_an_endpoint_and_as_an_engine(run, tmp_path, monkeypatch):
-    engine = make_engine(tmp_path, training=False, servers=1, python=sglang_python())
+@pytest.fixture(scope="module")
+def sglang(tmp_path_factory):
+    """A real server's URL. Unlike the trainer's own servers, it has a tokenizer, for the chat route."""
+    engine = make_engine(tmp_path_factory.mktemp("sglang"), training=False, servers=1, python=sglang_python())
+    tokenizer, command = f"--tokenizer-path={tiny.cached_folder()}", Launch.command
+
+    def with_tokenizer(*arguments):
+        return [tokenizer if part == "--skip-tokenizer-init" else part for part in command(*arguments)]
+
     with asyncio.Runner() as runner:
-        runner.run(engine.start())
+        with mock.patch.object(Launch, "command", with_tokenizer):
+            runner.run(engine.start())
         try:
-            url, key = (
-                engine.servers[0].client.url,
-                psutil.Process(engine.servers[0].process.pid).environ()[KEY_VARIABLE],
-            )
-            monkeypatch.setenv(KEY_VARIABLE, key)
-            monkeypatch.setenv("CODESCOUT_ENDPOINT_KEY", key)
-            command = ["eval", "--config", tmp_path / "c.yaml"]
-
-            chat = [*command, f"eval.endpoint={url}/v1", "rollout.context=4096", "rollout.max_new_tokens=4096"]
-            metrics = cli_json(*chat)["metrics"]  # the prompt fits the server's context, though max_tokens does not
-            assert metrics["tokens/prompt"]["mean"] == len("user\nissue 0\nsystem\nFind the bug.\nassistant\n") + 7
-            assert metrics["tokens/sampled"]["mean"] > 0
-            metrics = cli_json(*chat, "env.prompts=full", f"eval.dir={tmp_path / 'long'}")["metrics"]
-            assert metrics["endings/context_limit"]["mean"] == 1
-
-            attached = [*command, "engine.kind=sglang", "engine.device=cpu", f"engine.urls=[{url}]"]
-            assert_played_by(run.models[0], cli_json(*attached, "eval.checkpoint=0"))
-            for result in cli_json(*attached, "eval.checkpoint=all", f"engine.weights_dir={tmp_path}"):
-                assert_played_by(run.models[result["step"]], result)
+            key = psutil.Process(engine.servers[0].process.pid).environ()[KEY_VARIABLE]
+            with mock.patch.dict(os.environ, {KEY_VARIABLE: key}):
+                yield engine.servers[0].client.url
         finally:
             runner.run(engine.close())
+
+
+@pytest.mark.integration
+@pytest.mark.xdist_group("sglang-eval")
+def test_sglang_as_an_endpoint(sglang, tmp_path):
+    config = write_config(tmp_path, task_rows(1), rollout={"max_new_tokens": 4096, "attempts": 1})
+    command = ["eval", "--config", config, f"eval.endpoint={sglang}/v1"]
+    metrics = cli_json(*command)["metrics"]  # the prompt fits the server's context, though max_tokens does not
+    special_tokens = 5  # all else is a token a byte
+    assert metrics["tokens/prompt"]["mean"] == len("system\nFind the bug.\nuser\nissue 0\nassistant\n") + special_tokens
+    assert metrics["tokens/sampled"]["mean"] > 0
+    metrics = cli_json(*command, "env.prompts=full", f"eval.dir={tmp_path / 'long'}")["metrics"]
+    assert metrics["endings/context_limit"]["mean"] == 1
+
+
+@pytest.mark.integration
+@pytest.mark.xdist_group("sglang-eval")
+def test_sglang_plays_its_own_weights_and_then_each_checkpoint(sglang, run, tmp_path):
+    command = ["eval", "--config", tmp_path / "c.yaml", "engine.kind=sglang", "engine.device=cpu"]
+    command += [f"engine.urls=['{sglang}']", f"engine.weights_dir={tmp_path}"]
+    results = [cli_json(*command, "eval.checkpoint=0"), *cli_json(*command, "eval.checkpoint=all")]
+    assert [result["step"] for result in results] == [0, 2, 4]
+    for result in results:
+        assert_played_by(run.models[result["step"]], result)
