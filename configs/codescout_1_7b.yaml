@@ -19,6 +19,9 @@ rewards:
 
 hardware: {device: h100, count: 8}
 
+trainer:
+  remat: keep_attention
+
 engine:
   kind: sglang
   servers: 4

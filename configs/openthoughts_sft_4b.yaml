@@ -29,6 +29,9 @@ sft:
 
 hardware: {device: h100, count: 8}
 
+trainer:
+  remat: keep_attention
+
 checkpoint:
   every: 11
   keep: 2

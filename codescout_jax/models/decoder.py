@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from codescout_jax.config.model import LoraSettings
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.experts import MixtureOfExperts
 from codescout_jax.models.kernels.choose import XLA, Kernels
-from codescout_jax.models.layers import Axis, Linear, Matrix, RMSNorm
+from codescout_jax.models.layers import Axis, Linear, Matrix, RMSNorm, look_up
 from codescout_jax.models.sharding import constrain
 
 Weights = dict[str, jax.Array]
@@ -36,6 +37,20 @@ def rotation_at(config: DecoderConfig, positions: jax.Array) -> Rotation:
 def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def _pinned(layer: "Layer", dtype: jnp.dtype) -> "Layer":
+    """One slice of the stack, laid out as it is stored, with its matrices cast before they are gathered.
+
+    Left free, XLA transposes a copy of the whole stack, and of its gradient, to suit one layer's all-gather.
+    """
+
+    def pin(parameter: nnx.Param) -> nnx.Param:
+        weight = with_layout_constraint(parameter[...], Layout(major_to_minor=tuple(range(parameter.ndim))))
+        weight = constrain(weight.astype(dtype) if weight.ndim > 1 else weight, *parameter.axes[1:])
+        return jax.tree.map(lambda _: weight, parameter)
+
+    return jax.tree.map(pin, layer, is_leaf=lambda node: isinstance(node, nnx.Param))
 
 
 def _linear(name: str, config: DecoderConfig, lora: LoraSettings | None, outputs: Axis, inputs: Axis) -> Linear:
@@ -62,7 +77,9 @@ class SelfAttention(nnx.Module):
         )
         if self.config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        mixed = attend(_rotate(q, rotation), _rotate(k, rotation), v)
+        # Rotated before attention trades tokens for heads, so that each is sent once and whole.
+        q, k = (constrain(_rotate(one, rotation), "rows", "tokens", "heads") for one in (q, k))
+        mixed = attend(q, k, v)
         return self.o_proj(constrain(mixed.reshape(*x.shape[:2], -1), "rows", "tokens", "heads"))
 
 
@@ -114,9 +131,9 @@ class Decoder(nnx.Module):
         rotation = rotation_at(self.config, positions)
 
         def apply(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            return layer(x, rotation, attend), None
+            return _pinned(layer, dtype)(x, rotation, attend), None
 
-        x = constrain(self.embed_tokens.weight[...][tokens].astype(dtype), "rows", "tokens_alone")
+        x = look_up(self.embed_tokens.weight[...], tokens, dtype)
         x, _ = jax.lax.scan(jax.checkpoint(apply, policy=saved, prevent_cse=False), x, self.layers)
         return self.norm(x)
 

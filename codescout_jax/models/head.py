@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from codescout_jax.models.sharding import shards, spec
+from codescout_jax.models.sharding import constrain, shards, spec
 
 Arrays = tuple[jax.Array, ...]
 
@@ -38,10 +38,11 @@ def target_logprobs(
         return tuple(jnp.where(real, x.ravel()[: real.size].reshape(real.shape), 0) for x in scored)
 
     picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
+    head = constrain(head.astype(hidden.dtype), "vocab", "embed")  # cast first, so that half as much is gathered
     dealt = spec("rows", "tokens_alone")
     logprobs, entropy = jax.shard_map(
         score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
-    )(picked, head.astype(hidden.dtype), deal(tokens), deal(positions >= 0))
+    )(picked, head, deal(tokens), deal(positions >= 0))
     return logprobs.swapaxes(1, 2).reshape(rows, targets), entropy.swapaxes(1, 2).reshape(rows, targets)
 
 

@@ -6,8 +6,10 @@ A new module holds shapes only, so building one allocates nothing; `Decoder.with
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from codescout_jax.config.model import LoraSettings
+from codescout_jax.models.sharding import constrain, spec
 
 Axis = tuple[str | None, int]
 """A logical axis of the sharding table, and its size."""
@@ -21,6 +23,21 @@ def parameter(*axes: Axis, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
 class Matrix(nnx.Module):
     def __init__(self, *axes: Axis) -> None:
         self.weight = parameter(*axes)
+
+
+def look_up(table: jax.Array, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Tokens [rows, tokens] to [rows, tokens, width]. The table stays in its shards, and what was looked up travels."""
+
+    def look_up_own(table: jax.Array, tokens: jax.Array) -> jax.Array:
+        index = tokens - jax.lax.axis_index("tensor") * len(table)
+        x = table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(dtype)
+        x = jax.lax.all_to_all(x, "sequence", split_axis=1, concat_axis=2, tiled=True)
+        x = jax.lax.all_to_all(x, "fsdp", split_axis=0, concat_axis=2, tiled=True)
+        return jax.lax.psum_scatter(x, "tensor", scatter_dimension=1, tiled=True)
+
+    table = constrain(table, "vocab", "embed")  # shard_map itself can't add a gradient in place
+    inputs, output = (spec("vocab", "embed"), PartitionSpec("data")), spec("rows", "tokens_alone")
+    return jax.shard_map(look_up_own, in_specs=inputs, out_specs=output, check_vma=False)(table, tokens)
 
 
 class Linear(nnx.Module):

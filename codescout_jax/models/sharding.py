@@ -61,7 +61,7 @@ def make_mesh(settings: MeshSettings, devices: Sequence[jax.Device] | None = Non
             f"The mesh ({sizes}) needs {math.prod(shape)} devices, but the trainer has {len(devices)}. "
             "Change the sizes under `mesh`."
         )
-    if devices[0].platform == "tpu" and len(devices) == jax.device_count():
+    if devices[0].platform == "tpu" and len(devices) == devices[0].client.device_count():
         return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), MESH_AXES)
     return Mesh(np.array(devices).reshape(shape), MESH_AXES)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import checkpoint_policies as policies
 from jax.sharding import Mesh
 
 from codescout_jax.config.training import OptimizerSettings, TrainerSettings
@@ -19,7 +20,12 @@ from codescout_jax.training.losses import Objective, Terms
 
 Sums = dict[str, jax.Array]
 
-_SAVED = {"full": None, "keep_matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable}
+_ATTENTION = policies.save_only_these_names("attention")
+_SAVED = {
+    "full": None,
+    "keep_attention": _ATTENTION,
+    "keep_matmuls": policies.save_from_both_policies(_ATTENTION, policies.dots_with_no_batch_dims_saveable),
+}
 
 
 class TrainState(NamedTuple):
@@ -73,8 +79,11 @@ class TrainStep:
             sums = {name: jnp.where(forest.targets.place >= 0, value, 0).sum() for name, value in per_target.items()}
             return sums["loss"], sums
 
-        own, sums = jax.grad(loss, has_aux=True)(trained)
-        return optax.tree.add(gradient, own), sums
+        # Each layer's gradient is added in place as the backward pass reaches it, so no second gradient is held.
+        total = jax.tree.map(jax.new_ref, gradient)
+        value, backward, sums = jax.vjp(loss, trained, has_aux=True)
+        backward.with_refs(total)(jnp.ones_like(value))
+        return {name: jax.freeze(ref) for name, ref in total.items()}, sums
 
     def _apply(self, state: TrainState, gradient: Weights, rate: Any) -> TrainState:
         settings = self._optimizer
