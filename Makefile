@@ -40,3 +40,15 @@ $(BIN)/uv:
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-clients
 	$(BIN)/uv pip install --quiet --python .venv-clients/bin/python --requirement $<
 	touch $@
+
+# The newest JAX with both accelerators' compilers, for `plan`. pyenv's shim fails unless its version is the active one.
+PYTHON312 ?= python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python3.12)
+.venv-accel/.installed: pyproject.toml setup.py | $(BIN)/uv
+	@for python in $(PYTHON312) $$($(BIN)/uv python find --no-project --no-python-downloads 3.12 2>/dev/null); do \
+	  if "$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
+	    exec $(BIN)/uv venv --quiet --allow-existing --python "$$python" .venv-accel; \
+	  fi; \
+	done; \
+	echo "No Python 3.12 was found. Install one, or name it: make PYTHON312=/path/to/python3.12" >&2; exit 1
+	$(BIN)/uv pip install --quiet --python .venv-accel/bin/python --editable ".[cuda,tpu,test]"
+	touch $@

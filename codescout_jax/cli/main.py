@@ -11,7 +11,7 @@ from codescout_jax import console
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
 
-COMMANDS = ("train", "eval", "locate", "score", "tasks", "sandbox", "inspect", "export", "report", "doctor")
+COMMANDS = ("train", "eval", "locate", "score", "tasks", "sandbox", "inspect", "export", "report", "plan", "doctor")
 
 
 class _LazyGroup(click.Group):

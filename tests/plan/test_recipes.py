@@ -1,0 +1,45 @@
+"""Each big recipe, compiled for its hardware by the command that users run."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.accel
+
+RECIPES = {
+    "4b": ("codescout_4b", "Qwen3-4B-Instruct-2507", 8, 4, 40_960),
+    "14b": ("codescout_14b", "Qwen3-14B", 8, 4, 50_000),
+    "1_7b": ("codescout_1_7b", "Qwen3-1.7B", 8, 4, 32_768),
+    "tpu": ("codescout_4b_tpu", "Qwen3-4B-Instruct-2507", 8, 8, 40_960),
+    "sft_2": ("openthoughts_sft_4b", "Qwen3-4B", 2, 2, 32_768),
+    "sft_4": ("openthoughts_sft_4b", "Qwen3-4B", 4, 4, 32_768),
+    "sft_8": ("openthoughts_sft_4b", "Qwen3-4B", 8, 8, 32_768),
+    "32b": ("swe_repair_32b", "Qwen3-32B", 8, 4, 32_768),
+    "30b": ("external_agent_coder_30b", "Qwen3-Coder-30B-A3B-Instruct", 8, 4, 131_072),
+}
+
+
+@pytest.mark.parametrize(("recipe", "model", "count", "devices", "context"), RECIPES.values(), ids=RECIPES)
+def test_the_recipe_fits_at_full_context(shared_data, tmp_path, recipe, model, count, devices, context):
+    shutil.copy(shared_data / "models" / model / "config.json", tmp_path)
+    command = [sys.executable, "-m", "codescout_jax", "plan", "--config", recipe, "--json"]
+    done = subprocess.run(
+        [*command, f"model.path={tmp_path}", f"hardware.count={count}"], capture_output=True, text=True
+    )
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    plan = json.loads(done.stdout)
+
+    assert (plan["devices"], plan["context"], plan["fused_kernel"], plan["fits"]) == (devices, context, True, True)
+    assert plan["peak_bytes"] < 0.9 * plan["capacity_bytes"]
+    assert plan["server_cache_tokens"] is None or plan["server_cache_tokens"] >= 4 * context
+    assert "involuntary full rematerialization" not in done.stderr.lower()
+
+    # Nothing larger is gathered than the output head in bfloat16, as a stack of layers or a float32 table would be.
+    shape = json.loads((tmp_path / "config.json").read_text())
+    accumulate = next(phase for phase in plan["phases"] if phase["name"] == "accumulate")
+    gathers = next(own for own in accumulate["collectives"] if own["kind"] == "all-gather")
+    assert gathers["largest_bytes"] <= 2 * shape["vocab_size"] * shape["hidden_size"]
