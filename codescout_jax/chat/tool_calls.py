@@ -85,8 +85,9 @@ def read_qwen3_coder_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, s
 
 
 def _typed(value: str, schema: Any) -> Any:
-    options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
-    kinds = [option["type"] for option in options if isinstance(option, dict) and "type" in option]
+    others = schema.get("anyOf") if isinstance(schema, dict) else None  # a client's schema may hold anything
+    options = [schema, *others] if isinstance(others, list) else [schema]
+    kinds = [str(option["type"]) for option in options if isinstance(option, dict) and option.get("type")]
     if not kinds or any("string" in kind for kind in kinds):
         return value
     # The stock template writes values with Python's str(), so models produce both spellings.

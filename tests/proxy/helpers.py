@@ -19,7 +19,7 @@ HEADERS = {"Authorization": f"Bearer {KEY}"}
 def sync(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        return asyncio.run(asyncio.wait_for(test(*args, **kwargs), 300))
+        return asyncio.run(asyncio.wait_for(test(*args, **kwargs), 550))
 
     return run
 

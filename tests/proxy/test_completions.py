@@ -269,7 +269,7 @@ async def test_a_passing_engine_failure_is_counted_and_a_lasting_one_stops_the_r
 async def test_without_a_key_one_is_made_up_and_shown_but_not_stored(tmp_path, capsys):
     async with serving(tmp_path, key="") as client:
         key = re.search(r"the key is (\S+)", capsys.readouterr().err)[1]
-        for given, code in (("", 401), (KEY, 401), (key, 200)):
-            headers = {"Authorization": f"Bearer {given}"}
+        for sent, code in (("", 401), (KEY, 401), (key, 200)):
+            headers = {"Authorization": f"Bearer {sent}"}
             assert (await client.post(CHAT, {"messages": user("hi")}, headers=headers))[0] == code
     assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

@@ -101,7 +101,8 @@ async def test_no_process_is_left_behind(tmp_path, ending):
     if ending == "kill -9":
         code = (
             "import asyncio, os, sys, pathlib; from codescout_jax.rollout.proxy.commands import run_command; "
-            "here = pathlib.Path.cwd(); asyncio.run(run_command('agent', sys.argv[1:], here, os.environ, here / 'rest', 600))"
+            "here = pathlib.Path.cwd(); "
+            "asyncio.run(run_command('agent', sys.argv[1:], here, os.environ, here / 'rest', 600))"
         )
         with subprocess.Popen([sys.executable, "-c", code, *LEAVES_A_CHILD], cwd=tmp_path) as trainer:
             child = await child_in(tmp_path)

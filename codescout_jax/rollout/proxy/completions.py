@@ -69,6 +69,8 @@ class Completions:
         """By the tag that the calls carry."""
         self.ignored: Counter[str] = Counter()
         self.generating = 0
+        self.failure: Exception | None = None
+        """What broke the engine for good."""
 
     async def admit(self, request: ChatRequest, tags: list[str]) -> Admitted:
         """Everything that can refuse a request, so that a stream's status line is still free to say so."""
@@ -133,13 +135,23 @@ class Completions:
         while True:
             prompt = np.concatenate([job.prompt, _tokens(pieces)])
             piece = Request(prompt, min(size, left), self._chat.stop_ids, sampling, secrets.randbits(63), affinity)
-            pieces.append(await self._engine.generate(piece))
+            pieces.append(await self._generate(piece))
             left, size = left - len(pieces[-1].tokens), min(2 * size, _LARGEST_PIECE)
             text = self._text(_tokens(pieces))
             if pieces[-1].finish == "stop" or not left or cut_at_stop(text, request.stop)[1]:
                 return
             if show:
                 await show(settled_reply(text, job.rendering.thinking, request.stop))
+
+    async def _generate(self, request: Request) -> Generation:
+        try:
+            return await self._engine.generate(request)
+        except InfrastructureError:
+            raise
+        except Exception as error:
+            # The request was sound, so the engine is not. Waiting for reports would be waiting for ever.
+            self.failure = error
+            raise InfrastructureError(f"The run is stopping: {error}") from error
 
     async def _record(self, job: Admitted, call: Call, overrun: int) -> None:
         if job.watch.held_out:

@@ -49,9 +49,7 @@ class Server:
         self.step = 0
         """Of the weights that are being served."""
         self.changed = asyncio.Event()
-        """Set when there may be something new for the trainer: a report, or `failure`."""
-        self.failure: Exception | None = None
-        """What broke the engine for good."""
+        """Set when there may be something new for the trainer: a report, or a broken engine."""
 
     async def start(self) -> None:
         limit = int(self._config.proxy.max_request_mb * 2**20)
@@ -84,7 +82,10 @@ class Server:
             return await handler(request)
         except (RefusalError, InfrastructureError, web.HTTPClientError) as error:
             refusal = self._as_refusal(request, error)
-            return web.json_response(refusal.body, status=refusal.status)
+            response = web.json_response(refusal.body, status=refusal.status)
+            if request.content.exception():  # the connection is past use, and the client must know
+                response.force_close()
+            return response
 
     def _as_refusal(self, request: web.Request, error: Exception) -> RefusalError:
         if isinstance(error, web.HTTPClientError):
@@ -133,13 +134,9 @@ class Server:
     async def _answer(self, job: Admitted, stream: responses.EventStream | None) -> Answer:
         try:
             return await self._completions.answer(job, stream.show if stream else None)
-        except (InfrastructureError, ConnectionError):
-            raise
-        except Exception as error:
-            # The request was sound, so the engine is not. Waiting for reports would be waiting for ever.
-            self.failure = error
-            self.changed.set()
-            raise InfrastructureError(f"The run is stopping: {error}") from error
+        finally:
+            if self._completions.failure:
+                self.changed.set()
 
     async def _report(self, request: web.Request) -> web.Response:
         if self._env.agent:

@@ -52,7 +52,7 @@ class Proxy:
         self._users_key, self._own_key = os.environ.get(KEY_VARIABLE, "").strip(), f"cs-{secrets.token_hex(24)}"
         self._warned: list[str] = []
         self.store = open_store(config)
-        completions = Completions(config, chat, engine, self.store)
+        completions = self._completions = Completions(config, chat, engine, self.store)
         self.server = Server(config, completions, self.store, [key for key in (self._users_key, self._own_key) if key])
         self.launcher = (
             Launcher(config, self.server, completions, self.store, self._own_key) if self._env.agent else None
@@ -76,8 +76,8 @@ class Proxy:
         step, oldest_allowed = (batch + 1) * parts, (batch - staleness) * parts
         while True:
             self.server.changed.clear()
-            if self.server.failure:
-                raise self.server.failure
+            if self._completions.failure:
+                raise self._completions.failure
             await self._purge()
             if self.launcher:
                 running = self.launcher.running()  # first, so that a group which ends now is not missed by both counts
