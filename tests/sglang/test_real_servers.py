@@ -21,7 +21,7 @@ from codescout_jax.errors import CodeScoutError
 from tests.models.helpers import load
 from tests.sglang.helpers import alive, changed, expected_logprobs, make_engine, request, sglang_python, until
 
-pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("sglang")]
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("sglang"), pytest.mark.timeout(900)]
 
 # A short original context makes YaRN move every log-probability, so each comparison also proves that it arrived.
 YARN = {"yarn": {"factor": 4.0, "original_context": 64}}

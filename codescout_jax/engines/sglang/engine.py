@@ -145,7 +145,7 @@ class SGLangEngine:
         return contextlib.nullcontext()
 
     def drain_metrics(self) -> dict[str, float]:
-        counts = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts, **self._seconds}
+        counts: dict[str, float] = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts, **self._seconds}
         self._shared.counts.clear()
         self._seconds.clear()
         counts["servers_up"] = sum(server.up for server in self.servers)
