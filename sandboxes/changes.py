@@ -46,20 +46,19 @@ def find_changes(tree: Path, edited: Path, ignored: Collection[str] = ()) -> tup
     after = _entries(edited, before, left_out)
     old, new = ({path for path, mode in side.items() if not stat.S_ISDIR(mode)} for side in (before, after))
     added = new - old - set(ignored)
-    changes: dict[str, File | None] = dict.fromkeys(old - new)
+    changes: dict[str, File | None] = {}
     room = MAX_PATCH_BYTES
-    for path in [*sorted(old & new), *sorted(added - _git_ignores(tree, added))]:
+    for path in [*sorted(old & new), *sorted(old - new), *sorted(added - _git_ignores(tree, added))]:
         try:
-            size = (edited / path).lstat().st_size
-            same_size = path in old and size == (tree / path).lstat().st_size
-            if not (stat.S_ISREG(after[path]) or stat.S_ISLNK(after[path])):
+            sizes = [(top / path).lstat().st_size for top, side in ((tree, old), (edited, new)) if path in side]
+            if path in new and not (stat.S_ISREG(after[path]) or stat.S_ISLNK(after[path])):
                 left_out.append(path)
-            elif same_size and read_entry(edited / path) == read_entry(tree / path):
+            elif sizes[1:] == sizes[:1] and read_entry(edited / path) == read_entry(tree / path):
                 continue
-            elif size > min(MAX_FILE_BYTES, room):
+            elif max(sizes) > min(MAX_FILE_BYTES, room):
                 left_out.append(path)
             else:
-                changes[path], room = read_entry(edited / path), room - size
+                changes[path], room = read_entry(edited / path) if path in new else None, room - max(sizes)
         except PermissionError:
             left_out.append(path)
     return changes, sorted(left_out)
@@ -104,7 +103,7 @@ def to_patch(tree: Path, changes: Changes) -> str:
                     for name, side in (("old", originals), ("new", changes))
                 ]
                 parts.append(git("--git-dir", git_dir, "diff-tree", "-p", "--binary", *sides, cwd=git_dir))
-    return "".join(f"{part}\n" for part in parts if part).encode(errors="replace").decode()
+    return os.fsencode("".join(f"{part}\n" for part in parts if part)).decode(errors="replace")
 
 
 def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:

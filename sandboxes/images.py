@@ -85,7 +85,7 @@ def _absolute(address: str) -> str:
 
 
 def _run(image: str, folder: Path, program: str, *arguments: str) -> None:
-    command = [find_program(program), *arguments]
+    command = [str(find_program(program)), *arguments]
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022)
     if done.returncode:
         raise SandboxError(

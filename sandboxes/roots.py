@@ -59,6 +59,10 @@ class PythonEnvironment:
                 "Name an environment's interpreter, such as .venv/bin/python."
             ) from error
         self._executable, prefix, base, base_executable = map(Path, places)
+        if prefix == base and self._executable.with_name("python3").resolve() != self._executable.resolve():
+            raise SandboxError(
+                f"Tests run as python3, which beside {interpreter} is another Python. Make a venv of it."
+            )
         # Not whole prefixes: conda's holds other environments and tokens, and a venv can be a project's own folder.
         wanted = [top / name for top in (prefix, base, base.resolve()) for name in ("lib", "lib64")]
         wanted += [prefix / name for name in ("bin", "share/zoneinfo", "pyvenv.cfg")]

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import shutil
 import signal
 import subprocess
@@ -202,10 +201,25 @@ def test_git_itself_turns_one_tree_into_the_other_with_our_patch(tmp_path_factor
 @pytest.mark.parametrize("path", ["../outside", "link/outside", ".git/config", "missing", "x" * 300])
 def test_a_patch_can_only_touch_the_tree(tree, path):
     outside = write(tree.parent, {"outside": "old\n"})
-    os.symlink(outside, tree / "link")
+    (tree / "link").symlink_to(outside)
     with pytest.raises(PatchError):
         from_patch(tree, patch(path, "old", "new"))
     assert (outside / "outside").read_text() == "old\n"
+
+
+def test_names_that_git_dislikes_never_fail_the_episode(spaces):
+    """Otherwise an agent could turn a bad reward into a failure of the infrastructure."""
+    odd = r"""
+        rm single.py; mkdir single.py .GIT git~1 .git; touch {single.py,.GIT,git~1,.git}/a $'\xff' 'a\b' '*' ':!x'
+        ln -s a .gitmodules; ln -s /etc .gitattributes; mkdir -p $(printf 'deep/%.0s' {1..700}); echo 2 > pkg/a.py
+    """
+
+    async def main():
+        async with spaces().shell(TASK, writable=True) as shell:
+            assert (await shell.run(odd)).render() == "[no output]"
+            return from_patch(shell.tree, to_patch(shell.tree, (await shell.finish())[0]))
+
+    assert asyncio.run(main())["pkg/a.py"] == File(b"2\n")
 
 
 def test_a_rename_is_a_deletion_and_an_addition(tree):
