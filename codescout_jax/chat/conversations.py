@@ -83,7 +83,8 @@ def _text(content: Any, place: str) -> tuple[str, str]:
         return content or "", ""
     if not isinstance(content, list):
         raise CodeScoutError(f"{place}'s content must be a string, a list of parts or null, not {_shown(content)}.")
-    text, reasoning = [], []
+    text: list[str] = []
+    reasoning: list[str] = []
     for part in content:
         fields = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type") or "text"

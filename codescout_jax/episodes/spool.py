@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from array import array
 from pathlib import Path
+from typing import Any
 
 from codescout_jax.episodes.records import Episode
 from codescout_jax.episodes.store import decode_calls, encode_calls
@@ -25,7 +26,7 @@ class Spool:
 
     def append(self, episode: Episode) -> None:
         """Only the name and the calls are kept."""
-        calls = [call | {"text": ""} for call in encode_calls(episode.calls)]
+        calls: list[dict[str, Any]] = [call | {"text": ""} for call in encode_calls(episode.calls)]
         for turn, call in enumerate(calls):
             rest, sampled = call["prompt_rest"], call["sampled"]
             sizes = (turn, call["parent"], call["shared"], len(rest), len(sampled))

@@ -11,7 +11,7 @@ from codescout_jax.config.run import Config
 from codescout_jax.episodes.records import Episode
 from codescout_jax.rollout.demonstrations import cut
 from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import imitation
+from codescout_jax.training.losses import Objective, imitation
 from codescout_jax.training.stages import Batch
 from codescout_jax.training.updates import Update, imitation_update
 
@@ -24,7 +24,8 @@ class SftStage:
         self._settings, self._max_tokens, self._rows = config.sft, config.sft_tokens, len(rows)
         self._per_epoch = math.ceil(len(rows) / config.sft.batch_size)
         self.steps = self._per_epoch * config.sft.epochs
-        self.optimizer, self.objective = config.sft.optimizer, imitation
+        self.optimizer = config.sft.optimizer
+        self.objective: Objective = imitation
         order = grain.MapDataset.source(rows)
         mixed_seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0])
         self._order = (order.shuffle(seed=mixed_seed) if config.sft.shuffle else order).repeat()

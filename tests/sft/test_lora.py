@@ -34,6 +34,7 @@ def run(tmp_path_factory):
     return config, train(config).lines, base
 
 
+@pytest.mark.integration
 def test_the_engine_samples_from_the_adapted_model_and_kl_is_to_the_base(run):
     import torch
 
@@ -53,6 +54,7 @@ def test_the_engine_samples_from_the_adapted_model_and_kl_is_to_the_base(run):
     assert lines[2]["policy/kl"] > lines[1]["policy/kl"]  # the adapters came back
 
 
+@pytest.mark.integration
 def test_peft_and_the_merged_model_agree_with_the_checkpoint(run, tmp_path):
     import peft
 
@@ -65,6 +67,7 @@ def test_peft_and_the_merged_model_agree_with_the_checkpoint(run, tmp_path):
     np.testing.assert_allclose(reference_logits(from_pretrained(tmp_path), TOKENS), logits, atol=1e-4)
 
 
+@pytest.mark.integration
 def test_the_command_writes_what_the_run_wrote_at_that_step(run, tmp_path):
     run_dir = run[0].run_dir
     assert sorted(path.name for path in (run_dir / "export").iterdir()) == ["final", "step-2"]
