@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from codescout_jax.config.hardware import HardwareSettings
@@ -14,7 +15,7 @@ from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.kernels.choose import choose_kernel, hopper_kernels
 from codescout_jax.models.sharding import make_mesh, sharding
 from codescout_jax.training.plan.hardware import detached_devices
-from tests.kernels.helpers import MOE
+from tests.kernels.helpers import MOE, DenseTiles
 
 pytestmark = pytest.mark.accel
 
@@ -55,6 +56,21 @@ def test_the_grouped_product_does_not_copy_its_inputs_for_each_expert(target):
     program = compile_gradient(product, x, weights, like((128,), jnp.int32))
     assert call in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 2 * x.size
+
+
+def test_copying_key_heads_to_fill_an_h100_leaves_the_gradient_alone(monkeypatch):
+    from codescout_jax.models.kernels import hopper
+
+    def dense_kernel(q, k, v, residuals, out, d_out, **_):
+        assert k.shape[1] == 8
+        return *DenseTiles().backward(q, k, v, None, (out, residuals[0], d_out), causal=False), None
+
+    monkeypatch.setattr(hopper.attention_vjp, "flash_attention_vjp_kernel", dense_kernel)
+    random = np.random.default_rng(0)
+    q, k, v, out, d_out = (random.standard_normal((8, heads, 4), np.float32) for heads in (16, 2, 2, 16, 16))
+    inputs = q, k, v, None, (out, np.full((16, 8), 4, np.float32), d_out)
+    ours, expected = (jax.jit(partial(kernel.backward, causal=False))(*inputs) for kernel in (hopper, DenseTiles()))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), ours, expected)
 
 
 def named_barrier(operation, barrier, num_threads, predicate=True):

@@ -75,7 +75,8 @@ def _forward(
         return stacks, (out.astype(q.dtype), log_sum)
 
     empty: Arrays = (jnp.zeros_like(k).reshape(tokens, -1),) * 2
-    _, (out, log_sum) = jax.lax.scan(query_tile, empty, (jnp.arange(0, tokens, tile), q, k, v, ends))
+    lines: Arrays = (jnp.arange(0, tokens, tile), q, k, v, ends)
+    out, log_sum = jax.lax.scan(query_tile, empty, lines)[1]
     out, log_sum = checkpoint_name((out, log_sum), "attention")  # for trainer.remat=keep_attention
     return out, (q, k, v, ends, out, log_sum)
 
