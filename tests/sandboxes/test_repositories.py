@@ -209,7 +209,7 @@ def test_a_killed_builder_leaves_no_half_snapshot(tmp_path, origin):
     script = """
 import os, pathlib, sys
 from sandboxes import repositories, snapshots
-snapshots._fix_times_and_measure = lambda *_: ((tree / "a.py").unlink(), os.kill(os.getpid(), 9))
+snapshots._fix_times_and_measure = lambda tree, owner: ((tree / "a.py").unlink(), os.kill(os.getpid(), 9))
 repos = repositories.Repositories(sys.argv[1] + "/src", pathlib.Path(sys.argv[1], "cache"), 1)
 with repos.snapshot("acme/lib", None, sys.argv[2]):
     pass
