@@ -54,7 +54,9 @@ class TrainerSettings(Settings):
     """How an update is computed. Nothing here changes its result beyond rounding."""
 
     row_tokens: PositiveInt | None = None
-    """Distinct tokens, and targets, in a row; rounded up to whole attention tiles. By default, the context."""
+    """Distinct tokens in a row, rounded up to whole attention tiles. By default, the context."""
+    targets_per_token: PositiveInt = 1
+    """Room for targets in a row. Raise it when the episodes of a group sample nearly the same tokens."""
     row_widths: PositiveInt = 1
     """Compile this many evenly spaced row widths at the start. Each update takes the one that pads it least."""
     rows_per_device: PositiveInt = 1

@@ -20,6 +20,7 @@ def target_logprobs(
     """Each target's log-probability, and the entropy there (without a gradient). Padding gives zeros."""
     rows, targets = positions.shape
     ways = shards("tokens_alone")
+    positions, tokens, copy_of = jax.vmap(_distinct)(positions, tokens)
 
     def deal(x: jax.Array) -> jax.Array:  # like cards, so that the devices of a row share its padding evenly
         return x.reshape(rows, -1, ways).swapaxes(1, 2)
@@ -40,10 +41,20 @@ def target_logprobs(
     picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
     head = constrain(head.astype(hidden.dtype), "vocab", "embed")  # cast first, so that half as much is gathered
     dealt = spec("rows", "tokens_alone")
-    logprobs, entropy = jax.shard_map(
-        score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
-    )(picked, head, deal(tokens), deal(positions >= 0))
-    return logprobs.swapaxes(1, 2).reshape(rows, targets), entropy.swapaxes(1, 2).reshape(rows, targets)
+    scored = jax.shard_map(score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False)(
+        picked, head, deal(tokens), deal(positions >= 0)
+    )
+    logprobs, entropy = (jnp.take_along_axis(x.swapaxes(1, 2).reshape(rows, targets), copy_of, axis=1) for x in scored)
+    return logprobs, entropy
+
+
+def _distinct(positions: jax.Array, tokens: jax.Array) -> Arrays:
+    """A row's distinct targets, padding last, and which of them each target is. A group often samples alike."""
+    order = jnp.lexsort((tokens, positions, positions < 0))
+    positions, tokens = positions[order], tokens[order]
+    slots = jnp.cumsum(jnp.pad((jnp.diff(positions) != 0) | (jnp.diff(tokens) != 0), (1, 0)))
+    blank = jnp.zeros_like(positions)
+    return (blank - 1).at[slots].set(positions), blank.at[slots].set(tokens), blank.at[order].set(slots)
 
 
 def _logits(hidden: jax.Array, head: jax.Array, temperature: float) -> jax.Array:

@@ -41,7 +41,7 @@ class Packed:
 def row_budget(config: Config, mesh: Mesh, tile: int, share: float = 1) -> RowBudget:
     unit = math.lcm(tile, shards("tokens_alone", mesh))
     tokens = math.ceil(share * (config.trainer.row_tokens or config.context) / unit) * unit
-    return RowBudget(tokens, tokens)
+    return RowBudget(tokens, tokens * config.trainer.targets_per_token)
 
 
 def _shape_of_deleted(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -116,7 +116,9 @@ class Learner:
         """With `keep_old`, the present log-probabilities are noted, for an update that will follow others."""
         forest, tokens = pack(update.episodes, self.budget, self.rows, self._narrower)
         real, episode = forest.targets.place >= 0, forest.targets.episode
-        weight, advantage = (np.array(x, np.float32)[episode] * real for x in (update.weights, update.advantages))
+        weight, advantage = (
+            np.where(real, np.array(x, np.float32)[episode], 0) for x in (update.weights, update.advantages)
+        )
         old = self.logprobs(forest) if keep_old else None
         reference = self.logprobs(forest, self.reference) if self.reference else None
         return Packed(update, forest, Terms(weight, advantage, old, None, reference), tokens)

@@ -1,0 +1,47 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from codescout_jax.config.run import Config
+from codescout_jax.training.learner import Learner
+from codescout_jax.training.losses import policy_objective
+from tests.models.helpers import load, mesh_of
+
+ROOT = Path(__file__).parents[2]
+TEMPERATURE = 0.6
+
+
+def make_learner(folder, mesh=None, objective=None, **sections):
+    values = {"run_dir": "unused", "model": {"path": str(folder)}, "rollout": {"context": 128, "max_new_tokens": 16}}
+    config, mesh = Config.model_validate(values | sections), mesh_of(**mesh or {})
+    learner = Learner(config, load(folder, mesh), mesh)
+    learner.use(config.optimizer, objective or policy_objective(config.loss), TEMPERATURE)
+    return learner, config
+
+
+def start_training(config, *overrides, environment=None):
+    command = [sys.executable, str(ROOT / "launch" / "train.py"), "--config", str(config), *overrides]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def read_metrics(run_dir):
+    path = Path(run_dir) / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def without_timings(lines):
+    return [{name: value for name, value in line.items() if not name.startswith(("time/", "speed/"))} for line in lines]
+
+
+def saved_weights(run_dir, step):
+    """Read by Orbax alone."""
+    folder, reader = Path(run_dir) / "checkpoints" / str(step) / "weights", ocp.PyTreeCheckpointer()
+    as_numpy = jax.tree.map(
+        lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(folder).item_metadata.tree
+    )
+    return reader.restore(folder, restore_args=as_numpy)
