@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from codescout_jax.chat.conversations import normalize_messages
@@ -28,7 +29,9 @@ def recorded_runs(shared_data, keep):
         messages, turns = normalize_messages(json.loads(line)["messages"]), []
         for message in messages:
             thought, closing, said = message["content"].rpartition("\n</think>\n\n")
-            message["content"] = thought[:keep] + closing + said[:keep].removesuffix("\n")
+            message["content"] = said[:keep].removesuffix("\n")
+            if closing:
+                message["reasoning_content"] = thought.removeprefix("<think>\n")[:keep]
             if message["role"] == "assistant":
                 turns.append((message, []))
             elif turns:
@@ -70,6 +73,7 @@ async def play_sessions(folder, shared_data, count, keep=None):
     return group, expected
 
 
+@pytest.mark.integration
 def test_every_sampled_token_is_a_target_in_its_own_context(tmp_path, shared_data):
     group, expected = asyncio.run(play_sessions(tmp_path, shared_data, 5))
     assert [len(episode.calls) for episode in group.episodes] == [CALLS] * 5

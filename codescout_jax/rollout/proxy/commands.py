@@ -40,7 +40,7 @@ async def run_command(
     with os.fdopen(held, "wb") as holder, os.fdopen(lifeline, "rb"):
         with given.open("rb") as stdin, output.open("wb") as stdout, errors.open("wb") as stderr:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", _SUPERVISOR, str(lifeline), *command),
+                *(sys.executable, "-P", str(_SUPERVISOR), str(lifeline), *command),
                 cwd=folder,
                 env=environment,
                 stdin=stdin,
