@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import disable_progress_bars
 
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.errors import CodeScoutError
@@ -37,7 +38,8 @@ class ModelSource:
     @classmethod
     def open(cls, settings: ModelSettings, *, weights: bool = True) -> "ModelSource":
         """Download what is missing. The architecture is checked before any weights are fetched."""
-        source = cls(settings, _locate(settings, _SMALL_FILES))
+        with disable_progress_bars():  # a bar is worth showing only for the weights
+            source = cls(settings, _locate(settings, _SMALL_FILES))
         _ = source.config
         return cls(settings, _locate(settings, _SMALL_FILES + _WEIGHT_FILES)) if weights else source
 

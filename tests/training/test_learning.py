@@ -1,0 +1,23 @@
+import numpy as np
+
+from tests.training import toy
+from tests.training.helpers import read_metrics, start_training
+
+
+def rewards_of(folder, loss):
+    folder.mkdir()
+    overrides = ["steps=30", f"loss.kind={loss}", "checkpoint.every=100", "data.validation=null"]
+    process = start_training(toy.write_config(folder), *overrides, environment=toy.environment())
+    output, _ = process.communicate()
+    assert process.returncode == 0, output
+    rewards = [line["reward/mean"] for line in read_metrics(folder / "run")]
+    print(loss, np.round(rewards, 2))
+    return np.mean(rewards[:3]), np.mean(rewards[-5:])
+
+
+def test_grpo_learns_a_later_turn_and_does_not_when_only_the_first_is_trained(tmp_path):
+    before, after = rewards_of(tmp_path / "all", "grpo")
+    assert before < 0.35
+    assert after > 0.85
+    _, after = rewards_of(tmp_path / "first", "tests.training.toy:first_turn_only")
+    assert after < 0.4
