@@ -90,7 +90,7 @@ def random_update(config: Config, tokens: int, vocab_size: int) -> Update:
 def measure(case: Case, kernels: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.shape))
-        model = {"path": folder, "lora": {} if case.lora else None}
+        model: dict[str, Any] = {"path": folder, "lora": {} if case.lora else None}
         lengths = {"context": case.tokens, "max_new_tokens": case.tokens - 1}
         config = Config.model_validate(
             {"run_dir": folder, "model": model, "rollout": lengths, "trainer": {"kernels": kernels}}

@@ -1,0 +1,97 @@
+"""Train `cpu_learning`, then a control that spends GRPO's time on more SFT, and compare them task by task."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+import matplotlib.pyplot as plt
+import pandas as pd
+
+from codescout_jax.analysis import Run, load_run
+from codescout_jax.config.load import load_config
+from codescout_jax.evaluation.intervals import bootstrap
+
+OUT = Path(__file__).parent / "out"
+MEASURES = ["reward", "f1/file", "f1/module", "f1/function", "valid"]
+
+
+def train(run_dir: Path, *overrides: str) -> Run:
+    """A finished run returns at once."""
+    command = [sys.executable, "-m", "codescout_jax", "train", "--config", "cpu_learning", f"run_dir={run_dir}"]
+    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
+    return load_run(run_dir)
+
+
+def held_out(run: Run, step: int) -> pd.DataFrame:
+    """An episode is valid if every tool call was well formed and it ended with an answer that keeps the rules."""
+    episodes = run.episodes().query("stage == 'eval' and step == @step").set_index("task_id").sort_index()
+    episodes["valid"] = (episodes["tools/invalid"] == 0) & (episodes["answer/given"] > episodes["answer/void"])
+    return episodes[MEASURES].astype(float)
+
+
+def gain(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, Any]:
+    change, both_valid = after["reward"] - before["reward"], (before["valid"] * after["valid"]) > 0
+    return bootstrap(change.tolist()) | {
+        "from_valid_calls": change[~both_valid].sum() / len(change),
+        "from_better_search": change[both_valid].sum() / len(change),
+    }
+
+
+def plot(steps: pd.DataFrame, scores: dict[str, pd.DataFrame], start: int) -> None:
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    axes.plot(steps["step"], steps["reward/mean"], color="C0", alpha=0.25, label="training, each step")
+    axes.plot(steps["step"], steps["reward/mean"].rolling(8, min_periods=1).mean(), color="C0", label="mean of 8 steps")
+    last = steps["step"].max()
+    for name, step, style in (("sft", start, "oC1"), ("grpo", last, "oC2"), ("control", last, "sC7")):
+        found = bootstrap(scores[name]["reward"].tolist())
+        mean, low, high = (found[key] or 0 for key in ("mean", "low", "high"))
+        axes.errorbar(step, mean, [[mean - low], [high - mean]], fmt=style, capsize=3, label=f"held out: {name}")
+    axes.set(xlabel="step", ylabel="reward", ylim=(0, 3.1))
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(OUT / "learning.png", dpi=110)
+
+
+@click.command(help=__doc__)
+@click.option("--runs", type=Path, default="runs", help="Where the two runs go.")
+def main(runs: Path) -> None:
+    sft = load_config("cpu_learning").sft
+    assert sft is not None and sft.scripted_tasks is not None
+    run = train(runs / "cpu_learning")
+    warm_start, steps = (run.metrics.query("stage == @stage") for stage in ("sft", "rl"))
+    seconds = steps[["time/wait", "time/update", "time/sync"]].to_numpy().sum()
+
+    # The same first rows in the same order, at the same constant rate: it passes through the same SFT checkpoint.
+    rows = sft.scripted_tasks + sft.batch_size * math.ceil(seconds / median(warm_start["time/update"]))
+    control = train(runs / "cpu_learning_control", "steps=0", f"sft.scripted_tasks={rows}", "checkpoint.every=10000")
+    more_sft = control.metrics.query("stage == 'sft'")
+
+    start = len(warm_start)
+    scores = {
+        "untrained": held_out(run, 0),
+        "sft": held_out(run, start),
+        "grpo": held_out(run, start + len(steps)),
+        "control": held_out(control, len(more_sft)),
+    }
+    results = {
+        "tasks": len(scores["sft"]),
+        "scores": {name: frame.mean().to_dict() for name, frame in scores.items()},
+        "grpo": {"updates": len(steps), "seconds": seconds, "gain": gain(scores["sft"], scores["grpo"])},
+        "control": {
+            "updates": len(more_sft) - start,
+            "seconds": more_sft["time/update"][start:].sum(),
+            "gain": gain(scores["sft"], scores["control"]),
+        },
+    }
+    OUT.mkdir(exist_ok=True)
+    plot(steps, scores, start)
+    (OUT / "learning.json").write_text(text := json.dumps(results, indent=2))
+    click.echo(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Our side of each model benchmark."""
+
+import asyncio
+import time
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import workloads
+from codescout_jax.config.rollout import Sampling
+from codescout_jax.config.run import Config
+from codescout_jax.engines.builtin.engine import BuiltinEngine
+from codescout_jax.engines.protocol import Request
+from codescout_jax.episodes.records import Call, Episode, Group
+from codescout_jax.models.load import load_model
+from codescout_jax.models.sharding import make_mesh
+from codescout_jax.models.source import ModelSource
+from codescout_jax.training.learner import Learner, Packed
+from codescout_jax.training.losses import imitation, policy_objective
+from codescout_jax.training.speed import update_flops
+from codescout_jax.training.updates import Update, imitation_update, policy_update
+
+TRAINER = {"row_tokens": 3072, "row_widths": 12, "remat": "keep_matmuls"}
+
+
+def _config(model: str) -> Config:
+    sections = {"model": {"path": model}, "loss": {"kind": "grpo"}, "rollout": {"context": 1536}, "trainer": TRAINER}
+    return Config.model_validate({"run_dir": "unused", **sections})
+
+
+def _calls(sequence: workloads.Sequence) -> list[Call]:
+    ids, edges = np.array(sequence["ids"], np.int32), np.flatnonzero(np.diff([0, *sequence["mask"], 0]))
+    zeros = np.zeros(len(ids), np.int32)
+    return [Call(ids[:a], ids[a:b], zeros[a:b].astype(np.float32), zeros[a:b]) for a, b in edges.reshape(-1, 2)]
+
+
+def _episodes(batch: workloads.Batch) -> list[Episode]:
+    return [Episode("task", _calls(sequence), reward=sequence["reward"]) for sequence in batch]
+
+
+def _pack_unshared(learner: Learner, update: Update) -> Packed:
+    """Each call as a sequence of its own, packed side by side: one row a call, without its padding.
+
+    A different extra token before each call keeps them apart in the packer, and is then hidden from attention.
+    """
+    (episode,) = update.episodes
+    calls = [replace(call, prompt=np.insert(call.prompt, 0, index)) for index, call in enumerate(episode.calls)]
+    packed = learner.pack(replace(update, episodes=[replace(episode, calls=calls)]))
+    depths, ends = packed.forest.depths, packed.forest.ends
+    ends[:] = np.where(depths == 0, np.arange(ends.shape[1]) + 1, ends)
+    depths[:] = np.maximum(depths - 1, 0)
+    return packed
+
+
+def update(model: str, kind: str, shared: bool = True) -> dict[str, Any]:
+    config = _config(model)
+    mesh = make_mesh(config.mesh)
+    learner = Learner(config, load_model(ModelSource.open(config.model), mesh), mesh)
+    learner.use(config.optimizer, policy_objective(config.loss) if kind == "grpo" else imitation)
+    learner.reset_moments()
+    if kind == "grpo":
+        updates = [policy_update([Group("g", _episodes(b))], config.loss, 512) for b in workloads.grpo_batches()]
+    elif kind == "sft":
+        updates = [imitation_update(_episodes(batch)) for batch in workloads.sft_batches()]
+    else:
+        sessions = [[call for sequence in batch for call in _calls(sequence)] for batch in workloads.forked_batches()]
+        updates = [imitation_update([Episode("session", calls)]) for calls in sessions]
+
+    seconds: list[float] = []
+    norms, flops, compilations = [], [], []
+
+    def note_late_compilation(event: str, duration_secs: float, **details: Any) -> None:
+        if seconds and event.endswith("backend_compile_duration"):
+            compilations.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note_late_compilation)
+    for one in updates:
+        start = time.perf_counter()
+        packed = learner.pack(one) if shared else _pack_unshared(learner, one)
+        norms.append(learner.train(packed, workloads.LEARNING_RATE)["train/grad_norm"])
+        seconds.append(time.perf_counter() - start)
+        flops.append(update_flops(learner.config, packed.forest, packed.tokens, frozen_base=False))
+    speed = {"seconds": fmean(seconds[1:]), "flops_per_second": sum(flops[1:]) / sum(seconds[1:])}
+    return speed | {"check": norms, "late_compilations": len(compilations)}
+
+
+def matmul_peak() -> dict[str, Any]:
+    """The best rate of JAX's own float32 product, over a few sizes."""
+    rates, multiply = [], jax.jit(jnp.matmul)
+    for size in (1024, 2048, 4096):
+        x = jnp.ones((size, size))
+        for _ in range(4):
+            start = time.perf_counter()
+            multiply(x, x).block_until_ready()
+            rates.append(2 * size**3 / (time.perf_counter() - start))
+    return {"flops_per_second": max(rates)}
+
+
+async def _rollout(model: str) -> dict[str, Any]:
+    config = _config(model)
+    decoder = load_model(ModelSource.open(config.model), make_mesh(config.mesh))
+    engine = BuiltinEngine(
+        config.engine, decoder.config, jax.devices(), jnp.dtype("float32"), context=640, lock_step=True
+    )
+    await engine.start()
+    await engine.update_weights(decoder, 0)
+
+    async def play(episode: dict[str, Any], seed: int, temperature: float) -> list[int]:
+        tokens: list[int] = []
+        with engine.caller():
+            for text, count in zip(episode["inputs"], episode["new_tokens"], strict=True):
+                request = Request(np.array(tokens + text, np.int32), count, (), Sampling(temperature=temperature), seed)
+                tokens += text + (await engine.generate(request)).tokens.tolist()
+        return tokens
+
+    async def play_all(temperature: float) -> list[list[int]]:
+        episodes = enumerate(workloads.rollout_episodes())
+        return await asyncio.gather(*(play(episode, seed, temperature) for seed, episode in episodes))
+
+    greedy = await play_all(0)  # the warm-up, and what both sides must agree on
+    start = time.perf_counter()
+    await play_all(1)  # in lock step the cache starts empty again
+    seconds = time.perf_counter() - start
+    await engine.close()
+    return {"seconds": seconds, "check": greedy}
+
+
+if __name__ == "__main__":
+    workloads.serve({"update": update, "rollout": lambda model: asyncio.run(_rollout(model)), "peak": matmul_peak})

@@ -1,0 +1,159 @@
+"""Run each comparison, check that both sides computed the same thing, and write benchmarks/out/results.json."""
+
+import functools
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+ROOT = Path(__file__).parents[1]
+OUT = ROOT / "benchmarks" / "out"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHONS = {"torch_peers": ROOT / ".venv-trl/bin/python", "tunix_peer": ROOT / ".venv-tunix/bin/python"}
+
+Result = dict[str, Any]
+
+
+@functools.cache
+def measure(side: str, job: str, **arguments: Any) -> Result:
+    out, log = OUT / "last.json", OUT / "last.log"
+    command = [PYTHONS.get(side, sys.executable), "-m", f"benchmarks.{side}", job, json.dumps(arguments), out]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with log.open("w") as file:
+        if subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file, check=False).returncode:
+            raise click.ClickException(f"{side} {job} failed. Its output is in {log}.")
+    result = json.loads(out.read_text())
+    click.echo(f"  {side} {job} {arguments}: { {k: v for k, v in result.items() if 'check' not in k} }", err=True)
+    return result
+
+
+def row(
+    name: str, ours: float, peer: float, peer_name: str, unit: str = "s", *, more_is_better: bool = False
+) -> Result:
+    ratio = ours / peer if more_is_better else peer / ours
+    return {"name": name, "ours": ours, "peer": peer, "peer_name": peer_name, "unit": unit, "ratio": ratio}
+
+
+def _same_norms(ours: list[float], theirs: list[float]) -> bool:
+    """The gradient norm of every update, so the later ones check the optimizer too."""
+    return all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(ours, theirs, strict=True))
+
+
+def against(
+    name: str, ours: Result, peers: dict[str, Result], same: Callable[[Any, Any], bool] = _same_norms
+) -> Result:
+    """Every setting of the peer must agree with us, and its fastest is the one that counts."""
+    for peer_name, peer in peers.items():
+        if not same(ours["check"], peer["check"]):
+            raise click.ClickException(f"{name}: {peer_name} computed {peer['check']}, and we {ours['check']}.")
+    if ours.get("late_compilations"):
+        raise click.ClickException(f"{name}: {ours['late_compilations']} programs compiled after the first update.")
+    peer_name, peer = min(peers.items(), key=lambda item: item[1]["seconds"])
+    return row(name, ours["seconds"], peer["seconds"], peer_name.format(**peer))
+
+
+def grpo_update() -> Iterator[Result]:
+    ours = measure("ours", "update", model=MODEL, kind="grpo")
+    peers = {
+        f"TRL {{version}}, micro-batch {size}": measure("torch_peers", "grpo", model=MODEL, micro_batch=size)
+        for size in (1, 2)
+    }
+    yield against("grpo_update", ours, peers)
+    share = 100 * ours["flops_per_second"] / measure("ours", "peak")["flops_per_second"]
+    yield row("share_of_matmul_peak", share, 70, "the aim", "%", more_is_better=True)
+
+
+def sft_update() -> Iterator[Result]:
+    settings = {"micro-batch 1": (1, False), "micro-batch 2": (2, False), "packed in twos": (2, True)}
+    peers = {
+        f"TRL {{version}}, {label}": measure("torch_peers", "sft", model=MODEL, micro_batch=size, packed=packed)
+        for label, (size, packed) in settings.items()
+    }
+    yield against("sft_update", measure("ours", "update", model=MODEL, kind="sft"), peers)
+
+
+def forked_update() -> Iterator[Result]:
+    ours, unshared = (measure("ours", "update", model=MODEL, kind="forked", shared=shared) for shared in (True, False))
+    yield against("forked_update", ours, {"our step, one sequence a call": unshared})
+
+
+def rollout() -> Iterator[Result]:
+    peers = {
+        f"transformers {{version}}, {label}": measure("torch_peers", "rollout", model=MODEL, keep_cache=keep)
+        for label, keep in (("batched generate", False), ("batched generate with its cache kept", True))
+    }
+    yield against("rollout", measure("ours", "rollout", model=MODEL), peers, same=list.__eq__)
+
+
+def tunix_update() -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as model:
+        measure("torch_peers", "write_qwen3", folder=model)
+        peers = {"Tunix {version}": measure("tunix_peer", "grpo", model=model)}
+        yield against("tunix_update", measure("ours", "update", model=model, kind="grpo"), peers)
+
+
+def sandbox_start() -> Iterator[Result]:
+    found = measure("systems", "sandbox")
+    peers = {"git clone, checkout and apply": {"seconds": found["clone_seconds"], "check": found["clone_check"]}}
+    for name, key in (("sandbox_start", "new_seconds"), ("sandbox_start_cached", "cached_seconds")):
+        yield against(name, {"seconds": found[key], "check": found["check"]}, peers, same=str.__eq__)
+    yield row("sandbox_command", 1000 * found["command_seconds"], 10, "the limit", "ms")
+
+
+def staleness() -> Iterator[Result]:
+    ahead, in_step = (measure("staleness", "run", staleness=bound) for bound in (4, 0))
+    if ahead["staleness_max"] > 4 or in_step["staleness_max"]:
+        raise click.ClickException("policy/staleness_max passed rollout.max_staleness.")
+    yield against("staleness_4", ahead, {"staleness 0": in_step}, same=list.__eq__)
+
+
+def packing() -> Iterator[Result]:
+    yield row("packing", measure("systems", "packing")["seconds"], 1, "the limit")
+    for recipe, share in measure("systems", "padding").items():
+        yield row(f"padding_{recipe}", 100 * share, 10, "the limit", "%")
+
+
+def growth() -> Iterator[Result]:
+    for name, factors in measure("systems", "growth").items():
+        for cost, factor in factors.items():
+            yield row(f"{cost}_at_10x_{name}", factor, 10, "linear growth", "×")
+
+
+BENCHMARKS = {
+    one.__name__: one
+    for one in (
+        grpo_update,
+        sft_update,
+        forked_update,
+        rollout,
+        sandbox_start,
+        tunix_update,
+        staleness,
+        packing,
+        growth,
+    )
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
+def main(names: tuple[str, ...]) -> None:
+    """Run all the benchmarks, or those named. Keep the machine otherwise idle."""
+    OUT.mkdir(exist_ok=True)
+    results = []
+    for name in names or BENCHMARKS:
+        for result in BENCHMARKS[name]():
+            results.append(result)
+            click.echo("{name}: {ours:.3g} {unit}, against {peer:.3g} ({peer_name}): {ratio:.2f}×".format(**result))
+            (OUT / "results.json").write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Tunix's Qwen3 and GRPO loss under one jitted AdamW step, as its trainer runs them, without recomputation."""
+
+import json
+import time
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tunix.models.qwen3 import model as qwen3
+from tunix.models.qwen3.params import create_model_from_safe_tensors
+from tunix.rl.algo_core import grpo_loss_fn
+from tunix.rl.common import TrainExample
+from tunix.rl.grpo.grpo_learner import GRPOConfig
+
+from benchmarks import workloads
+
+
+def _example(batch: workloads.Batch, width: int) -> TrainExample:
+    ids, mask = (np.array([np.pad(one[key], (0, width - len(one[key]))) for one in batch]) for key in ("ids", "mask"))
+    rewards, cut = np.array([one["reward"] for one in batch]), workloads.PROMPT
+    return TrainExample(
+        ids[:, :cut], ids[:, :cut] > 0, ids[:, cut:], mask[:, cut:], rewards - rewards.mean(), None, None
+    )
+
+
+def grpo(model: str) -> dict[str, Any]:
+    hf = json.loads(Path(model, "config.json").read_text())
+    config = qwen3.ModelConfig(
+        num_layers=hf["num_hidden_layers"],
+        vocab_size=hf["vocab_size"],
+        embed_dim=hf["hidden_size"],
+        hidden_dim=hf["intermediate_size"],
+        num_heads=hf["num_attention_heads"],
+        head_dim=hf["head_dim"],
+        num_kv_heads=hf["num_key_value_heads"],
+        rope_theta=hf["rope_parameters"]["rope_theta"],
+        norm_eps=hf["rms_norm_eps"],
+        use_tied_embedding=True,
+    )
+    network = create_model_from_safe_tensors(model, config, dtype=jnp.float32)
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(workloads.LEARNING_RATE, weight_decay=0.0))
+    optimizer = nnx.Optimizer(network, adamw, wrt=nnx.Param)
+    settings = GRPOConfig(beta=0.0, loss_agg_mode="sequence-mean-token-mean")
+    settings.temperature = 1.0
+
+    @nnx.jit(donate_argnames="optimizer")
+    def step(network: Any, optimizer: Any, example: TrainExample) -> Any:
+        gradient, _ = nnx.grad(grpo_loss_fn, has_aux=True)(network, example, settings, 0, 1)
+        optimizer.update(network, gradient)
+        return optax.tree.norm(gradient)
+
+    batches, seconds, norms = workloads.grpo_batches(), [], []
+    width = max(len(one["ids"]) for batch in batches for one in batch)
+    for batch in batches:
+        start = time.perf_counter()
+        norms.append(float(step(network, optimizer, _example(batch, width))))
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": fmean(seconds[1:]), "check": norms, "version": version("google-tunix")}
+
+
+if __name__ == "__main__":
+    workloads.serve({"grpo": grpo})
