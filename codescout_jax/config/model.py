@@ -38,7 +38,7 @@ class ModelSettings(Settings):
     """Train adapters and freeze everything else."""
     freeze_embeddings: bool = False
     """Leave the token embeddings and the output head untrained."""
-    template_args: dict[str, Any] = {}
+    template_args: dict[str, Any] = Field(default_factory=dict)
     """Extra variables for the chat template, such as `enable_thinking: false`."""
 
 

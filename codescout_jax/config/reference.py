@@ -18,8 +18,8 @@ _INTRODUCTION = """\
 <!-- Generated from the typed settings by `make docs`. Edit their docstrings, not this page. -->
 
 A config is a YAML file, or the name of one in `configs/`, of at most 1 MiB. Arguments after it override keys, and their
-values are YAML too: `rollout.group_size=4`, `rewards.0.weight=2`, `model.lora.rank=16`, `sft=null`. An unknown key is an
-error. Relative paths start from the working folder.
+values are YAML too: `rollout.group_size=4`, `rewards.0.weight=2`, `model.lora.rank=16`, `sft=null`. An unknown key is
+an error. Relative paths start from the working folder.
 """
 
 

@@ -56,7 +56,7 @@ def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
     with ExitStack() as files:
         stored = _open_tensors(source.folder, files)
         _check_tensors(source, stored)
-        weights = {}
+        weights: dict[str, jax.Array] = {}
         for name, parameter in model.parameters().items():
             like = parameter.get_value()
             if isinstance(parameter, nnx.LoRAParam):
@@ -68,7 +68,7 @@ def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
-    stored = {}
+    stored: dict[str, Any] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:
             file = files.enter_context(safe_open(path, framework="numpy"))

@@ -113,6 +113,7 @@ def policy_objective(settings: LossSettings) -> Objective:
             importance = jnp.minimum(jnp.exp(old - targets.sampler_logprob), settings.importance_cap)
             loss, diagnostics["policy/importance_weight"] = loss * importance, importance
         if settings.kl:
+            assert terms.reference_logprob is not None
             gap = terms.reference_logprob - logprob
             diagnostics["policy/kl"] = jnp.expm1(gap) - gap  # Schulman's k3: unbiased, and never negative
             loss += settings.kl * diagnostics["policy/kl"]
