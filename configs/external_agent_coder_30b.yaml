@@ -17,6 +17,9 @@ hardware: {device: h100, count: 8}
 mesh:
   sequence: 4
 
+trainer:
+  remat: keep_attention
+
 engine:
   kind: sglang
   servers: 2

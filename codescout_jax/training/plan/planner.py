@@ -22,7 +22,7 @@ from codescout_jax.training.plan.programs import Program, programs
 
 logger = logging.getLogger(__name__)
 
-_TPU_REFUSAL = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
+_TPU_REFUSAL = re.compile(r"(HLO temporaries \(|memory space hbm\. Used )([\d.]+)([KMGT])")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
 
     with jax.default_device(devices[0]):  # kernels tune themselves to it as they are traced
         traced = list(programs(config, learner, mesh))
-    phases = [_compile(program, engine) for program in traced]
+    phases = [compile_phase(program, engine) for program in traced]
     if len(first_host) < len(devices) and samplers.samples(config):
         whole = samplers.model_bytes(source.config, learner.dtype) // len(first_host)
         phases.append(Phase(phases[-1].stage, "publish", phases[-1].memory | {"gradient": 0, "temporaries": whole}))
@@ -93,7 +93,7 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
     )
 
 
-def _compile(program: Program, engine: dict[str, int]) -> Phase:
+def compile_phase(program: Program, engine: dict[str, int]) -> Phase:
     logger.info("Compiling %s (%s).", program.name, program.stage)
     held = program.resident | engine
     try:
@@ -102,8 +102,9 @@ def _compile(program: Program, engine: dict[str, int]) -> Phase:
         # The TPU compiler refuses a program that is too big, and says how big.
         if not (used := _TPU_REFUSAL.search(str(error))):
             raise CodeScoutError(f"The program '{program.name}' does not compile: {error!s:.1000}") from error
-        needed = int(float(used[1]) * 1024 ** ("KMGT".index(used[2]) + 1))
-        return Phase(program.stage, program.name, held | {"temporaries": needed - program.resident_arguments})
+        needed = int(float(used[2]) * 1024 ** ("KMGT".index(used[3]) + 1))
+        needed -= program.resident_arguments if "Used" in used[1] else 0
+        return Phase(program.stage, program.name, held | {"temporaries": needed})
     sizes, text = compiled.memory_analysis(), compiled.as_text()
     assert sizes is not None and text is not None
     needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
