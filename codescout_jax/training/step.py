@@ -55,7 +55,7 @@ class TrainStep:
         self._optimizer, self._objective, self._temperature = optimizer, objective, temperature
         self._adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.eps)
 
-        everywhere, like_weights = sharding(mesh), {name: weight.sharding for name, weight in trained.items()}
+        everywhere, like_weights = sharding(mesh), jax.tree.map(lambda weight: weight.sharding, trained)
         moments = optax.ScaleByAdamState(everywhere, like_weights, like_weights)
         self.new_moments = jax.jit(self._adam.init, out_shardings=moments)
         self.new_gradient = jax.jit(optax.tree.zeros_like, out_shardings=like_weights)
@@ -82,7 +82,7 @@ class TrainStep:
         # Each layer's gradient is added in place as the backward pass reaches it, so no second gradient is held.
         total = jax.tree.map(jax.new_ref, gradient)
         value, backward, sums = jax.vjp(loss, trained, has_aux=True)
-        backward.with_refs(total)(jnp.ones_like(value))
+        backward.with_refs(total)(jnp.ones_like(value))  # type: ignore[attr-defined]
         return {name: jax.freeze(ref) for name, ref in total.items()}, sums
 
     def _apply(self, state: TrainState, gradient: Weights, rate: Any) -> TrainState:

@@ -58,7 +58,7 @@ def _stage(
 
     step, trained, frozen = learner.step, learner.trained, learner.frozen
     moments = step.new_moments.eval_shape(trained)
-    reference = {name: weight.update(dtype=learner.dtype) for name, weight in trained.items()} if kl else None
+    reference = jax.tree.map(lambda weight: weight.update(dtype=learner.dtype), trained) if kl else None
     forest = jax.tree.map(rows, empty_forest(learner.rows, learner.budget))
     number = forest.targets.sampler_logprob
     terms = Terms(number, number, reference_logprob=number if kl else None)
