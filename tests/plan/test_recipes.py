@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.accel
+pytestmark = [pytest.mark.accel, pytest.mark.timeout(1200)]  # the TPU compiler takes minutes
 
 RECIPES = {
     "4b": ("codescout_4b", "Qwen3-4B-Instruct-2507", 8, 4, 40_960),
