@@ -1,7 +1,7 @@
 # Teach SmolLM2-135M to search real code, on two CPU cores. Bugs are injected into packages of Python's standard
 # library; a scripted searcher gives a short warm start, and GRPO does the rest. Validation uses other packages.
 run_dir: runs/quickstart
-steps: 16
+steps: 20
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -19,7 +19,7 @@ sandbox:
 
 sft:
   source: scripted
-  scripted_tasks: 24
+  scripted_tasks: 12
   batch_size: 2
   optimizer: {lr: 3.0e-4}
 
@@ -37,8 +37,11 @@ optimizer:
   lr: 2.0e-5
 
 trainer:
+  row_tokens: 1024
+  row_widths: 4
+  targets_per_token: 4
   remat: keep_matmuls
 
 checkpoint:
-  every: 8
-  keep: 2
+  every: 10
+  keep: 1

@@ -97,7 +97,7 @@ def pack(
     paths.sort(key=lambda path: path.tokens.tobytes())  # sorted order is a depth-first order
     cuts = {option: _cut(paths, option) for option in (budget, *narrower) if all(path.fits(option) for path in paths)}
     rows = {option: -(-len(pieces) // row_multiple) * row_multiple for option, pieces in cuts.items()}
-    best = min(cuts, key=lambda option: rows[option] * option.tokens)
+    best = min(cuts, key=lambda option: (rows[option] * option.tokens, rows[option]))
     pieces, forest = cuts[best], empty_forest(rows[best], best)
     used = [_lay_out([paths[i] for i in sorted(piece.paths)], forest, row) for row, piece in enumerate(pieces)]
     return forest, sum(used)

@@ -56,7 +56,25 @@ class Linear(nnx.Module):
 
 
 def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, weight[...].astype(x.dtype))
+    matrix = weight[...].astype(x.dtype)
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    widens_on_cpu = matrix.shape[0] > matrix.shape[1] and device is not None and device.device_kind == "cpu"
+    return _widen(x, matrix) if widens_on_cpu else _product(x, matrix)
+
+
+def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, matrix)
+
+
+def _widen_backward(kept: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA's CPU product transposes its left operand, slowly. This makes that the narrow one."""
+    x, matrix = kept
+    narrow = jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).reshape(-1, x.shape[-1]).T)
+    return d_out @ matrix, jax.lax.optimization_barrier(narrow @ d_out.reshape(-1, len(matrix))).T
+
+
+_widen = jax.custom_vjp(_product)
+_widen.defvjp(lambda x, matrix: (_product(x, matrix), (x, matrix)), _widen_backward)
 
 
 class RMSNorm(nnx.Module):
