@@ -1,7 +1,6 @@
 """Train `cpu_learning`, then a control that spends GRPO's time on more SFT, and compare them task by task."""
 
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +19,13 @@ OUT = Path(__file__).parent / "out"
 MEASURES = ["reward", "f1/file", "f1/module", "f1/function", "valid"]
 
 
+def codescout(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "codescout_jax", *arguments], check=True, stdout=sys.stderr)
+
+
 def train(run_dir: Path, *overrides: str) -> Run:
-    """A finished run returns at once."""
-    command = [sys.executable, "-m", "codescout_jax", "train", "--config", "cpu_learning", f"run_dir={run_dir}"]
-    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
+    """A finished run is not trained again."""
+    codescout("train", "--config", "cpu_learning", f"run_dir={run_dir}", *overrides)
     return load_run(run_dir)
 
 
@@ -60,17 +62,21 @@ def plot(steps: pd.DataFrame, scores: dict[str, pd.DataFrame], start: int) -> No
 @click.option("--runs", type=Path, default="runs", help="Where the two runs go.")
 def main(runs: Path) -> None:
     sft = load_config("cpu_learning").sft
-    assert sft is not None and sft.scripted_tasks is not None
+    assert sft is not None
     run = train(runs / "cpu_learning")
     warm_start, steps = (run.metrics.query("stage == @stage") for stage in ("sft", "rl"))
     seconds = steps[["time/wait", "time/update", "time/sync"]].to_numpy().sum()
 
-    # The same first rows in the same order, at the same constant rate: it passes through the same SFT checkpoint.
-    rows = sft.scripted_tasks + sft.batch_size * math.ceil(seconds / median(warm_start["time/update"]))
-    control = train(runs / "cpu_learning_control", "steps=0", f"sft.scripted_tasks={rows}", "checkpoint.every=10000")
+    start, exported = len(warm_start), runs / "cpu_learning_sft"
+    if not exported.exists():
+        codescout("export", str(run.path), f"--step={start}", f"--out={exported}", "--dtype=float32")
+    # As many tasks as GRPO had, for the number of passes that comes nearest to its time.
+    tasks = int(steps["groups/count"].sum())
+    epoch_seconds = median(warm_start["time/update"]) * tasks / sft.batch_size
+    more = [f"sft.epochs={round(seconds / epoch_seconds)}", f"sft.scripted_tasks={tasks}", "checkpoint.every=10000"]
+    control = train(runs / "cpu_learning_control", f"model.path={exported}", "steps=0", *more)
     more_sft = control.metrics.query("stage == 'sft'")
 
-    start = len(warm_start)
     scores = {
         "untrained": held_out(run, 0),
         "sft": held_out(run, start),
@@ -82,8 +88,8 @@ def main(runs: Path) -> None:
         "scores": {name: frame.mean().to_dict() for name, frame in scores.items()},
         "grpo": {"updates": len(steps), "seconds": seconds, "gain": gain(scores["sft"], scores["grpo"])},
         "control": {
-            "updates": len(more_sft) - start,
-            "seconds": more_sft["time/update"][start:].sum(),
+            "updates": len(more_sft),
+            "seconds": more_sft["time/update"].sum(),
             "gain": gain(scores["sft"], scores["control"]),
         },
     }

@@ -19,7 +19,7 @@ sandbox:
 
 sft:
   source: scripted
-  scripted_tasks: 12
+  scripted_tasks: 24
   batch_size: 2
   optimizer: {lr: 3.0e-4}
 
@@ -43,5 +43,5 @@ trainer:
   remat: keep_matmuls
 
 checkpoint:
-  every: 10
+  every: 12
   keep: 1

@@ -1,0 +1,50 @@
+# Does GRPO learn? The quickstart with twice the GRPO, scored on 120 tasks from packages that are neither trained on nor
+# used to choose settings. `python -m benchmarks.learning` runs it with its control.
+run_dir: runs/cpu_learning
+steps: 40
+
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  freeze_embeddings: true
+
+data:
+  train: {inject: [asyncio, email, http, multiprocessing, urllib, xml], count: 96}
+  validation: {inject: [collections, ctypes, html, importlib, json, re, tomllib, xmlrpc], count: 120}
+
+env:
+  prompts: brief
+
+sandbox:
+  max_output_bytes: 600
+
+engine:
+  max_batch: 32
+
+sft:
+  source: scripted
+  scripted_tasks: 24
+  batch_size: 2
+  optimizer: {lr: 3.0e-4}
+
+rollout:
+  group_size: 8
+  groups_per_step: 2
+  max_turns: 2
+  context: 512
+  max_new_tokens: 96
+
+loss:
+  kind: grpo
+
+optimizer:
+  lr: 2.0e-5
+
+trainer:
+  row_tokens: 1024
+  row_widths: 4
+  targets_per_token: 4
+  remat: keep_matmuls
+
+checkpoint:
+  every: 20
+  keep: null
