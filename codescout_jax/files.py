@@ -1,4 +1,4 @@
-"""Writes that a crash can't leave half done."""
+"""Writes that a crash can't leave half done, and that two processes can't mix."""
 
 import ctypes
 import os
@@ -7,7 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from codescout_jax.errors import CodeScoutError
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def sole_writer(folder: Path, complaint: str) -> Iterator[None]:
+    """Make the folder and hold it. If another process does, fail at once with `complaint`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # Not thread-local: with several hosts, one thread takes the lock and another gives it back.
+        lock = FileLock(folder / ".lock", timeout=0, thread_local=False).acquire()
+    except Timeout as error:
+        raise CodeScoutError(complaint) from error
+    with lock:
+        yield
 
 
 @contextmanager

@@ -189,7 +189,7 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
 
 
 def cache_root(cache_dir: Path | None) -> Path:
-    return (cache_dir or user_cache_path("codescout")).expanduser().resolve() / _LAYOUT
+    return (cache_dir or user_cache_path("codescout-jax")).expanduser().resolve() / _LAYOUT
 
 
 def _in_folder(source: Path, repo: str) -> Path:

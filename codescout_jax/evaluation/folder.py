@@ -11,12 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.episodes.store import read_table
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.files import replacing
+from codescout_jax.files import replacing, sole_writer
 
 FORMAT_VERSION = 1
 SETTINGS, RESULT, PREDICTIONS = "settings.json", "result.json", "predictions.jsonl"
@@ -24,12 +22,7 @@ SETTINGS, RESULT, PREDICTIONS = "settings.json", "result.json", "predictions.jso
 
 @contextmanager
 def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout as error:
-        raise CodeScoutError(f"Another process is evaluating in {folder}. Stop it, or set another eval.dir.") from error
-    with lock:
+    with sole_writer(folder, f"Another process is evaluating in {folder}. Stop it, or set another eval.dir."):
         if (folder / SETTINGS).exists():
             _check_same(folder, settings)
         elif taken := [name for name in ("episodes", RESULT, PREDICTIONS) if (folder / name).exists()]:

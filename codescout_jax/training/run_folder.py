@@ -7,12 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, Timeout
 
 from codescout_jax.config.load import PROVENANCE, RUN_FORMAT, flatten, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.files import replacing
+from codescout_jax.files import replacing, sole_writer
 
 _PACKAGES = ("codescout-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
@@ -44,12 +43,7 @@ MAY_CHANGE = (
 @contextmanager
 def claim(config: Config) -> Iterator[None]:
     folder = config.run_dir
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout as error:
-        raise CodeScoutError(f"Another process is training in {folder}. Stop it, or set another run_dir.") from error
-    with lock:
+    with sole_writer(folder, f"Another process is training in {folder}. Stop it, or set another run_dir."):
         _check_same_run(config)
         provenance = {"format": RUN_FORMAT, "python": platform.python_version()}
         provenance |= {name: version(name) for name in _PACKAGES}
