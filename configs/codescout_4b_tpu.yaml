@@ -28,6 +28,7 @@ engine:
   cache_tokens: 393216
 
 rollout:
+  concurrency: 64
   group_size: 8
   groups_per_step: 8
   max_staleness: 4

@@ -1,9 +1,9 @@
 """A whole run."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeInt, field_validator, model_validator
 
 from codescout_jax.config.base import Settings
 from codescout_jax.config.data import DataSettings, RepoSettings
@@ -68,6 +68,13 @@ class Config(Settings):
     @property
     def sft_tokens(self) -> int:
         return (self.sft.max_tokens or self.rollout.context) if self.sft else 0
+
+    @field_validator("run_dir", mode="before")
+    @classmethod
+    def _local_folder(cls, value: Any) -> Any:
+        if "://" in str(value):
+            raise ValueError("must be a folder, not a URL; mount the bucket and name a folder in it")
+        return Path(value).expanduser() if isinstance(value, str | Path) else value
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

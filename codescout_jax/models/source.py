@@ -43,6 +43,11 @@ class ModelSource:
         _ = source.config
         return cls(settings, _locate(settings, _SMALL_FILES + _WEIGHT_FILES)) if weights else source
 
+    @property
+    def commit(self) -> str | None:
+        """Of a model in the hub's cache."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
+
     @cached_property
     def config(self) -> DecoderConfig:
         return DecoderConfig.from_hf(self.hf_config("float32"))

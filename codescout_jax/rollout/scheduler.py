@@ -6,9 +6,11 @@ batch takes it. The open places go into each checkpoint, so a crash neither lose
 
 import asyncio
 import logging
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from codescout_jax.episodes.records import Group
@@ -17,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 PlayGroup = Callable[[int, Counter[str]], Coroutine[Any, Any, Group]]
 
+PATIENCE = 3
+"""A group that is about to go stale is waited for until it has taken this many times as long as the median group."""
+
 
 @dataclass(frozen=True)
 class _Flight:
@@ -24,6 +29,8 @@ class _Flight:
     first_batch: int
     """The batch whose weights were live when it began."""
     discarded: Counter[str]
+    began: float
+    attempt: int
 
 
 class Scheduler:
@@ -45,12 +52,15 @@ class Scheduler:
         self._issued: int = position["issued"] if position else 0
         self._unstarted: list[int] = list(position["open"]) if position else []
         self._flights: dict[int, _Flight] = {}
+        self._batch = 0
+        self._durations: deque[float] = deque(maxlen=256)
 
     def position(self) -> dict[str, Any]:
         return {"issued": self._issued, "open": sorted([*self._unstarted, *self._flights])}
 
     async def advance(self, batch: int) -> None:
         """The engine has the weights that batch number `batch` will train: start what the staleness bound allows."""
+        self._batch = batch
         for place, flight in list(self._flights.items()):
             if batch - flight.first_batch > self._max_staleness:
                 logger.warning("Task %d of the run fell behind rollout.max_staleness, and starts again.", place + 1)
@@ -58,21 +68,22 @@ class Scheduler:
                 await asyncio.wait([flight.task])
                 if not flight.task.cancelled():
                     flight.discarded["stale"] += sum(one.sampled_tokens for one in flight.task.result().episodes)
-                self._start(place, batch, flight.discarded)
+                self._start(place, flight.discarded, flight.attempt + 1)
         while len(self._flights) < min(self._max_staleness + 1, self._batches - batch) * self._size:
             if not self._unstarted:
                 self._unstarted.append(self._issued)
                 self._issued += 1
-            self._start(self._unstarted.pop(0), batch, Counter())
+            self._start(self._unstarted.pop(0), Counter(), attempt=1)
 
     async def take(self) -> list[Group]:
-        """The oldest groups that are ready, in task order. A slow group is passed over for as long as others are."""
+        """The oldest groups that are ready, in task order. A slow group is passed over while the bound allows."""
         while True:
             ready = {place: flight.task.result() for place, flight in self._flights.items() if flight.task.done()}
-            if len(ready) >= self._size:
+            grace = self._grace() if len(ready) >= self._size else None
+            if grace is not None and grace <= 0:
                 break
             running = [flight.task for place, flight in self._flights.items() if place not in ready]
-            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(running, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         taken = sorted(ready, key=lambda place: (self._flights[place].first_batch, place))[: self._size]
         for place in taken:
             del self._flights[place]
@@ -84,5 +95,27 @@ class Scheduler:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)  # their places stay open, to be played after a resume
 
-    def _start(self, place: int, batch: int, discarded: Counter[str]) -> None:
-        self._flights[place] = _Flight(asyncio.create_task(self._play_group(place, discarded)), batch, discarded)
+    def _grace(self) -> float:
+        """Seconds to wait yet for the oldest groups, if this batch must take more of them than are ready.
+
+        Always restarting them would waste their tokens and tilt training towards short episodes; always waiting would
+        let a hung one stall the run.
+        """
+        oldest = min(flight.first_batch for flight in self._flights.values())
+        cohort = [flight for flight in self._flights.values() if flight.first_batch == oldest]
+        later_batches = oldest + self._max_staleness - self._batch
+        running = [flight for flight in cohort if not flight.task.done()]
+        if len(cohort) - len(running) >= min(len(cohort) - later_batches * self._size, self._size):
+            return 0
+        patience = PATIENCE * median(self._durations)
+        return max(flight.began + flight.attempt * patience for flight in running) - time.monotonic()
+
+    def _start(self, place: int, discarded: Counter[str], attempt: int) -> None:
+        began = time.monotonic()
+
+        async def play() -> Group:
+            group = await self._play_group(place, discarded)
+            self._durations.append(time.monotonic() - began)
+            return group
+
+        self._flights[place] = _Flight(asyncio.create_task(play()), self._batch, discarded, began, attempt)

@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from statistics import fmean
 
 from codescout_jax.chat.template import Chat
@@ -50,7 +51,13 @@ def load_data(config: Config, chat: Chat) -> RunData:
 
 
 def task_fingerprint(tasks: Sequence[Task]) -> str:
-    return hashlib.sha256("\0".join(task.instance_id for task in tasks).encode(errors="replace")).hexdigest()
+    digest = hashlib.sha256()
+    for task in tasks:
+        gold = [sorted(level) for level in astuple(task.gold)] if task.gold else None
+        tests = [str(task.row.get(column)) for column in ("FAIL_TO_PASS", "PASS_TO_PASS", "test_patch")]
+        state = [task.repo, task.base_commit, task.patch, task.use_patch]
+        digest.update(json.dumps([task.instance_id, task.problem_statement, state, gold, tests]).encode())
+    return digest.hexdigest()
 
 
 def _conversations(config: Config, chat: Chat) -> RunData:

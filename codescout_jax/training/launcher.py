@@ -33,8 +33,14 @@ def trainer_environment(config: Config, environment: Mapping[str, str], *, runs_
     wanted = {name: value for name, value in wanted.items() if name not in environment}
 
     if runs_servers and config.plays_episodes and (taken := server_gpus(config.engine)):
-        allowed = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(taken[0])))).split(",")
-        free = [gpu for gpu in map(str.strip, allowed) if gpu and gpu not in map(str, taken)]
+        visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(taken[-1] + 1))))
+        allowed = [gpu.strip() for gpu in visible.split(",")]
+        if not all(map(str.isdecimal, allowed)) or not set(taken) <= set(map(int, allowed)):
+            raise CodeScoutError(
+                f"The SGLang servers are to take GPUs {taken[0]} to {taken[-1]}, but CUDA_VISIBLE_DEVICES is "
+                f"'{visible}'. List theirs and the trainer's there by number, or change engine.first_gpu."
+            )
+        free = [gpu for gpu in allowed if int(gpu) < taken[0]]
         if not free:
             raise CodeScoutError(
                 f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, which leaves the trainer none. "
@@ -61,8 +67,10 @@ def start_jax(config: Config) -> None:
 
     if count > 1:
         jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is ours: it saves, then exits
+        # Otherwise JAX listens on every interface, as it must: a host's own name often resolves to loopback there.
+        bind = coordinator if coordinator and coordinator.startswith(("127.", "localhost:")) else None
         jax.distributed.initialize(
-            coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+            coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=bind
         )
     if config.plays_episodes and server_gpus(config.engine) and jax.default_backend() != "gpu":
         raise CodeScoutError(

@@ -114,6 +114,10 @@ class Learner:
 
     def pack(self, update: Update, *, keep_old: bool = False) -> Packed:
         """With `keep_old`, the present log-probabilities are noted, for an update that will follow others."""
+        if update.probe:
+            sample, _ = pack([update.probe], self.budget, self.rows)
+            gaps = np.abs(self.logprobs(sample) - sample.targets.sampler_logprob)
+            update.metrics["policy/logprob_gap"] = float(gaps[sample.targets.place >= 0].mean())
         forest, tokens = pack(update.episodes, self.budget, self.rows, self._narrower)
         real, episode = forest.targets.place >= 0, forest.targets.episode
         weight, advantage = (

@@ -47,6 +47,7 @@ class Loop:
     stop: Callable[[], bool]
     step: int = 0
     position: Position = None
+    model_commit: str | None = None
     observers: list[Callable[["Loop", int, bool], None]] = field(default_factory=list)
     """Called on every host between a batch and its checkpoint, with the step before it and whether the stage ended."""
     watch: Stopwatch = field(default_factory=Stopwatch)
@@ -54,7 +55,7 @@ class Loop:
     _mid_batch: bool = False
 
     def run(self) -> None:
-        """Raises StoppedError if it was asked to stop. That, and any expected error between batches, saves first."""
+        """Raises StoppedError if it was asked to stop. That, and any error between batches, saves first."""
         stages: list[Stage] = [SftStage(self.config, self.data.sft_rows)] if self.config.sft else []
         if self.config.steps:
             stages.append(RlStage(self.config, sum(stage.steps for stage in stages), self._take))
@@ -64,8 +65,10 @@ class Loop:
                 if self.step <= first + stage.steps:
                     self._run_stage(stage, first)
                 first += stage.steps
-        except (StoppedError, CodeScoutError):
-            if not self._mid_batch:
+        except Exception as error:
+            # Saving takes every host, and only the expected errors reach them all.
+            everywhere = jax.process_count() == 1 or isinstance(error, StoppedError | CodeScoutError)
+            if everywhere and not self._mid_batch:
                 self._save()
             raise
 
@@ -156,7 +159,7 @@ class Loop:
     def _save(self) -> None:
         if self.step and self.step not in self.checkpoints.steps:
             with self.watch("checkpoint"):
-                position = {"data": self.data.fingerprint, "tasks": self.position}
+                position = {"data": self.data.fingerprint, "tasks": self.position, "model": self.model_commit}
                 self.checkpoints.save(self.step, self.learner.state(), position)
 
     def _ask(self, question: Callable[[Rollouts], T]) -> T:

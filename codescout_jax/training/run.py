@@ -54,7 +54,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         data = load_external_data(config) if external else load_data(config, chat)
 
         checkpoints = stack.enter_context(closing(Checkpoints(config.run_dir / "checkpoints", config.checkpoint.keep)))
-        step, position = _resume_point(checkpoints, data)
+        step, position = _resume_point(checkpoints, data, source)
         source = ModelSource.open(config.model)
         learner = Learner(config, load_model(source, mesh, config.seed), mesh)
         self_check(learner.kernels, learner.config, learner.dtype)
@@ -62,7 +62,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             logger.info("Resuming from step %d.", step)
             learner.restore(checkpoints, step, ["weights"])
         recorder = stack.enter_context(closing(Recorder(config.run_dir, step)))
-        loop = Loop(config, data, mesh, learner, None, checkpoints, recorder, stop, step, position)
+        loop = Loop(config, data, mesh, learner, None, checkpoints, recorder, stop, step, position, source.commit)
         loop.observers.append(LiveDiagnoses())
         loop.observers.append(exporter := Exporter(config, source))
 
@@ -85,7 +85,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         return Result(loop.step, True, recorder.lines)
 
 
-def _resume_point(checkpoints: Checkpoints, data: RunData) -> tuple[int, Position]:
+def _resume_point(checkpoints: Checkpoints, data: RunData, source: ModelSource) -> tuple[int, Position]:
     if not checkpoints.steps:
         return 0, None
     saved = checkpoints.position(checkpoints.steps[-1])
@@ -93,5 +93,10 @@ def _resume_point(checkpoints: Checkpoints, data: RunData) -> tuple[int, Positio
         raise CodeScoutError(
             "The training data has changed since the last checkpoint, so the run's position in it means nothing. "
             "Put the data back, or set another run_dir."
+        )
+    if saved["model"] != source.commit:
+        raise CodeScoutError(
+            f"The hub's {source.settings.path} is now at commit {source.commit}, and this run began on another. "
+            f"Set model.revision={saved['model']} to go on."
         )
     return checkpoints.steps[-1], saved["tasks"]

@@ -1,5 +1,6 @@
 """Claim a run folder: one process at a time, and only with a config that continues the same run."""
 
+import json
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ _PACKAGES = ("codescout-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoin
 MAY_CHANGE = (
     "run_dir",
     "steps",
+    "model.revision",  # the checkpoint checks the commit that it leads to
     "repos",
     "sandbox",
     "engine",
@@ -69,15 +71,18 @@ def _check_same_run(config: Config) -> None:
         if taken := [name for name in (path.name, metrics.name, "checkpoints", "episodes") if (folder / name).exists()]:
             raise CodeScoutError(f"{folder} has a {taken[0]} that no run of ours wrote. Set another run_dir.")
         return
-    if not (metrics.exists() and metrics.stat().st_size) and not any(folder.glob("checkpoints/*")):
-        return  # it never got as far as a result, perhaps because of the setting that has now been mended
     before, now = flatten(load_config(path).model_dump(mode="json")), flatten(config.model_dump(mode="json"))
     changes = [
         f"\n  {key}: {before.get(key)!r} -> {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in MAY_CHANGE)
     ]
-    if changes:
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    if changes and not any(json.loads(line)["step"] for line in lines) and not any(folder.glob("checkpoints/*")):
+        # It never made an update, perhaps because of the setting that has now been mended. It validates again.
+        for stale in (metrics, episode_file(folder, "eval", 0), *folder.glob("tensorboard/eval/events.*")):
+            stale.unlink(missing_ok=True)
+    elif changes:
         raise CodeScoutError(
             f"{folder} holds a run with other settings:{''.join(changes)}\n"
             "Put them back to resume it, or set another run_dir to start a new run."

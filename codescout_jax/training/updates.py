@@ -30,6 +30,8 @@ class Update:
     """All the tokens that were sampled for this update, or written for it in SFT."""
     dropped: Counter[str] = field(default_factory=Counter)
     metrics: dict[str, float] = field(default_factory=dict)
+    probe: Episode | None = None
+    """If nothing is trained, an episode to score all the same: a broken sampler earns equal rewards too."""
 
 
 def imitation_update(episodes: Sequence[Episode]) -> Update:
@@ -70,6 +72,8 @@ def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_token
             update.weights.append(1 / divisors[averaging(settings)])
             update.advantages.append(0.0 if reason else advantage)
 
+    if not update.episodes:
+        update.probe = next((episode for episode in graded if episode.sampled_tokens), None)
     flat = sum(len({episode.reward for episode in group.episodes} - {None}) < 2 for group in groups)
     update.metrics |= {"groups/count": len(groups), "groups/no_advantage": flat}
     update.metrics["advantage/clipped"] = int((bounded != advantages).sum())

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from codescout_jax.config.load import load_config, recipes
@@ -34,6 +36,7 @@ def test_overrides_are_typed_and_reach_into_lists_and_absent_sections():
         ("steps=many", "steps: .*integer.*'many'"),
         ("optimizer.lr=.nan", "optimizer.lr: .*finite"),
         ("steps", "key=value"),
+        ("run_dir=gs://bucket/run", "run_dir: must be a folder"),
         ("rewards.7.weight=1", "has no '7'"),
         ("trainer.row_tokens=64", "row_tokens must hold the longest sequence"),
         ("loss.updates_per_batch=2", "multiple of loss.updates_per_batch"),
@@ -65,6 +68,10 @@ def test_a_bad_file(tmp_path, text, message):
 def test_a_file_saved_on_windows(tmp_path, encoding):
     (tmp_path / "c.yaml").write_text(recipes()["smoke"].read_text(), encoding, newline="\r\n")
     assert load_config(tmp_path / "c.yaml") == load_config("smoke")
+
+
+def test_a_tilde_is_the_home_folder():
+    assert load_config("smoke", ["run_dir=~/run"]).run_dir == Path.home() / "run"
 
 
 def test_an_unknown_recipe_gets_the_nearest():

@@ -60,6 +60,18 @@ def test_a_hung_group_stalls_no_step_and_is_played_again():
     assert sorted(trained) == list(range(6))
 
 
+def test_groups_that_are_merely_slow_are_not_thrown_away():
+    started, random = [], np.random.default_rng(0)
+
+    async def play(place, discarded):
+        started.append(place)
+        await asyncio.sleep(random.uniform(0.1, 0.25))
+        return Group(str(place), [Episode(str(place), info={"began": 0})])
+
+    asyncio.run(World(None).train(Scheduler(play, groups_per_batch=8, batches=25, max_staleness=4), range(25)))
+    assert len(started) < 1.05 * 8 * 25
+
+
 def test_an_error_in_a_group_reaches_the_trainer():
     world = World(lambda place: 1 // place)
     with pytest.raises(ZeroDivisionError):

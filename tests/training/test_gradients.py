@@ -122,6 +122,9 @@ def test_no_advantage_costs_no_compute_and_a_bad_gradient_changes_nothing(model,
     flat = learner.train(learner.pack(policy_update(groups, config.loss, 16)), rate=1.0)
     assert (flat["tokens/computed"], flat["train/loss"], flat["train/skipped"]) == (0, 0, 1)
     assert flat["tokens/dropped/no_advantage"] == flat["tokens/sampled"] > 0
+    sampler = np.concatenate([call.logprobs for call in groups[0].episodes[0].calls])
+    gap = np.abs(logprobs_of(model[1], groups[0].episodes[0]).detach().numpy() - sampler).mean()
+    assert flat["policy/logprob_gap"] == pytest.approx(gap, 1e-4)
 
     update = policy_update(random_groups(0), config.loss, 16)
     update.advantages[0] = float("inf")

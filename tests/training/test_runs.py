@@ -13,6 +13,7 @@ from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.training.run import train
+from codescout_jax.training.run_folder import claim
 from tests.training import toy
 from tests.training.helpers import read_metrics, saved_weights, start_training, without_timings
 
@@ -131,7 +132,7 @@ def test_resuming_with_other_settings_or_data_is_refused(whole):
     with pytest.raises(CodeScoutError, match="optimizer.lr: 0.003 -> 0.1"):
         train(load_config(config, ["optimizer.lr=0.1"]))
     tasks = whole.parent / "train.jsonl"
-    tasks.write_text(tasks.read_text().replace("train-39", "another"))
+    tasks.write_text(tasks.read_text().replace("Go 39", "Stop"))
     with pytest.raises(CodeScoutError, match="training data has changed"):
         train(load_config(config, ["mesh.data=4"]))
     assert read_metrics(whole) == before
@@ -156,6 +157,23 @@ def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(whol
         assert ours == pytest.approx(alone[:6], rel=1e-3, abs=1e-5)
     for name, weight in saved_weights(whole, 6).items():
         np.testing.assert_allclose(saved_weights(run, 6)[name], weight, atol=2e-4)
+
+
+def test_a_bug_in_a_users_environment_loses_no_update(tmp_path):
+    config = toy.write_config(tmp_path, env={"kind": "tests.training.toy:Game", "args": {"sessions": 16}})
+    with pytest.raises(KeyError, match="odd"):
+        train(load_config(config, ["data.validation=null"]))
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["1"]
+
+
+def test_a_run_that_made_no_update_can_start_again_with_other_settings(tmp_path):
+    config, metrics = toy.write_config(tmp_path), tmp_path / "run" / "metrics.jsonl"
+    with claim(load_config(config)):
+        metrics.write_text('{"stage": "eval", "step": 0}\n')
+    with claim(load_config(config)):
+        assert metrics.exists()
+    with claim(load_config(config, ["rollout.context=64"])):
+        assert not metrics.exists()
 
 
 def test_lost_episodes_are_counted_and_too_many_stop_the_run(tmp_path):

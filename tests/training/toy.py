@@ -19,14 +19,17 @@ from tests.training.helpers import ROOT
 class Game:
     last_turn_reminder = ""
 
-    def __init__(self, delay=0.0, broken=()):
-        self.delay, self.broken = delay, broken
+    def __init__(self, delay=0.0, broken=(), sessions=10**9):
+        self.delay, self.broken, self.sessions = delay, broken, sessions
 
     def check(self, tasks):
         pass
 
     @asynccontextmanager
     async def session(self, task):
+        self.sessions -= 1
+        if self.sessions < 0:
+            raise KeyError("an odd episode")
         if task.instance_id in self.broken:
             raise InfrastructureError("The clone failed.")
         await asyncio.sleep(self.delay * (1 + 20 * task.instance_id.endswith("3")))
