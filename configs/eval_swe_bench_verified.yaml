@@ -17,6 +17,7 @@ engine:
   kind: sglang
   servers: 8
   first_gpu: 0
+  cache_tokens: 262144  # with engine.kind=jax: 36 GiB for a 4B model
 
 rollout:
   context: 40960

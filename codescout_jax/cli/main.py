@@ -1,5 +1,6 @@
 """The entry point. Commands are imported on use, and import their heavy libraries only when they run."""
 
+import errno
 import importlib
 import logging
 import sys
@@ -27,9 +28,16 @@ class _LazyGroup(click.Group):
         except (CodeScoutError, SandboxError) as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:
-            if error.filename is None:
+            if error.errno in (None, errno.EPIPE):  # click ends quietly on a closed pipe
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}") from error
+            raise click.ClickException(f"{error.filename or 'The system reports'}: {error.strerror}") from error
+        except RuntimeError as error:  # JAX's own class can't be named without importing it
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise click.ClickException(
+                f"A device ran out of memory: {str(error).splitlines()[0]} For training, `codescout plan` shows what "
+                "to change. For the built-in engine, lower engine.cache_tokens."
+            ) from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

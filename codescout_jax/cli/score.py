@@ -10,6 +10,7 @@ from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
 _UNPAIRED = {
     "missing": "task(s) have no prediction and score 0",
     "unknown": "prediction(s) match no task and are ignored",
+    "unlabelled": "task(s) have no `file_changes` and are left out",
     "repeated": "id(s) have several predictions, of which the first counts",
 }
 
@@ -41,7 +42,7 @@ def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **gr
     else:
         result = score_predictions(known, read_predictions(predictions))
     for key, meaning in _UNPAIRED.items():
-        if ids := result[key]:
+        if ids := result.get(key):
             click.echo(f"{len(ids)} {meaning}: {', '.join(ids[:5])}{', …' if ids[5:] else ''}", err=True)
     if as_json:
         click.echo(json.dumps(result))

@@ -29,20 +29,10 @@ def command(name: str, overrides: tuple[str, ...]) -> None:
     config = load_config(name, overrides)
     start_jax(config)
 
-    from jax.errors import JaxRuntimeError
-
     from codescout_jax.training.run import train
 
-    try:
-        with StopRequest() as stop:
-            result = train(config, stop)
-    except JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise click.ClickException(
-            f"A device ran out of memory: {str(error).splitlines()[0]} "
-            "`codescout plan` with the same arguments shows what takes it, and what to change."
-        ) from error
+    with StopRequest() as stop:
+        result = train(config, stop)
     if not result.finished:
         click.echo(f"Stopped after step {result.step}. The same command resumes from there.", err=True)
         sys.exit(128 + (stop.signal or 0))

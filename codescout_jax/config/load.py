@@ -38,6 +38,8 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 def load_config(name_or_file: str | Path, overrides: Sequence[str] = ()) -> Config:
     path = find_config(name_or_file)
     values = read_yaml(path)
+    if PROVENANCE in values and path.with_name("checkpoints").is_dir():
+        values["run_dir"] = str(path.parent)  # a run's own config means that run, wherever it has been moved
     if (found := values.pop(PROVENANCE, {}).get("format", RUN_FORMAT)) > RUN_FORMAT:
         raise CodeScoutError(f"{path} belongs to a run of format {found}. Upgrade codescout-jax to read it.")
     for override in overrides:

@@ -63,6 +63,8 @@ class Conversation:
             return None
         if self.stored.ending == Ending.FAILED:
             return "lost to the infrastructure"
+        if "proxy/forks" in self.stored.stats:
+            return "recorded by the proxy, whose messages are only for display"
         turns = [message for message in self.stored.messages if message["role"] == "assistant"]
         if any(not call["function"]["name"] for turn in turns for call in turn.get("tool_calls") or ()):
             return "a tool call could not be read"
@@ -91,9 +93,11 @@ def _files(source: str | Path) -> list[Path]:
     if not (files and is_episode_file(files[0])):
         return find_files(str(source))
     played = [path for path in files if not path.name.startswith("eval-")]
-    if played and len(played) < len(files):
+    if not played:
+        raise CodeScoutError(f"{folder} holds only validation episodes. To use them all the same, name one file.")
+    if len(played) < len(files):
         logger.info("%s: %d files of validation episodes are not read.", folder, len(files) - len(played))
-    return played or files
+    return played
 
 
 def _without_padding(value: Any, key: str = "") -> Any:

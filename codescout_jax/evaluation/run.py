@@ -51,7 +51,7 @@ _DECISIVE: dict[str, Any] = {
     "env": True,
     "rewards": True,
     "rollout": {"max_turns", "context", "max_new_tokens", "last_turn_reminder"},
-    "sandbox": {"max_output_bytes", "timeout_seconds"},
+    "sandbox": {"max_output_bytes", "timeout_seconds", "memory_mb", "disk_mb", "python", "images"},
     "validation": {"sampling"},
     "eval": {"endpoint_args"},
 }

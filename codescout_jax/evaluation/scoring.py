@@ -24,8 +24,10 @@ def score_tasks(tasks: Sequence[Task], answers: Mapping[str, Locations]) -> dict
 
 
 def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[str, Any]:
-    """Means over all the tasks, answered or not, and the ids that did not pair up."""
-    scores = score_tasks(tasks, predictions.answers)
+    """Means over all the labelled tasks, answered or not, and the ids that did not pair up."""
+    unlabelled = {task.instance_id for task in tasks if task.gold is None}
+    labelled = [task for task in tasks if task.gold is not None]
+    scores = score_tasks(labelled or tasks, predictions.answers)  # with no label at all, that is an error
     means = {
         level: {measure: fmean(getattr(task[level], measure) for task in scores.values()) for measure in Score._fields}
         for level in LEVELS
@@ -34,6 +36,7 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
         "tasks": len(scores),
         **means,
         "missing": sorted(scores.keys() - predictions.answers.keys()),
-        "unknown": sorted(predictions.answers.keys() - scores.keys()),
+        "unknown": sorted(predictions.answers.keys() - scores.keys() - unlabelled),
+        "unlabelled": sorted(unlabelled),
         "repeated": predictions.repeated,
     }

@@ -43,7 +43,7 @@ def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str(source.folder) if is_local else settings.path,
-        "revision": settings.revision,
+        "revision": source.commit,
         "r": settings.lora.rank,
         "lora_alpha": int(settings.lora.alpha) if settings.lora.alpha.is_integer() else settings.lora.alpha,
         "lora_dropout": 0.0,

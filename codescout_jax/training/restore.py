@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from codescout_jax.config.load import load_config
+from codescout_jax.config.load import PROVENANCE, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
@@ -29,10 +29,23 @@ def saved_step(run_dir: Path, step: int | None = None) -> int:
     return steps[-1] if step is None else step
 
 
+def run_config(run_dir: Path) -> Config:
+    """With the base model pinned to the folder, or the hub commit, that the run was trained on."""
+    path = run_dir / "config.yaml"
+    config, pinned = load_config(path), {}
+    if (folder := read_yaml(path).get(PROVENANCE, {}).get("model_folder")) and Path(folder).is_dir():
+        pinned["path"] = folder
+    elif (run_dir / "checkpoints").is_dir():
+        with closing(Checkpoints(run_dir / "checkpoints", read_only=True)) as checkpoints:
+            if checkpoints.steps and (commit := checkpoints.position(checkpoints.steps[-1]).get("model")):
+                pinned["revision"] = commit
+    return config.model_copy(update={"model": config.model.model_copy(update=pinned)})
+
+
 def load_checkpoint(run_dir: Path, step: int | None, mesh: Mesh) -> tuple[Config, ModelSource, Decoder]:
     """The model at `step` (by default the latest), on any mesh. Base weights are read only if some were frozen."""
     step = saved_step(run_dir, step)
-    config = load_config(run_dir / "config.yaml")
+    config = run_config(run_dir)
     source = ModelSource.open(config.model, weights=False)
     model = abstract_model(source, mesh)
     trained = {name: like for name, like in model.weights().items() if is_trained(name, config.model)}

@@ -49,6 +49,8 @@ def claim(config: Config) -> Iterator[None]:
         _check_same_run(config)
         provenance = {"format": RUN_FORMAT, "python": platform.python_version()}
         provenance |= {name: version(name) for name in _PACKAGES}
+        if (base := Path(config.model.path).expanduser()).is_dir():
+            provenance["model_folder"] = str(base.resolve())  # model.path may be relative to where the run began
         with replacing(folder / "config.yaml") as draft:
             draft.write_text(yaml.safe_dump(config.model_dump(mode="json") | {PROVENANCE: provenance}, sort_keys=False))
         yield

@@ -63,7 +63,7 @@ def _read_run(folder: Path) -> Config | None:
 
 def _of_run(config: Config, folder: Path, run: Config) -> tuple[Config, list[Subject], Config]:
     from codescout_jax.training.checkpoints import Checkpoints
-    from codescout_jax.training.restore import saved_step
+    from codescout_jax.training.restore import run_config, saved_step
 
     if taken := set(config.engine.urls) & set(run.engine.urls):
         raise CodeScoutError(
@@ -81,7 +81,7 @@ def _of_run(config: Config, folder: Path, run: Config) -> tuple[Config, list[Sub
         steps = [saved_step(folder, wanted if isinstance(wanted, int) else None)]
 
     own = config.model.model_dump(include={"compute_dtype", "template_args"}, exclude_unset=True)
-    config = config.model_copy(update={"model": run.model.model_copy(update=own)})
+    config = config.model_copy(update={"model": run_config(folder).model.model_copy(update=own)})
     prefix = "" if folder.resolve() == config.run_dir.resolve() else f"{folder.resolve().name}-"
     subjects = []
     for step in steps:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from codescout_jax.models.source import ModelSource
 from codescout_jax.training import subjects
 from codescout_jax.training.checkpoints import Checkpoints
 from codescout_jax.training.export import Exporter
+from codescout_jax.training.restore import run_config
 from codescout_jax.training.run_folder import claim
 from tests.evaluation.helpers import cli, cli_json, stamps, task_rows, write_config
 from tests.sglang.helpers import changed, expected_logprobs, make_engine, sglang_python
@@ -79,6 +81,23 @@ def test_each_checkpoint_plays_with_its_own_weights_and_the_run_is_untouched(run
     assert "It has 2, 4" in cli(*command, "eval.checkpoint=3").stderr
     assert "needs a run" in cli(*command, "eval.checkpoint=2", f"run_dir={tmp_path}").stderr
     assert stamps(run.folder, "eval") == before
+
+
+def test_a_run_that_was_moved_is_still_the_one_evaluated(run, tmp_path):
+    moved = run.folder.rename(tmp_path / "moved")
+    assert cli_json("eval", "--config", moved / "config.yaml")["step"] == 4
+
+
+def test_a_run_remembers_which_base_model_it_began_from(tmp_path, monkeypatch):
+    shutil.copytree(tiny.cached_folder(), tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    for name, path, commit in (("local", "base", None), ("hub", "owner/name", "0" * 40)):
+        config = load_config("smoke", [f"run_dir={tmp_path / name}", f"model.path={path}"])
+        with claim(config), closing(Checkpoints(config.run_dir / "checkpoints")) as checkpoints:
+            checkpoints.save(1, {}, {"model": commit})
+    monkeypatch.chdir(tmp_path / "hub")
+    assert run_config(tmp_path / "local").model.path == str(tmp_path / "base")
+    assert run_config(tmp_path / "hub").model.revision == "0" * 40
 
 
 def test_an_export_brings_its_settings_and_new_weights_are_noticed(run, tmp_path):

@@ -77,3 +77,9 @@ def test_bad_input(score, predictions, tasks, message):
     result = score(predictions, "--json", tasks=tasks)
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+def test_a_task_without_labels_is_left_out_and_named(score):
+    result = score([{"instance_id": "bare", "locations": []}], "--json", tasks=[*TASKS, task_row("bare")])
+    scored = json.loads(result.stdout)
+    assert (scored["tasks"], scored["unlabelled"], scored["unknown"]) == (len(TASKS), ["bare"], [])

@@ -74,16 +74,18 @@ async def test_a_failure_is_never_a_score(tmp_path, agent, grader, cause):
         client.proxy.launcher.schedule(TASKS)
         with pytest.raises(CodeScoutError, match=cause):
             await client.proxy.take(0)
-        assert (await client.status())["reports"]["dropped"] == {"infrastructure": 2}
+        reports = (await client.status())["reports"]
+        assert reports["dropped"] == {"infrastructure": reports["total"]}
+        assert reports["total"] >= 2
 
 
 @sync
 async def test_one_bad_attempt_does_not_stop_the_run(tmp_path):
-    overrides = launching(f"mkdir {tmp_path}/once && exit 1; echo 1", "rollout.group_size=4")
+    overrides = launching(f"mkdir {tmp_path}/once && exit 1; echo 1", "rollout.group_size=3")
     async with serving(tmp_path, *overrides) as client:
         client.proxy.launcher.schedule(TASKS)
         [group] = await client.step(0)
-        assert sorted(str(episode.reward) for episode in group.episodes) == ["1.0", "1.0", "1.0", "None"]
+        assert sorted(str(episode.reward) for episode in group.episodes) == ["1.0", "1.0", "None"]
         assert group.discarded == {"infrastructure": 3}
 
 

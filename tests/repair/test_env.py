@@ -133,6 +133,14 @@ def test_source_that_is_named_like_tests_can_be_fixed(tmp_path, python):
     assert episode_of(make_env(tmp_path, python), row, CALC_FIX.replace("__init__", "testing")).reward == 1.0
 
 
+def test_tests_that_cannot_be_found_are_the_agents_failure_only_if_it_lost_them(tmp_path, python, calc):
+    env = make_env(tmp_path, python)
+    assert episode_of(env, calc, "echo 'import absent' >> calc/__init__.py").reward == 0
+    django_style = calc | {"FAIL_TO_PASS": ["test_add (calc.Tests)"], "PASS_TO_PASS": [], "instance_id": "other"}
+    with pytest.raises(InfrastructureError, match="finds none of its tests, even with the true fix"):
+        episode_of(env, django_style, CALC_FIX)
+
+
 def test_a_patch_that_hangs_the_tests_is_the_agents_failure(tmp_path, python, calc):
     env = make_env(tmp_path, python, test_seconds=2)
     episode = episode_of(env, calc, "echo 'import time; time.sleep(600)' >> calc/__init__.py")

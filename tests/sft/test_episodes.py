@@ -60,6 +60,15 @@ def test_a_student_with_another_tokenizer_learns_from_the_right_episodes(tmp_pat
         assert f"Left out 1: {reason}" in caplog.text
 
 
+def test_validation_and_proxy_episodes_are_not_trained_on(tmp_path):
+    episode = played(tiny_chat(), "outside", 3.0)
+    episode.stats["proxy/forks"] = 0
+    for stage, message in (("eval", "only validation episodes"), ("rl", "recorded by the proxy")):
+        write_groups(episode_file(tmp_path / "teacher", stage, 1), [Group("g", [episode])])
+        with pytest.raises(CodeScoutError, match=message):
+            encoded(tmp_path, tmp_path / "teacher")
+
+
 def test_the_reward_filter(tmp_path):
     teacher = store(tmp_path / "teacher", tiny_chat())
     assert len(encoded(tmp_path, teacher / "episodes", "sft.min_reward=3", "sft.max_tokens=1024")[0]) == 3

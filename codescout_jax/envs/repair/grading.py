@@ -58,6 +58,7 @@ class Grader:
         self.workers = workers or len(os.sched_getaffinity(0))
         self._slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
         self._verdicts: dict[tuple[Task, bytes], Verdict] = {}
+        self._gradable: set[Task] = set()
 
     async def grade(self, task: Task, patch: str) -> Verdict:
         """Equal patches, of which most groups have some, share one run."""
@@ -67,6 +68,8 @@ class Grader:
             if known := self._verdicts.get(key):
                 return known
             report = await self._run(task, patch, tests.to_fix | tests.to_keep, reverse=False)
+            if not (report.outcomes or report.void or report.cut_short):
+                await self._check_gradable(task, tests.to_fix | tests.to_keep)
         if report.void:
             return Verdict(ignored=report.ignored, void=report.void)
         fixed, kept = report.passing(tests.to_fix), report.passing(tests.to_keep, or_xfailed=True)
@@ -85,6 +88,17 @@ class Grader:
         """Always a new run. With no `tests`, all that pytest finds."""
         async with self._slot():
             return await self._run(task, patch, tests, reverse)
+
+    async def _check_gradable(self, task: Task, tests: Collection[str]) -> None:
+        """No test was found. That is the patch's doing only if they are found with the true fix."""
+        if task.patch and task not in self._gradable:
+            report = await self._run(task, task.patch, tests, reverse=task.use_patch)
+            if not report.outcomes:
+                raise InfrastructureError(
+                    f"{task.instance_id}: pytest finds none of its tests, even with the true fix. They need pytest's "
+                    f"ids, and their imports in the image or in sandbox.python. {report.void or report.output[-500:]}"
+                )
+            self._gradable.add(task)
 
     async def _run(self, task: Task, patch: str, tests: Collection[str] | None, reverse: bool) -> Report:
         seconds = self._settings.test_seconds + self._settings.seconds_per_test * len(tests or ())

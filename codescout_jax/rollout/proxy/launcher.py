@@ -61,7 +61,9 @@ class Launcher:
         for group in [group for group in self._groups if group.done()]:
             self._groups.remove(group)
             group.result()
-        if len(self._recent) >= self._batch:
+        # Failures finish first, so they are measured against the whole window, not against what has finished.
+        failed = sum(episode.ending == Ending.FAILED for episode in self._recent)
+        if failed > self._settings.max_failure_rate * FAILURE_WINDOW * self._batch:
             check_failures([Group("", list(self._recent))], self._settings.max_failure_rate)
         return len(self._groups)
 
