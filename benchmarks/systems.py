@@ -21,11 +21,13 @@ from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.load import load_config
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.workspace import Workspaces
-from codescout_jax.episodes.forest import RowBudget, pack
+from codescout_jax.episodes.forest import RowBudget, batch_widths, pack
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import read_groups, write_groups
+from codescout_jax.models.kernels.choose import FUSED_TILE
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.task import Task
+from codescout_jax.training.learner import row_budgets
 from codescout_jax.training.metrics import MetricsLog
 from sandboxes.repositories import register_folder
 
@@ -101,8 +103,9 @@ def packing() -> dict[str, Any]:
     """64 six-turn episodes of 40,000 tokens."""
     random = np.random.default_rng(0)
     episodes = [episode for _ in range(8) for episode in _group(random, 2000, [40_000] * 8, 6)]
+    budgets = row_budgets(load_config("codescout_4b"), FUSED_TILE)
     start = time.perf_counter()
-    pack(episodes, RowBudget(40_960, 40_960))
+    pack(episodes, budgets, 4)
     return {"seconds": time.perf_counter() - start}
 
 
@@ -115,17 +118,17 @@ def padding() -> dict[str, Any]:
     for recipe in ("codescout_1_7b", "codescout_4b", "codescout_14b", "openthoughts_sft_4b"):
         config, random = load_config(recipe), np.random.default_rng(0)
         devices = config.engine.first_gpu if config.steps else 8
-        rows, widths = devices // (config.mesh.tensor * config.mesh.sequence), config.trainer.row_widths
-        widest = config.trainer.row_tokens or config.context
-        *narrower, budget = (RowBudget(*[widest * (n + 1) // widths] * 2) for n in range(widths))
+        rows = devices // (config.mesh.tensor * config.mesh.sequence)
+        budgets = row_budgets(config, FUSED_TILE)
         rl = config.rollout.groups_per_step, config.rollout.group_size
         groups, size = (config.sft.batch_size, 1) if config.sft else rl
         real = total = 0
         for _ in range(20):
             lengths = random.lognormal(np.log(config.context / 4), 0.6, (groups, size)).clip(2500, config.context)
             episodes = [episode for row in lengths.astype(int) for episode in _group(random, 1500, row.tolist(), 4)]
-            forest, tokens = pack(episodes, budget, rows, narrower)
-            real, total = real + tokens, total + forest.tokens.size
+            forest, tokens = pack(episodes, budgets, rows)
+            real += tokens
+            total += rows * sum(width.tokens for width in batch_widths(forest, budgets, rows))
         shares[recipe] = 1 - real / total
     return shares
 
@@ -143,7 +146,7 @@ def _pack_and_store(folder: Path, scale: int) -> Callable[[], object]:
     groups = [Group("task", _group(random, 1500, [10_000] * 8, 4)) for _ in range(8 * scale)]
 
     def work() -> None:
-        pack([episode for group in groups for episode in group.episodes], RowBudget(40_960, 40_960))
+        pack([episode for group in groups for episode in group.episodes], [RowBudget(40_960, 40_960)])
         write_groups(folder / "e.parquet", groups)
         read_groups(folder / "e.parquet")
 

@@ -25,6 +25,9 @@ hardware: {device: h100, count: 8}
 mesh:
   sequence: 4
 
+trainer:
+  row_widths: 8
+
 engine:
   kind: sglang
   servers: 4

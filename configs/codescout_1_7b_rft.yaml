@@ -20,6 +20,9 @@ sft:
     schedule: cosine
     warmup: 0.1
 
+trainer:
+  row_widths: 8
+
 checkpoint:
   every: 100
   keep: 2

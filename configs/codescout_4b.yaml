@@ -19,6 +19,7 @@ rewards:
 hardware: {device: h100, count: 8}
 
 trainer:
+  row_widths: 8
   remat: keep_attention
 
 engine:

@@ -22,6 +22,9 @@ hardware: {device: v6e, count: 8}
 mesh:
   sequence: 2
 
+trainer:
+  row_widths: 8
+
 engine:
   kind: jax
   max_batch: 64

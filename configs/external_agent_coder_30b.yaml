@@ -18,6 +18,7 @@ mesh:
   sequence: 4
 
 trainer:
+  row_widths: 8
   remat: keep_attention
 
 engine:

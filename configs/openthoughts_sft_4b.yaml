@@ -30,6 +30,7 @@ sft:
 hardware: {device: h100, count: 8}
 
 trainer:
+  row_widths: 8
   remat: keep_attention
 
 checkpoint:

@@ -30,6 +30,9 @@ sandbox:
 hardware: {device: h100, count: 8}
 
 # The weights leave one GPU no room for a KV cache, so each server takes two.
+trainer:
+  row_widths: 8
+
 engine:
   kind: sglang
   servers: 2

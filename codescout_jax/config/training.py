@@ -58,7 +58,7 @@ class TrainerSettings(Settings):
     targets_per_token: PositiveInt = 1
     """Room for targets in a row. Raise it when the episodes of a group sample nearly the same tokens."""
     row_widths: PositiveInt = 1
-    """Compile this many evenly spaced row widths at the start. Each update takes the one that pads it least."""
+    """Compile this many evenly spaced row widths at the start. Each micro-batch takes the narrowest it fits."""
     rows_per_device: PositiveInt = 1
     """Rows that each data or FSDP shard takes at once. The rest of an update is accumulated."""
     remat: Literal["full", "keep_attention", "keep_matmuls"] = "full"

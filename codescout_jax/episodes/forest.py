@@ -14,6 +14,7 @@ share those tokens. For two calls with the prompt `a b`, which sampled `c d` and
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,9 @@ class RowBudget:
     tokens: int
     targets: int
 
+    def holds(self, tokens: int, targets: int) -> bool:
+        return tokens <= self.tokens and targets <= self.targets
+
 
 @dataclass(frozen=True, eq=False)
 class _Path:
@@ -61,7 +65,7 @@ class _Path:
     turn: int
 
     def fits(self, budget: RowBudget) -> bool:
-        return len(self.tokens) <= budget.tokens and len(self.call.sampled) <= budget.targets
+        return budget.holds(len(self.tokens), len(self.call.sampled))
 
 
 @dataclass
@@ -73,14 +77,13 @@ class _Piece:
     targets: int
 
 
-def pack(
-    episodes: Sequence[Episode], budget: RowBudget, row_multiple: int = 1, narrower: Sequence[RowBudget] = ()
-) -> tuple[Forest, int]:
-    """The rows, padded with empty ones to a multiple of `row_multiple`, and the number of real tokens in them.
+def pack(episodes: Sequence[Episode], budgets: Sequence[RowBudget], batch_rows: int = 1) -> tuple[Forest, int]:
+    """Rows of the last, widest budget, in whole micro-batches of `batch_rows`, and the number of real tokens in them.
 
-    A tree that is too big for a row is split: its trunk is repeated, and each target still appears once. One of the
-    `narrower` budgets is used instead if that leaves less to compute.
+    A tree that is too big for a row is split: its trunk is repeated, and each target still appears once. Rows that are
+    equally full lie together, so that `batch_widths` can narrow their micro-batch.
     """
+    budget = budgets[-1]
     paths = [
         _Path(np.concatenate([call.prompt, call.sampled[:-1]], dtype=np.int32), call, index, turn)
         for index, episode in enumerate(episodes)
@@ -95,12 +98,16 @@ def pack(
                 "Raise trainer.row_tokens."
             )
     paths.sort(key=lambda path: path.tokens.tobytes())  # sorted order is a depth-first order
-    cuts = {option: _cut(paths, option) for option in (budget, *narrower) if all(path.fits(option) for path in paths)}
-    rows = {option: -(-len(pieces) // row_multiple) * row_multiple for option, pieces in cuts.items()}
-    best = min(cuts, key=lambda option: (rows[option] * option.tokens, rows[option]))
-    pieces, forest = cuts[best], empty_forest(rows[best], best)
+    pieces = _even_out(_cut(paths, range(len(paths)), budget), paths, budgets, batch_rows)
+    forest = empty_forest(-(-len(pieces) // batch_rows) * batch_rows, budget)
     used = [_lay_out([paths[i] for i in sorted(piece.paths)], forest, row) for row, piece in enumerate(pieces)]
     return forest, sum(used)
+
+
+def batch_widths(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
+    """The first budget that holds each micro-batch. Its rows have only padding beyond that."""
+    place = forest.targets.place  # a row's last token is a leaf, so it predicts a target
+    return _widths(list(zip(place.max(axis=1) + 1, (place >= 0).sum(axis=1), strict=True)), budgets, batch_rows)
 
 
 def empty_forest(rows: int, budget: RowBudget) -> Forest:
@@ -119,12 +126,13 @@ def common_prefix(first: Ids, second: Ids) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _cut(paths: list[_Path], budget: RowBudget) -> list[_Piece]:
+def _cut(paths: list[_Path], chosen: Sequence[int], budget: RowBudget) -> list[_Piece]:
     """Merge from the leaves up, so that the paths which share the most are the first to get a row together."""
     open_branches: list[tuple[int, list[_Piece]]] = [(0, [])]  # the branch points above this path, with their depths
-    for index, path in enumerate(paths):
+    for index, following in zip_longest(chosen, chosen[1:]):
+        path = paths[index]
         pieces = [_Piece([index], len(path.tokens), len(path.call.sampled))]
-        shared = common_prefix(path.tokens, paths[index + 1].tokens) if index + 1 < len(paths) else 0
+        shared = 0 if following is None else common_prefix(path.tokens, paths[following].tokens)
         while open_branches[-1][0] > shared:
             depth, siblings = open_branches.pop()
             pieces = _merge(siblings + pieces, depth, budget)
@@ -137,9 +145,9 @@ def _cut(paths: list[_Path], budget: RowBudget) -> list[_Piece]:
 def _merge(pieces: list[_Piece], trunk: int, budget: RowBudget) -> list[_Piece]:
     """First-fit decreasing, for pieces that share their first `trunk` tokens."""
     merged: list[_Piece] = []
-    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+    for piece in _fullest_first(pieces):
         for home in merged:
-            if home.tokens + piece.tokens - trunk <= budget.tokens and home.targets + piece.targets <= budget.targets:
+            if budget.holds(home.tokens + piece.tokens - trunk, home.targets + piece.targets):
                 home.paths += piece.paths
                 home.tokens += piece.tokens - trunk
                 home.targets += piece.targets
@@ -147,6 +155,31 @@ def _merge(pieces: list[_Piece], trunk: int, budget: RowBudget) -> list[_Piece]:
         else:
             merged.append(piece)
     return merged
+
+
+def _widths(sizes: list[tuple[int, int]], budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
+    batches = (sizes[start : start + batch_rows] for start in range(0, len(sizes), batch_rows))
+    return [next(budget for budget in budgets if all(budget.holds(*size) for size in batch)) for batch in batches]
+
+
+def _even_out(pieces: list[_Piece], paths: list[_Path], budgets: Sequence[RowBudget], batch_rows: int) -> list[_Piece]:
+    """Fullest first. The last micro-batches are cut again for narrower rows, if that leaves less to compute."""
+
+    def cost(option: list[_Piece]) -> tuple[int, int]:
+        widths = _widths([(piece.tokens, piece.targets) for piece in option], budgets, batch_rows)
+        return sum(width.tokens for width in widths), len(widths)
+
+    options = [pieces := _fullest_first(pieces)]
+    for start in range(0, len(pieces), batch_rows)[-2:]:
+        rest = sorted(index for piece in pieces[start:] for index in piece.paths)
+        for budget in budgets[:-1]:
+            if all(paths[index].fits(budget) for index in rest):
+                options.append(_fullest_first(pieces[:start] + _cut(paths, rest, budget)))
+    return min(options, key=cost)
+
+
+def _fullest_first(pieces: list[_Piece]) -> list[_Piece]:
+    return sorted(pieces, key=lambda piece: -piece.tokens)
 
 
 def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from codescout_jax.config.run import Config
 from codescout_jax.config.training import OptimizerSettings
-from codescout_jax.episodes.forest import Forest, RowBudget, empty_forest, pack
+from codescout_jax.episodes.forest import Forest, RowBudget, batch_widths, empty_forest, pack
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.kernels.choose import choose_kernel
 from codescout_jax.models.load import compute_dtype, is_trained
@@ -38,10 +38,12 @@ class Packed:
     """In the rows, padding aside."""
 
 
-def row_budget(config: Config, mesh: Mesh, tile: int, share: float = 1) -> RowBudget:
-    unit = math.lcm(tile, shards("tokens_alone", mesh))
-    tokens = math.ceil(share * (config.trainer.row_tokens or config.context) / unit) * unit
-    return RowBudget(tokens, tokens * config.trainer.targets_per_token)
+def row_budgets(config: Config, unit: int) -> list[RowBudget]:
+    """Narrowest first, in whole units."""
+    trainer = config.trainer
+    widest, count = trainer.row_tokens or config.context, trainer.row_widths
+    widths = {math.ceil(widest * share / count / unit) * unit for share in range(1, count + 1)}
+    return [RowBudget(tokens, tokens * trainer.targets_per_token) for tokens in sorted(widths)]
 
 
 def _shape_of_deleted(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -56,9 +58,7 @@ class Learner:
         self.config = model.config
         self.dtype = compute_dtype(settings.model, mesh.devices.flat[0].platform)
         self.kernels = choose_kernel(settings.trainer.kernels, mesh.devices.flat[0], self.dtype, model.config)
-        self.budget = row_budget(settings, mesh, self.kernels.tile)
-        shares = np.arange(1, settings.trainer.row_widths) / settings.trainer.row_widths
-        self._narrower = [row_budget(settings, mesh, self.kernels.tile, share) for share in shares]
+        self.budgets = row_budgets(settings, math.lcm(self.kernels.tile, shards("tokens_alone", mesh)))
         self.rows = settings.trainer.rows_per_device * shards("rows", mesh)
         weights = model.weights()
         self.trained = {name: weight for name, weight in weights.items() if is_trained(name, settings.model)}
@@ -115,10 +115,10 @@ class Learner:
     def pack(self, update: Update, *, keep_old: bool = False) -> Packed:
         """With `keep_old`, the present log-probabilities are noted, for an update that will follow others."""
         if update.probe:
-            sample, _ = pack([update.probe], self.budget, self.rows)
+            sample, _ = pack([update.probe], self.budgets, self.rows)
             gaps = np.abs(self.logprobs(sample) - sample.targets.sampler_logprob)
             update.metrics["policy/logprob_gap"] = float(gaps[sample.targets.place >= 0].mean())
-        forest, tokens = pack(update.episodes, self.budget, self.rows, self._narrower)
+        forest, tokens = pack(update.episodes, self.budgets, self.rows)
         real, episode = forest.targets.place >= 0, forest.targets.episode
         weight, advantage = (
             np.where(real, np.array(x, np.float32)[episode], 0) for x in (update.weights, update.advantages)
@@ -131,8 +131,12 @@ class Learner:
         """[rows, targets], from a pass without gradients."""
         weights = (trained or self.trained) | self.frozen
         with jax.set_mesh(self._mesh):
-            parts = [self.step.score(weights, part) for part in self._micro_batches(forest)]
-        return np.array(jax.device_get(parts), np.float32).reshape(forest.targets.place.shape)
+            self._compile_every_width(self.step.score, [weights])
+            parts = [self.step.score(weights, *part) for part in self._micro_batches(forest)]
+        logprobs = np.zeros(forest.targets.place.shape, np.float32)
+        for index, part in enumerate(jax.device_get(parts)):
+            logprobs[index * self.rows : (index + 1) * self.rows, : part.shape[1]] = part
+        return logprobs
 
     def gradient(self, packed: Packed) -> tuple[Weights, Counter[str]]:
         """The gradient of the whole update, and its diagnostics summed over the targets."""
@@ -145,8 +149,8 @@ class Learner:
         parts = []
         with jax.set_mesh(self._mesh):
             gradient = self.step.new_gradient(self.trained)
-            self._compile_every_width(gradient, terms)
-            for part in self._micro_batches((packed.forest, terms)):
+            self._compile_every_width(self.step.accumulate, [gradient, self.trained, self.frozen], terms)
+            for part in self._micro_batches(packed.forest, terms):
                 gradient, sums = self.step.accumulate(gradient, self.trained, self.frozen, *part)
                 parts.append(sums)
         totals: Counter[str] = Counter()
@@ -176,27 +180,31 @@ class Learner:
         if trained + dropped.total() != update.sampled:
             raise RuntimeError(f"{update.sampled} tokens were sampled, but {trained} trained and {dropped} dropped.")
         counts = {"sampled": update.sampled, "trained": trained, "computed": packed.tokens}
-        counts["padding"] = packed.forest.tokens.size - packed.tokens
+        widths = batch_widths(packed.forest, self.budgets, self.rows)
+        counts["padding"] = self.rows * sum(width.tokens for width in widths) - packed.tokens
         counts |= {f"dropped/{reason}": count for reason, count in sorted(dropped.items()) if count}
         return update.metrics | metrics | {f"tokens/{name}": count for name, count in counts.items()}
 
-    def _compile_every_width(self, gradient: Weights, terms: Terms) -> None:
+    def _compile_every_width(self, program: jax.stages.Wrapped, weights: list[Weights], *terms: Terms) -> None:
         """Now, so that no later step stalls on a width that it is the first to use."""
-        if not self._narrower or (program := (self.step, jax.tree.structure(terms))) in self._compiled:
+        variant = program, jax.tree.structure(terms), tuple(array.dtype for array in jax.tree.leaves(weights))
+        if len(self.budgets) == 1 or variant in self._compiled:
             return
-        self._compiled.add(program)
-        for budget in {self.budget, *self._narrower}:
-            forest = empty_forest(self.rows, budget)
-            blank = Terms(*(None if term is None else forest.targets.sampler_logprob for term in terms))
-            (part,) = self._micro_batches((forest, blank))
-            self.step.accumulate.lower(gradient, self.trained, self.frozen, *part).compile()
+        self._compiled.add(variant)
+        forest = empty_forest(self.rows, self.budgets[-1])
+        blank = jax.tree.map(lambda _: forest.targets.sampler_logprob, terms)
+        for width in self.budgets:
+            program.lower(*weights, *self._on_devices(forest, blank, 0, width)).compile()
 
-    def _micro_batches(self, rows: Any) -> Iterator[Any]:
-        placement = sharding(self._mesh, "rows")
+    def _micro_batches(self, forest: Forest, *terms: Terms) -> Iterator[tuple[Any, ...]]:
+        for index, width in enumerate(batch_widths(forest, self.budgets, self.rows)):
+            yield self._on_devices(forest, terms, index * self.rows, width)
 
-        def place(array: np.ndarray, start: int) -> jax.Array:
-            part = array[start : start + self.rows]
-            return jax.make_array_from_callback(part.shape, placement, part.__getitem__)
+    def _on_devices(self, forest: Forest, terms: tuple[Terms, ...], start: int, width: RowBudget) -> tuple[Any, ...]:
+        def place(array: np.ndarray, columns: int) -> jax.Array:
+            part = array[start : start + self.rows, :columns]
+            return jax.make_array_from_callback(part.shape, sharding(self._mesh, "rows"), part.__getitem__)
 
-        for start in range(0, len(jax.tree.leaves(rows)[0]), self.rows):
-            yield jax.tree.map(partial(place, start=start), rows)
+        tokens, depths, ends = (place(array, width.tokens) for array in forest[:3])
+        targets, *rest = jax.tree.map(partial(place, columns=width.targets), (forest.targets, *terms))
+        return Forest(tokens, depths, ends, targets), *rest

@@ -49,6 +49,7 @@ def test_both_forms_and_ids_that_do_not_pair_up(score):
         "missing": ["c"],
         "unknown": ["z"],
         "repeated": ["a"],
+        "unlabelled": [],
     }
     assert len(result.stderr.splitlines()) == 3
     assert score(predictions).stdout.splitlines()[1].split() == ["file", "0.500000", "0.666667", "0.555556"]

@@ -62,7 +62,7 @@ def test_sharing_never_costs_more_tiles_than_separate_causal_sequences(make):
     tile, tokens, kernel = 8, 576, DenseTiles(count=True)
     sequences = [sequence.astype(np.int32) for sequence in make(np.random.default_rng(0))]
     episodes = [Episode("task", [Call.demonstration(sequence, np.zeros(1, np.int32))]) for sequence in sequences]
-    forest, _ = pack(episodes, RowBudget(tokens, tokens))
+    forest, _ = pack(episodes, [RowBudget(tokens, tokens)])
     x = np.ones((1, tokens, 1, 2), np.float32)
     with jax.set_mesh(mesh_of()):
         with_gradients(partial(forest_attention, kernels=kernels_of(kernel, tile)))(x, x, x, forest.ends, x)

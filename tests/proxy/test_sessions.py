@@ -79,7 +79,7 @@ def test_every_sampled_token_is_a_target_in_its_own_context(tmp_path, shared_dat
     assert [len(episode.calls) for episode in group.episodes] == [CALLS] * 5
     assert all(episode.stats["proxy/forks"] >= 4 for episode in group.episodes)
 
-    forest, computed = pack(group.episodes, RowBudget(131072, 131072))
+    forest, computed = pack(group.episodes, [RowBudget(131072, 131072)])
     found = {}
     for row, ends in enumerate(forest.ends):
         place, token, episode, turn, _ = (array[row] for array in forest.targets)

@@ -43,7 +43,7 @@ def test_every_sampled_token_of_every_turn_is_a_target_and_nothing_else(model, t
     ]
     episode = run(Chat(tokenizer, {"enable_thinking": thinking}), turns, EchoEnv(HOSTILE), remind=True)
 
-    forest, computed = pack([episode], RowBudget(2048, 2048))
+    forest, computed = pack([episode], [RowBudget(2048, 2048)])
     targets = sorted(targets_in_context(forest), key=lambda target: len(target.context))
     assert [(target.turn, target.token) for target in targets] == [(n, t) for n, ids in enumerate(turns) for t in ids]
     whole = [*episode.calls[-1].prompt, *turns[-1]]

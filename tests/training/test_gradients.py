@@ -140,19 +140,24 @@ def test_no_advantage_costs_no_compute_and_a_bad_gradient_changes_nothing(model,
 def test_every_row_width_is_right_and_none_compiles_after_the_first_update(model):
     folder, reference = model
     learner, _ = make_learner(folder, objective=imitation, trainer={"row_tokens": 256, "row_widths": 2})
-    episodes = [Episode("a", [make_call([first], range(100))]) for first in range(2)]
-    learner.gradient(learner.pack(imitation_update(episodes)))
-
-    narrow, compilations = learner.pack(imitation_update(episodes[:1])), []
-    assert narrow.forest.tokens.shape == (1, 128)
+    episodes = [Episode("a", [make_call([first], range(100))]) for first in range(3)]
+    learner.gradient(learner.pack(imitation_update(episodes[:2]), keep_old=True))
+    compilations = []
 
     def note(event, seconds, **details):
         compilations.append(event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    learner.gradient(narrow)
+    mixed = learner.pack(imitation_update(episodes), keep_old=True)
+    learner.gradient(mixed)
     assert not any(compilations)
     jax.jit(lambda x: x + 1)(0)
     jax.monitoring.unregister_event_duration_listener(note)
     assert any(compilations)
-    assert_same(learner, narrow, reference, -logprobs_of(reference, episodes[0]).mean())
+    expected = [logprobs_of(reference, episode) for episode in episodes]
+    for index, logprobs in enumerate(expected):
+        own = (mixed.forest.targets.episode == index) & (mixed.forest.targets.place >= 0)
+        np.testing.assert_allclose(mixed.terms.old_logprob[own], logprobs.detach(), atol=1e-4)
+    assert_same(learner, mixed, reference, -sum(logprobs.mean() for logprobs in expected) / 3)
+    learner.reset_moments()
+    assert learner.train(mixed, rate=0.0)["tokens/padding"] == 256 + 128 - 300

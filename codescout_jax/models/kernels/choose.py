@@ -16,7 +16,7 @@ from codescout_jax.models.kernels import paths, xla
 
 logger = logging.getLogger(__name__)
 
-_FUSED_TILE = 2048  # one tile of eight heads fills an H100
+FUSED_TILE = 2048  # one tile of eight heads fills an H100
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ def hopper_kernels() -> Kernels:
             f"The H100's fused kernels need tokamax, which did not load ({error}). On Python 3.12 or later, run "
             "`pip install 'codescout-jax[cuda]'`; or set trainer.kernels=xla to train more slowly without it."
         ) from error
-    return Kernels("mosaic-gpu", _FUSED_TILE, partial(paths.attend_row, hopper), hopper.grouped_product)
+    return Kernels("mosaic-gpu", FUSED_TILE, partial(paths.attend_row, hopper), hopper.grouped_product)
 
 
 @cache
 def tpu_kernels() -> Kernels:
     from codescout_jax.models.kernels import tpu
 
-    return Kernels("pallas-tpu", _FUSED_TILE, partial(paths.attend_row, tpu), tpu.grouped_product)
+    return Kernels("pallas-tpu", FUSED_TILE, partial(paths.attend_row, tpu), tpu.grouped_product)

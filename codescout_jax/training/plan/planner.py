@@ -80,7 +80,7 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         devices=mesh.size,
         mesh=dict(mesh.shape),
         context=config.context,
-        row_tokens=learner.budget.tokens,
+        row_tokens=learner.budgets[-1].tokens,
         kernels=learner.kernels.name,
         fused_kernel=all(any("attention" in call for call in phase.kernel_calls) for phase in model_runs),
         peak_bytes=sum(peak.values()),

@@ -59,7 +59,7 @@ def _stage(
     step, trained, frozen = learner.step, learner.trained, learner.frozen
     moments = step.new_moments.eval_shape(trained)
     reference = jax.tree.map(lambda weight: weight.update(dtype=learner.dtype), trained) if kl else None
-    forest = jax.tree.map(rows, empty_forest(learner.rows, learner.budget))
+    forest = jax.tree.map(rows, empty_forest(learner.rows, learner.budgets[-1]))
     number = forest.targets.sampler_logprob
     terms = Terms(number, number, reference_logprob=number if kl else None)
 
