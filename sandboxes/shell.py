@@ -168,10 +168,10 @@ class Shell:
                 await asyncio.wait([reply], timeout=min(_WATCH_SECONDS, max(0, deadline - loop.time())))
             # Counted in rounds, so that a stalled event loop is not taken for a deaf supervisor.
             for _ in range(int(_KILL_SECONDS / _WATCH_SECONDS)):
+                await asyncio.wait([reply], timeout=_WATCH_SECONDS)
                 if reply.done():
                     break
                 sandbox.kill_commands()
-                await asyncio.wait([reply], timeout=_WATCH_SECONDS)
             read()  # All that the command wrote is in the pipe by now. Background jobs are not waited for.
             return int(reply.result()) if reply.done() and reply.result().strip().isdigit() else None
         finally:

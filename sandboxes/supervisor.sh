@@ -48,9 +48,11 @@ while read -r request; do
     ) </dev/null 2>&1 &
     set +m
     groups+=("-$!")
-    while woken=; wait "$!"; exit_code=$?; [[ $woken ]]; do
+    # 138 is 128 + SIGUSR1: the signal can end the wait before its trap has run.
+    while woken=; wait "$!"; exit_code=$?; [[ $woken ]] || { ((exit_code == 138)) && kill -0 "$!"; }; do
         if read -t 0; then kill_commands; fi
     done
+    ((exit_code >= 0)) || exit_code=137 # Woken just as it collects a killed command, bash loses the status.
     echo "$exit_code" >&0
     forget_finished_groups
 done

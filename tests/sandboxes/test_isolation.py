@@ -94,6 +94,18 @@ def test_process_limit_binds_also_for_root(tree):
 
 
 @both_modes
+def test_many_timeouts_at_once_never_cost_a_shell_its_state(tree, isolated):
+    async def notes():
+        async with open_shell(tree, Limits(seconds=0.02), isolated=isolated) as shell:
+            return [(await shell.run("sleep 60 & sleep 60")).note for _ in range(40)]
+
+    async def main():
+        return {note for own in await asyncio.gather(*(notes() for _ in range(8))) for note in own}
+
+    assert asyncio.run(main()) == {"killed: timed out after 0.02 s"}
+
+
+@both_modes
 def test_timeout_kills_children_that_ignore_sigterm_and_hold_the_pipe(tree, isolated):
     job = sleeper()
     escape = "setsid" if isolated else ""
