@@ -89,15 +89,8 @@ def update(model: str, kind: str, shared: bool = True) -> dict[str, Any]:
 
 
 def matmul_peak() -> dict[str, Any]:
-    """The best rate of JAX's own float32 product, over a few sizes."""
-    rates, multiply = [], jax.jit(jnp.matmul)
-    for size in (1024, 2048, 4096):
-        x = jnp.ones((size, size))
-        for _ in range(4):
-            start = time.perf_counter()
-            multiply(x, x).block_until_ready()
-            rates.append(2 * size**3 / (time.perf_counter() - start))
-    return {"flops_per_second": max(rates)}
+    multiply = jax.jit(jnp.matmul)
+    return workloads.matmul_peak(lambda size: jnp.ones((size, size)), lambda a, b: multiply(a, b).block_until_ready())
 
 
 async def _rollout(model: str) -> dict[str, Any]:

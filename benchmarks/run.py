@@ -66,8 +66,9 @@ def grpo_update() -> Iterator[Result]:
         for size in (1, 2)
     }
     yield against("grpo_update", ours, peers)
-    share = 100 * ours["flops_per_second"] / measure("ours", "peak")["flops_per_second"]
-    yield row("share_of_matmul_peak", share, 70, "the aim", "%", more_is_better=True)
+    peak, torch_peak = (measure(side, "peak")["flops_per_second"] for side in ("ours", "torch_peers"))
+    yield row("share_of_matmul_peak", 100 * ours["flops_per_second"] / peak, 70, "the aim", "%", more_is_better=True)
+    yield row("matmul_peak", peak / 1e9, torch_peak / 1e9, "torch", "GFLOP/s", more_is_better=True)
 
 
 def sft_update() -> Iterator[Result]:

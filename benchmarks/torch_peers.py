@@ -123,6 +123,10 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - start, "check": greedy, "version": transformers.__version__}
 
 
+def matmul_peak() -> dict[str, Any]:
+    return workloads.matmul_peak(lambda size: torch.ones(size, size), torch.matmul)
+
+
 def write_qwen3(folder: str) -> dict[str, Any]:
     """A random Qwen3 of SmolLM2-135M's size, since Tunix has no Llama of this shape to load."""
     torch.manual_seed(0)
@@ -134,4 +138,4 @@ def write_qwen3(folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    workloads.serve({"grpo": grpo, "sft": sft, "rollout": rollout, "write_qwen3": write_qwen3})
+    workloads.serve({"grpo": grpo, "sft": sft, "rollout": rollout, "peak": matmul_peak, "write_qwen3": write_qwen3})

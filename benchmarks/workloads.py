@@ -6,6 +6,7 @@ A sequence is `{"ids", "mask", "reward"}`; the mask marks the sampled tokens. Th
 import json
 import random
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,17 @@ def rollout_episodes() -> list[dict[str, Any]]:
         for prompt in prompts
         for _ in range(8)
     ]
+
+
+def matmul_peak(square: Callable[[int], Any], multiply: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    """The best rate of a library's own float32 product, over a few sizes."""
+    rates = []
+    for matrix in map(square, (1024, 2048, 4096)):
+        for _ in range(4):
+            start = time.perf_counter()
+            multiply(matrix, matrix)
+            rates.append(2 * len(matrix) ** 3 / (time.perf_counter() - start))
+    return {"flops_per_second": max(rates)}
 
 
 def serve(jobs: dict[str, Callable[..., dict[str, Any]]]) -> None:
