@@ -53,9 +53,11 @@ class PagedDecoder:
         weights = model.weights()
         for name, parameter in self._shapes.parameters().items():
             stacked = parameter.axes[0] == "layers"
-            placement = sharding(self._mesh, *parameter.axes[stacked:])
+            axes = parameter.axes[stacked:]
             for layer, home in enumerate(self._layers) if stacked else [(None, self._ends)]:
-                home[name] = jax.device_put(merged_weight(model, weights, name, layer, self._dtype), placement)
+                weight = merged_weight(model, weights, name, layer, self._dtype)
+                weight = jax.device_put(weight, sharding(self._mesh, *axes))
+                home[name] = _flipped(weight) if stacked else weight
         jax.block_until_ready((self._layers, self._ends))
 
     def read(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> jax.Array:
@@ -90,12 +92,17 @@ class PagedDecoder:
             cache = cache[0].at[at].set(k), cache[1].at[at].set(v)
             return _paged_attention(q, cache, positions, tables)
 
-        return self._holding(weights).layers(x, rotation, attend), cache
+        return self._holding(jax.tree.map(_flipped, weights)).layers(x, rotation, attend), cache
 
     def _sample_next(self, ends: Weights, x: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, jax.Array]:
         model = self._holding(ends)
         logits = jnp.einsum("rw,vw->rv", model.norm(x[:, 0]), model.head, preferred_element_type=jnp.float32)
         return sample(logits, draws, truncate)
+
+
+def _flipped(weight: jax.Array) -> jax.Array:
+    """Layers keep their matrices as [in, out], which a CPU multiplies by a few rows much faster."""
+    return weight.T if weight.ndim == 2 else weight
 
 
 def _paged_attention(
