@@ -96,7 +96,10 @@ def rollout() -> Iterator[Result]:
 def tunix_update() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as model:
         measure("torch_peers", "write_qwen3", folder=model)
-        peers = {"Tunix {version}": measure("tunix_peer", "grpo", model=model)}
+        peers = {
+            f"Tunix {{version}}, micro-batch {size}": measure("tunix_peer", "grpo", model=model, micro_batch=size)
+            for size in (1, 2)
+        }
         yield against("tunix_update", measure("ours", "update", model=model, kind="grpo"), peers)
 
 

@@ -1,12 +1,15 @@
-"""Tunix's Qwen3 and GRPO loss under one jitted AdamW step, as its trainer runs them, without recomputation."""
+"""Tunix's Qwen3 and GRPO loss with AdamW, jitted and without recomputation. A whole group at once needs 28 GB."""
 
 import json
 import time
+from functools import partial
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -28,7 +31,7 @@ def _example(batch: workloads.Batch, width: int) -> TrainExample:
     )
 
 
-def grpo(model: str) -> dict[str, Any]:
+def grpo(model: str, micro_batch: int) -> dict[str, Any]:
     hf = json.loads(Path(model, "config.json").read_text())
     config = qwen3.ModelConfig(
         num_layers=hf["num_hidden_layers"],
@@ -44,21 +47,32 @@ def grpo(model: str) -> dict[str, Any]:
     )
     network = create_model_from_safe_tensors(model, config, dtype=jnp.float32)
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(workloads.LEARNING_RATE, weight_decay=0.0))
-    optimizer = nnx.Optimizer(network, adamw, wrt=nnx.Param)
+    graph, weights = nnx.split(network)
+    moments = adamw.init(weights)
     settings = GRPOConfig(beta=0.0, loss_agg_mode="sequence-mean-token-mean")
     settings.temperature = 1.0
 
-    @nnx.jit(donate_argnames="optimizer")
-    def step(network: Any, optimizer: Any, example: TrainExample) -> Any:
-        gradient, _ = nnx.grad(grpo_loss_fn, has_aux=True)(network, example, settings, 0, 1)
-        optimizer.update(network, gradient)
-        return optax.tree.norm(gradient)
+    @partial(jax.jit, donate_argnums=0)
+    def accumulate(total: Any, weights: Any, example: TrainExample) -> Any:
+        gradient = jax.grad(lambda weights: grpo_loss_fn(nnx.merge(graph, weights), example, settings, 0, 1)[0])(
+            weights
+        )
+        return optax.tree.add_scale(total, micro_batch / 8, gradient)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def apply(weights: Any, moments: Any, gradient: Any) -> Any:
+        change, moments = adamw.update(gradient, moments, weights)
+        return optax.apply_updates(weights, change), moments, optax.tree.norm(gradient)
 
     batches, seconds, norms = workloads.grpo_batches(), [], []
     width = max(len(one["ids"]) for batch in batches for one in batch)
     for batch in batches:
         start = time.perf_counter()
-        norms.append(float(step(network, optimizer, _example(batch, width))))
+        example, total = _example(batch, width), optax.tree.zeros_like(weights)
+        for rows in np.arange(8).reshape(-1, micro_batch):
+            total = jax.block_until_ready(accumulate(total, weights, jax.tree.map(itemgetter(rows), example)))
+        weights, moments, norm = apply(weights, moments, total)
+        norms.append(float(norm))
         seconds.append(time.perf_counter() - start)
     return {"seconds": fmean(seconds[1:]), "check": norms, "version": version("google-tunix")}
 
