@@ -27,8 +27,8 @@ from codescout_jax.training.updates import Update, imitation_update, policy_upda
 TRAINER = {"row_tokens": 3072, "row_widths": 12, "remat": "keep_matmuls"}
 
 
-def _config(model: str) -> Config:
-    sections = {"model": {"path": model}, "loss": {"kind": "grpo"}, "rollout": {"context": 1536}, "trainer": TRAINER}
+def _config(model: str, trainer: dict[str, Any] = TRAINER) -> Config:
+    sections = {"model": {"path": model}, "loss": {"kind": "grpo"}, "rollout": {"context": 1536}, "trainer": trainer}
     return Config.model_validate({"run_dir": "unused", **sections})
 
 
@@ -42,8 +42,15 @@ def _episodes(batch: workloads.Batch) -> list[Episode]:
     return [Episode("task", _calls(sequence), reward=sequence["reward"]) for sequence in batch]
 
 
-def _pack_unshared(learner: Learner, update: Update) -> Packed:
-    """Each call as a sequence of its own, packed side by side: one row a call, without its padding.
+def _pack_one_row_a_call(learner: Learner, update: Update) -> Packed:
+    (episode,) = update.episodes
+    rows = [learner.pack(replace(update, episodes=[replace(episode, calls=[call])])) for call in episode.calls]
+    forest, terms = jax.tree.map(lambda *parts: np.concatenate(parts), *((row.forest, row.terms) for row in rows))
+    return Packed(update, forest, terms, sum(row.tokens for row in rows))
+
+
+def _pack_side_by_side(learner: Learner, update: Update) -> Packed:
+    """Each call as a sequence of its own, several to a row.
 
     A different extra token before each call keeps them apart in the packer, and is then hidden from attention.
     """
@@ -56,8 +63,16 @@ def _pack_unshared(learner: Learner, update: Update) -> Packed:
     return packed
 
 
-def update(model: str, kind: str, shared: bool = True) -> dict[str, Any]:
-    config = _config(model)
+_LAYOUTS = {
+    "forest": (Learner.pack, TRAINER),
+    "one row a call": (_pack_one_row_a_call, TRAINER | {"row_tokens": 1536}),
+    "calls side by side": (_pack_side_by_side, TRAINER),
+}
+
+
+def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
+    pack, trainer = _LAYOUTS[layout]
+    config = _config(model, trainer)
     mesh = make_mesh(config.mesh)
     learner = Learner(config, load_model(ModelSource.open(config.model), mesh), mesh)
     learner.use(config.optimizer, policy_objective(config.loss) if kind == "grpo" else imitation)
@@ -80,7 +95,7 @@ def update(model: str, kind: str, shared: bool = True) -> dict[str, Any]:
     jax.monitoring.register_event_duration_secs_listener(note_late_compilation)
     for one in updates:
         start = time.perf_counter()
-        packed = learner.pack(one) if shared else _pack_unshared(learner, one)
+        packed = pack(learner, one)
         norms.append(learner.train(packed, workloads.LEARNING_RATE)["train/grad_norm"])
         seconds.append(time.perf_counter() - start)
         flops.append(update_flops(learner.config, packed.forest, packed.tokens, frozen_base=False))

@@ -81,8 +81,10 @@ def sft_update() -> Iterator[Result]:
 
 
 def forked_update() -> Iterator[Result]:
-    ours, unshared = (measure("ours", "update", model=MODEL, kind="forked", shared=shared) for shared in (True, False))
-    yield against("forked_update", ours, {"our step, one sequence a call": unshared})
+    ours = measure("ours", "update", model=MODEL, kind="forked")
+    for name, layout in (("forked_update", "one row a call"), ("forked_update_packed", "calls side by side")):
+        peer = measure("ours", "update", model=MODEL, kind="forked", layout=layout)
+        yield against(name, ours, {f"our step, {layout}": peer})
 
 
 def rollout() -> Iterator[Result]:
