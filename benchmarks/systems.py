@@ -1,11 +1,13 @@
 """Measurements that need no model: sandboxes, packing, padding, and growth with size."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sysconfig
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -165,7 +167,7 @@ def _log_and_load(folder: Path, scale: int) -> Callable[[], object]:
 
 
 def growth() -> dict[str, Any]:
-    """Time, and Python's peak memory, at ten times the usual size over the same at the usual size."""
+    """The best time of three, and Python's peak memory, at ten times the usual size over the same at the usual size."""
     factors = {}
     for name, prepare in {"tasks": _read_tasks, "episodes": _pack_and_store, "steps": _log_and_load}.items():
         costs = []
@@ -176,9 +178,7 @@ def growth() -> dict[str, Any]:
                 work()
                 peak = tracemalloc.get_traced_memory()[1]
                 tracemalloc.stop()
-                start = time.perf_counter()
-                work()
-                costs.append((time.perf_counter() - start, peak))
+                costs.append((min(timeit.repeat(work, gc.enable, number=1, repeat=3)), peak))
         factors[name] = {"time": costs[1][0] / costs[0][0], "memory": costs[1][1] / costs[0][1]}
     return factors
 
