@@ -1,5 +1,5 @@
 run_dir: runs/quickstart
-steps: 16
+steps: 20
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   freeze_embeddings: true
@@ -20,31 +20,34 @@ data:
     - unittest
     - wsgiref
     count: 32
-sandbox:
-  max_output_bytes: 600
 env:
   prompts: brief
-  kind: localization
-rollout:
-  groups_per_step: 2
-  max_turns: 2
-  context: 512
-  max_new_tokens: 96
+sandbox:
+  max_output_bytes: 600
 sft:
   source: scripted
   scripted_tasks: 24
   batch_size: 2
   optimizer:
     lr: 0.0003
+rollout:
+  group_size: 8
+  groups_per_step: 2
+  max_turns: 2
+  context: 512
+  max_new_tokens: 96
 loss:
   kind: grpo
 optimizer:
   lr: 2.0e-05
 trainer:
+  row_tokens: 1024
+  row_widths: 4
+  targets_per_token: 4
   remat: keep_matmuls
 checkpoint:
-  every: 8
-  keep: 2
+  every: 12
+  keep: 1
 provenance:
   format: 1
   python: 3.11.7
