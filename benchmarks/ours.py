@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -63,7 +64,7 @@ def _pack_side_by_side(learner: Learner, update: Update) -> Packed:
     return packed
 
 
-_LAYOUTS = {
+_LAYOUTS: dict[str, tuple[Callable[[Learner, Update], Packed], dict[str, Any]]] = {
     "forest": (Learner.pack, TRAINER),
     "one row a call": (_pack_one_row_a_call, TRAINER | {"row_tokens": 1536}),
     "calls side by side": (_pack_side_by_side, TRAINER),
