@@ -23,7 +23,7 @@ from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.load import load_config
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.workspace import Workspaces
-from codescout_jax.episodes.forest import RowBudget, batch_widths, pack
+from codescout_jax.episodes.forest import RowBudget, computed_places, pack
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import read_groups, write_groups
 from codescout_jax.models.kernels.choose import FUSED_TILE
@@ -130,7 +130,7 @@ def padding() -> dict[str, Any]:
             episodes = [episode for row in lengths.astype(int) for episode in _group(random, 1500, row.tolist(), 4)]
             forest, tokens = pack(episodes, budgets, rows)
             real += tokens
-            total += rows * sum(width.tokens for width in batch_widths(forest, budgets, rows))
+            total += computed_places(forest, budgets, rows)
         shares[recipe] = 1 - real / total
     return shares
 

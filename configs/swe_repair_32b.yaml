@@ -29,10 +29,10 @@ sandbox:
 
 hardware: {device: h100, count: 8}
 
-# The weights leave one GPU no room for a KV cache, so each server takes two.
 trainer:
   row_widths: 8
 
+# The weights leave one GPU no room for a KV cache, so each server takes two.
 engine:
   kind: sglang
   servers: 2

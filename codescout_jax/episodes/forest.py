@@ -110,6 +110,11 @@ def batch_widths(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) 
     return _widths(list(zip(place.max(axis=1) + 1, (place >= 0).sum(axis=1), strict=True)), budgets, batch_rows)
 
 
+def computed_places(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> int:
+    """Real tokens and padding together, once each micro-batch is narrowed."""
+    return batch_rows * sum(width.tokens for width in batch_widths(forest, budgets, batch_rows))
+
+
 def empty_forest(rows: int, budget: RowBudget) -> Forest:
     def filled(width: int, value: Any, dtype: type = np.int32) -> Array:
         return np.full((rows, width), value, dtype)

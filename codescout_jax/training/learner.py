@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from codescout_jax.config.run import Config
 from codescout_jax.config.training import OptimizerSettings
-from codescout_jax.episodes.forest import Forest, RowBudget, batch_widths, empty_forest, pack
+from codescout_jax.episodes.forest import Forest, RowBudget, batch_widths, computed_places, empty_forest, pack
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.kernels.choose import choose_kernel
 from codescout_jax.models.load import compute_dtype, is_trained
@@ -180,8 +180,7 @@ class Learner:
         if trained + dropped.total() != update.sampled:
             raise RuntimeError(f"{update.sampled} tokens were sampled, but {trained} trained and {dropped} dropped.")
         counts = {"sampled": update.sampled, "trained": trained, "computed": packed.tokens}
-        widths = batch_widths(packed.forest, self.budgets, self.rows)
-        counts["padding"] = self.rows * sum(width.tokens for width in widths) - packed.tokens
+        counts["padding"] = computed_places(packed.forest, self.budgets, self.rows) - packed.tokens
         counts |= {f"dropped/{reason}": count for reason, count in sorted(dropped.items()) if count}
         return update.metrics | metrics | {f"tokens/{name}": count for name, count in counts.items()}
 

@@ -53,10 +53,9 @@ class PagedDecoder:
         weights = model.weights()
         for name, parameter in self._shapes.parameters().items():
             stacked = parameter.axes[0] == "layers"
-            axes = parameter.axes[stacked:]
+            placement = sharding(self._mesh, *parameter.axes[stacked:])
             for layer, home in enumerate(self._layers) if stacked else [(None, self._ends)]:
-                weight = merged_weight(model, weights, name, layer, self._dtype)
-                weight = jax.device_put(weight, sharding(self._mesh, *axes))
+                weight = jax.device_put(merged_weight(model, weights, name, layer, self._dtype), placement)
                 home[name] = _flipped(weight) if stacked else weight
         jax.block_until_ready((self._layers, self._ends))
 
