@@ -1,5 +1,6 @@
 """What must be settled before JAX starts. Importing this file does not start it."""
 
+import logging
 import os
 from collections.abc import Mapping
 
@@ -8,6 +9,8 @@ import platformdirs
 from codescout_jax.config.run import Config
 from codescout_jax.engines.sglang.devices import server_gpus
 from codescout_jax.errors import CodeScoutError
+
+logger = logging.getLogger(__name__)
 
 MEMORY_FRACTION = 0.92
 """Of each of the trainer's GPUs. NCCL's buffers and the CUDA context live in the rest."""
@@ -61,6 +64,7 @@ def start_jax(config: Config) -> None:
         raise CodeScoutError(
             "JAX_COORDINATOR_ADDRESS needs numbers in JAX_NUM_PROCESSES and JAX_PROCESS_ID."
         ) from error
+    own_cache = os.environ.get("JAX_COMPILATION_CACHE_DIR")
     os.environ.update(trainer_environment(config, os.environ, runs_servers=True))  # on every host: they must match
 
     import jax
@@ -72,6 +76,12 @@ def start_jax(config: Config) -> None:
         jax.distributed.initialize(
             coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=bind
         )
+        # A host that loads a program and one that compiles it can wait for each other for ever. Only the first host
+        # writes the cache, so it must be a folder that they share; on CPUs even that fails, as their keys differ.
+        if not own_cache or jax.default_backend() == "cpu":
+            jax.config.update("jax_enable_compilation_cache", False)
+            if own_cache:
+                logger.warning("JAX_COMPILATION_CACHE_DIR is not used: several CPU hosts can't share a cache.")
     if config.plays_episodes and server_gpus(config.engine) and jax.default_backend() != "gpu":
         raise CodeScoutError(
             "This config splits a node's GPUs between SGLang and the trainer, but JAX finds no GPU. Install the `cuda` "

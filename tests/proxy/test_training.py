@@ -17,7 +17,7 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.training.run import train
 from tests.chat.helpers import tiny_chat
 from tests.proxy.helpers import HEADERS, KEY, Client, events, report_ids, serving, sync, until, user
-from tests.training.helpers import ROOT, read_metrics, start_training
+from tests.training.helpers import ROOT, Training, read_metrics
 
 HERE = Path(__file__).parent
 CLIENTS = ROOT / ".venv-clients" / "bin"
@@ -27,23 +27,14 @@ CLIENTS = ROOT / ".venv-clients" / "bin"
 async def training(run_dir, *overrides):
     environment = os.environ | {"CODESCOUT_PROXY_KEY": KEY, "JAX_NUM_CPU_DEVICES": "1"}
     arguments = f"run_dir={run_dir}", "proxy.port=0", *overrides
-    with start_training("external_smoke", *arguments, environment=environment) as process:
+    with Training("external_smoke", *arguments, environment=environment) as process:
         try:
-            log = ""
-            while not (listening := re.search(r"listening at (\S+)/v1", log)):
-                line = await asyncio.to_thread(process.stdout.readline)
-                assert line, log
-                log += line
+            await asyncio.to_thread(process.wait_for, lambda: "/v1" in process.output.partition("listening at")[2])
+            listening = re.search(r"listening at (\S+)/v1", process.output)
             async with aiohttp.ClientSession(listening[1], headers=HEADERS) as session:
                 yield Client(None, None, session), process, listening[1]
         finally:
             process.kill()
-
-
-async def finished(process):
-    log = (await asyncio.to_thread(process.communicate))[0]
-    assert process.returncode == 0, log
-    assert "Traceback" not in log
 
 
 @pytest.mark.integration
@@ -72,7 +63,7 @@ async def test_kill_9_loses_nothing_and_trains_nothing_twice(tmp_path):
     async with training(tmp_path, *overrides) as (client, process, _):
         assert (await client.report("a1", 1, tags="half=1"))[1]["duplicate"]
         assert (await client.report("b1", 1, receipts=[unreported]))[0] == 200
-        await finished(process)
+        await asyncio.to_thread(process.finish)
 
     first, second = read_metrics(tmp_path)
     assert first["train/grad_norm"] == before["train/grad_norm"] > 0
@@ -122,7 +113,7 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
             await client.report("mini", 3, tags="client=mini"),
         ]
         assert [body["calls"] for _, body in filed] == [2, 2, 3]  # mini gives up on a random model after three tries
-        await finished(process)
+        await asyncio.to_thread(process.finish)
     [line] = read_metrics(tmp_path / "run")
     assert (line["tokens/trained"], line["train/skipped"]) == (total, 0)
     assert line["train/grad_norm"] > 0

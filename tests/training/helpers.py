@@ -1,6 +1,9 @@
 import json
+import signal
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import jax
@@ -24,9 +27,31 @@ def make_learner(folder, mesh=None, objective=None, **sections):
     return learner, config
 
 
-def start_training(config, *overrides, environment=None):
-    command = [sys.executable, str(ROOT / "launch" / "train.py"), "--config", str(config), *overrides]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class Training(subprocess.Popen):
+    """`launch/train.py`. It writes to a file, since a pipe that nobody reads would block it."""
+
+    def __init__(self, config, *overrides, environment=None):
+        self.log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        command = [sys.executable, "-X", "faulthandler", ROOT / "launch" / "train.py", "--config", config, *overrides]
+        super().__init__(command, env=environment, stdout=self.log, stderr=subprocess.STDOUT)
+
+    @property
+    def output(self):
+        return Path(self.log.name).read_text(errors="replace")
+
+    def wait_for(self, condition):
+        while not condition():
+            assert self.poll() is None, self.output
+            time.sleep(0.005)
+
+    def finish(self, code=0):
+        try:
+            self.wait(timeout=500)
+        except subprocess.TimeoutExpired:
+            self.send_signal(signal.SIGABRT)  # prints where every thread stands
+        assert self.wait() == code, self.output
+        assert "Traceback" not in self.output
+        return self.output
 
 
 def read_metrics(run_dir):

@@ -1,15 +1,13 @@
 import numpy as np
 
 from tests.training import toy
-from tests.training.helpers import read_metrics, start_training
+from tests.training.helpers import Training, read_metrics
 
 
 def rewards_of(folder, loss):
     folder.mkdir()
     overrides = ["steps=30", f"loss.kind={loss}", "checkpoint.every=100", "data.validation=null"]
-    process = start_training(toy.write_config(folder), *overrides, environment=toy.environment())
-    output, _ = process.communicate()
-    assert process.returncode == 0, output
+    Training(toy.write_config(folder), *overrides, environment=toy.environment()).finish()
     rewards = [line["reward/mean"] for line in read_metrics(folder / "run")]
     print(loss, np.round(rewards, 2))
     return np.mean(rewards[:3]), np.mean(rewards[-5:])

@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import time
 from collections import Counter
 
 import numpy as np
@@ -15,27 +14,14 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.training.run import train
 from codescout_jax.training.run_folder import claim
 from tests.training import toy
-from tests.training.helpers import read_metrics, saved_weights, start_training, without_timings
+from tests.training.helpers import Training, read_metrics, saved_weights, without_timings
 
 # The hardest case to resume: a reference to restore, and two updates in a batch.
 SETTINGS = {"steps": 8, "loss": {"kind": "gspo", "kl": 0.01, "updates_per_batch": 2}}
 
 
 def start(config, *overrides, **variables):
-    return start_training(config, *overrides, environment=toy.environment(**variables))
-
-
-def finish(process, code=0):
-    output, _ = process.communicate(timeout=500)
-    assert process.returncode == code, output
-    assert "Traceback" not in output
-    return output
-
-
-def wait_for(process, condition):
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.005)
+    return Training(config, *overrides, environment=toy.environment(**variables))
 
 
 def logged(run_dir, step):
@@ -45,7 +31,7 @@ def logged(run_dir, step):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     config = toy.write_config(tmp_path_factory.mktemp("whole"), **SETTINGS)
-    finish(start(config, "trainer.profile_steps=[2]"))
+    start(config, "trainer.profile_steps=[2]").finish()
     return config.parent / "run"
 
 
@@ -85,13 +71,13 @@ def test_after_kills_and_signals_a_run_ends_exactly_as_if_never_interrupted(whol
     ]
     for number, moment in moments:
         process = start(config)
-        wait_for(process, moment)
+        process.wait_for(moment)
         process.send_signal(number)
-        output = finish(process, -number if number == signal.SIGKILL else 128 + number)
+        output = process.finish(-number if number == signal.SIGKILL else 128 + number)
         assert number == signal.SIGKILL or "The same command resumes" in output
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "rl", "st')
-    assert "Resuming from step" in finish(start(config))
+    assert "Resuming from step" in start(config).finish()
 
     assert without_timings(read_metrics(run)) == without_timings(read_metrics(whole))
     np.testing.assert_equal(saved_weights(run, 8), saved_weights(whole, 8))
@@ -113,13 +99,13 @@ def test_an_asynchronous_run_stopped_with_slow_groups_in_flight_trains_each_task
         "optimizer.lr=3e-4",
     ]
     process = start(config, *overrides)
-    wait_for(process, logged(run, 3))
+    process.wait_for(logged(run, 3))
     with pytest.raises(CodeScoutError, match="Another process is training"):
         train(load_config(config, overrides))
     process.terminate()
-    finish(process, 128 + signal.SIGTERM)
+    process.finish(128 + signal.SIGTERM)
     assert [path.name for path in run.glob("checkpoints/*")] == [str(read_metrics(run)[-1]["step"])]
-    finish(start(config, *overrides))
+    start(config, *overrides).finish()
 
     trained = Counter(group.key for path in run.glob("episodes/rl-*") for group in read_groups(path))
     assert trained == {f"train-{n}": 1 for n in range(40)}
@@ -140,17 +126,21 @@ def test_resuming_with_other_settings_or_data_is_refused(whole):
 
 def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(whole, tmp_path):
     config, run = toy.write_config(tmp_path, **SETTINGS), tmp_path / "run"
-    for overrides, devices in ((["steps=2"], 1), (["steps=4", "mesh.tensor=2"], 2)):
+    caches = {"XDG_CACHE_HOME": tmp_path / "cache", "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache" / "own"}
+    for overrides, devices, cache in zip((["steps=2"], ["steps=4", "mesh.tensor=2"]), (1, 2), caches, strict=True):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+        cluster |= {cache: str(caches[cache]), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         processes = [start(config, *overrides, devices=devices, JAX_PROCESS_ID=str(n), **cluster) for n in range(2)]
         try:
             for process in processes:
-                finish(process)
+                process.finish()
         finally:
             for process in processes:
                 process.kill()
-    finish(start(config, "steps=6"))
+        assert not list(tmp_path.glob("cache/**/jit_*")), "the next run would hang on a program that one host cached"
+    assert "JAX_COMPILATION_CACHE_DIR is not used" in processes[0].output
+    start(config, "steps=6").finish()
 
     for name in ("reward/mean", "train/loss", "train/grad_norm"):
         ours, alone = ([line[name] for line in read_metrics(one) if line["stage"] == "rl"] for one in (run, whole))
