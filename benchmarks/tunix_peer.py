@@ -52,12 +52,12 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
     settings = GRPOConfig(beta=0.0, loss_agg_mode="sequence-mean-token-mean")
     settings.temperature = 1.0
 
+    def loss(weights: Any, example: TrainExample) -> Any:
+        return grpo_loss_fn(nnx.merge(graph, weights), example, settings, 0, 1)[0]
+
     @partial(jax.jit, donate_argnums=0)
     def accumulate(total: Any, weights: Any, example: TrainExample) -> Any:
-        gradient = jax.grad(lambda weights: grpo_loss_fn(nnx.merge(graph, weights), example, settings, 0, 1)[0])(
-            weights
-        )
-        return optax.tree.add_scale(total, micro_batch / 8, gradient)
+        return optax.tree.add_scale(total, micro_batch / 8, jax.grad(loss)(weights, example))
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def apply(weights: Any, moments: Any, gradient: Any) -> Any:

@@ -1,15 +1,16 @@
-# Does GRPO learn? The quickstart with twice the GRPO, scored on 120 tasks from packages that are neither trained on nor
-# used to choose settings. `python -m benchmarks.learning` runs it with its control.
+# Does GRPO learn? It trains on Python's standard library, and is scored on packages that this project installs, which
+# had no part in choosing the settings. `python -m benchmarks.learning` runs it with its control.
 run_dir: runs/cpu_learning
-steps: 40
+steps: 30
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   freeze_embeddings: true
 
 data:
-  train: {inject: [asyncio, email, http, multiprocessing, urllib, xml], count: 96}
-  validation: {inject: [collections, ctypes, html, importlib, json, re, tomllib, xmlrpc], count: 120}
+  # collections and logging bring bugs in `__init__.py`, a name that the model miscopies unless it has practised it.
+  train: {inject: [asyncio, collections, email, http, logging, multiprocessing, urllib, xml], count: 128}
+  validation: {inject: [aiohttp, click, fsspec, jinja2, packaging, pygments, rich, yaml], count: 120}
 
 env:
   prompts: brief
