@@ -1,6 +1,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -248,6 +249,14 @@ def test_the_scripted_searcher_solves_injected_tasks(make, repos, prompts):
     tasks = load_tasks(InjectSettings(inject=("email", "asyncio"), count=10), repos, seed=0)
     assert {task.gold.modules == task.gold.functions for task in tasks} == {True, False}, "functions and methods"
     assert [play(env, env.demonstrate, env.demonstrate, task=task)[2].reward for task in tasks] == [3] * 10
+
+
+def test_the_scripted_search_shows_the_definition_and_no_class_that_only_looks_like_one(make, repos):
+    files = {"a.py": "class C:\n    def f(self): ...\n", "b.py": "class D: ...\nclass default: ...\n"}
+    commit(Path(repos.source) / "o/lookalike", files)
+    env = make()
+    (shown,) = tool_output(play(env, env.demonstrate, task=replace(TASK, repo="o/lookalike"))[0])
+    assert shown.split() == ["a.py:class", "C", "a.py:", "def", "f"]
 
 
 @pytest.mark.parametrize("issue", ["Nothing is named.", "`absent` fails."])

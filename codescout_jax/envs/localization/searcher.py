@@ -5,7 +5,7 @@ import re
 from codescout_jax.chat.messages import Message, Reply, ToolCall
 
 # Every class header and the wanted `def`, cut down to that `def` and, if it is indented, the line before it.
-_SEARCH = r"rg -ow '^class \w+|.*def {name}' | rg -U '\n.* def|:def'"
+_SEARCH = r"rg -ow '^class \w+|.*def {name}' | rg -U '\n.* def |:def '"
 _DEFINITION = re.compile(
     r"^(?:.+:class (?P<cls>\w+)\n)?(?P<file>.+\.py):(?P<indent>\s*)(?:async )?def (?P<name>\w+)$", re.M
 )
