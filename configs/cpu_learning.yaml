@@ -1,5 +1,5 @@
-# Does GRPO learn? It trains on Python's standard library, and is scored on packages that this project installs, which
-# had no part in choosing the settings. `python -m benchmarks.learning` runs it with its control.
+# Does GRPO learn? It trains on Python's standard library, and is scored on packages that this project installs.
+# `python -m benchmarks.learning` runs it with its control.
 run_dir: runs/cpu_learning
 steps: 30
 
