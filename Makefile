@@ -40,7 +40,7 @@ test-integration: .venv/.installed-test .venv-clients/.installed programs
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
 
-# On Python 3.12 and the newest JAX: compile the recipes for H100 and TPU, and run the core tests again.
+# On Python 3.12 and the newest JAX that we allow: compile the recipes for H100 and TPU, and run the core tests again.
 test-accel: .venv-accel/.installed .venv-newest/.installed programs
 	.venv-accel/bin/$(PYTEST) -m accel tests/kernels tests/plan
 	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
