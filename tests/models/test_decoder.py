@@ -49,7 +49,8 @@ def test_logits_match_transformers_and_the_weights_round_trip(tmp_path, family, 
 def test_smollm2_logits_match_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = transformers.AutoTokenizer.from_pretrained(name).encode("def add(a, b):\n    return a + b  # the sum\n")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Ours is float32. In float32, transformers' own rounding would spend 7e-5 of the bound, more or less by CPU.
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     np.testing.assert_allclose(our_logits(load(name), tokens), reference_logits(reference, tokens), atol=1e-4, rtol=0)
 
 

@@ -212,7 +212,8 @@ def test_ten_times_the_rows_take_no_more_memory(tmp_path):
             tracemalloc.stop()
 
     held_and_peak(1)
-    held, peak = (held_and_peak(100) - held_and_peak(10)) / 90
+    # Python's own caches move by some 40 kB between runs, so it takes many rows to see what one costs.
+    held, peak = (held_and_peak(1000) - held_and_peak(100)) / 900
     assert held < 400  # a row's ids alone are 880 bytes
     assert peak < 5000  # and its text 50,000
 
