@@ -142,6 +142,8 @@ def _explain(problem: Any) -> str:
         guesses = nearest[:1] or elsewhere or anywhere
         hint = f"did you mean {' or '.join(guesses)}?" if guesses else f"the keys there are {', '.join(cause.known)}"
         return f"unknown key {'.'.join([*place, cause.key])}; {hint}"
+    if problem["input"] is None:
+        return f"{'.'.join(place)} is empty. Give it a value, or remove the key."
     given = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r:.80})"
     return f"{'.'.join(place)}: {cause or problem['msg']}{given}".removeprefix(": ")
 

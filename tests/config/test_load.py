@@ -55,6 +55,7 @@ def test_a_bad_override_names_the_key_and_the_cure(override, message):
         ("model:\n\tpath: x\n", "not valid YAML"),
         ("", "must be a mapping"),
         ("run_dir: a\n", "model: Field required"),
+        ("env:\n", "env is empty. Give it a value"),
         ("provenance: {format: 2}\n", "Upgrade"),
     ],
 )
