@@ -1,14 +1,17 @@
 """Tool calls as a model writes them: checked, run, counted, and answered in words that it can act on."""
 
+import re
 from collections.abc import Mapping
 
 from pydantic import BaseModel, ValidationError
 
 from codescout_jax.chat.messages import Message, ToolCall
 from codescout_jax.tasks.read import explain
+from sandboxes.output import CommandResult
 
 TOOL_COUNTERS = ("tools/calls", "tools/invalid", "tools/not_found", "tools/timeout")
-COMMAND_NOT_FOUND = 127
+_NOT_FOUND_EXIT = 127
+_NOT_FOUND_LINE = re.compile(r"^(bash|environment): line \d+: .+: command not found$", re.MULTILINE)
 
 
 class InvalidCallError(Exception):
@@ -25,6 +28,11 @@ def parse_call(call: ToolCall, tools: Mapping[str, type[BaseModel]]) -> BaseMode
         return tools[call.name].model_validate(call.arguments)
     except ValidationError as error:
         raise InvalidCallError(f"Bad arguments for {call.name}: {explain(error)}") from error
+
+
+def lacked_a_program(result: CommandResult) -> bool:
+    """`rg x | head` exits with 0 when there is no `rg`, and only bash's complaint shows it."""
+    return result.exit_code == _NOT_FOUND_EXIT or bool(_NOT_FOUND_LINE.search(result.output))
 
 
 def tool_message(content: str) -> Message:

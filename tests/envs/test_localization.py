@@ -139,8 +139,10 @@ def test_bad_calls_get_an_error_and_a_count_and_the_episode_goes_on(make):
 
 
 def test_missing_programs_and_timeouts_are_counted(make):
-    stats = play(make(), turn(terminal("no-such-program"), terminal("false")))[2].stats
-    assert (stats["tools/not_found"], stats["tools/timeout"]) == (1, 0)
+    missing = ["absent", "absent | head", "f() { absent; }; f; true"]
+    for command in [*missing, "false", "echo 'a.py:3: command not found'"]:
+        stats = play(make(), turn(terminal(command)))[2].stats
+        assert (stats["tools/not_found"], stats["tools/timeout"]) == (command in missing, 0), command
     stats = play(make(sandbox=SandboxSettings(timeout_seconds=0.2)), turn(terminal("sleep 60")))[2].stats
     assert (stats["tools/not_found"], stats["tools/timeout"]) == (0, 1)
 

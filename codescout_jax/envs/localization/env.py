@@ -15,7 +15,7 @@ from codescout_jax.envs.localization.searcher import scripted_search
 from codescout_jax.envs.prompts import Prompts
 from codescout_jax.envs.protocol import Outcome
 from codescout_jax.envs.rewards import Attempt, Rewards
-from codescout_jax.envs.tools import COMMAND_NOT_FOUND, TOOL_COUNTERS, InvalidCallError, parse_call, tool_message
+from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, lacked_a_program, parse_call, tool_message
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
@@ -129,7 +129,7 @@ class LocalizationSession:
 
     async def _run(self, call: _Terminal) -> str:
         result = await self._shell.run(call.command)
-        self._counts["tools/not_found"] += result.exit_code == COMMAND_NOT_FOUND
+        self._counts["tools/not_found"] += lacked_a_program(result)
         self._counts["tools/timeout"] += result.timed_out
         return result.render()
 
