@@ -92,6 +92,7 @@ def main(runs: Path) -> None:
             "seconds": more_sft["time/update"].sum(),
             "gain": gain(scores["sft"], scores["control"]),
         },
+        "grpo_over_control": gain(scores["control"], scores["grpo"]),
     }
     OUT.mkdir(exist_ok=True)
     plot(steps, scores, start)

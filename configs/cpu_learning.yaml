@@ -10,7 +10,7 @@ model:
 data:
   # collections and logging bring bugs in `__init__.py`, a name that the model miscopies unless it has practised it.
   train: {inject: [asyncio, collections, email, http, logging, multiprocessing, urllib, xml], count: 128}
-  validation: {inject: [filelock, flax, grain, huggingface_hub, matplotlib, optax, tenacity, werkzeug], count: 120}
+  validation: {inject: [anyio, dateutil, markdown, PIL, psutil, pydantic, tqdm, treescope], count: 120}
 
 env:
   prompts: brief
