@@ -32,7 +32,7 @@ class StageProgress:
         columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console.stderr, transient=True, disable=not console.stderr.is_terminal)
         self._task = self._bar.add_task("", completed=step, total=last_step)
-        self._start = time.monotonic()
+        self._start, self._warm = time.monotonic(), False
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -43,7 +43,10 @@ class StageProgress:
             self._bar.stop()
 
     def show(self, step: int, metrics: dict[str, float]) -> None:
-        pace = (time.monotonic() - self._start) / (step - self._first_step)
+        now = time.monotonic()
+        pace = (now - self._start) / (step - self._first_step)
+        if not self._warm:  # The first step waits for compilation and a validation, so it says little of the rest.
+            self._start, self._first_step, self._warm = now, step, True
         left = f"{timedelta(seconds=round(pace * (self._last_step - step)))} left"
         self._bar.update(self._task, completed=step, description=left)
         logger.info("%s step %d/%d: %s, %s", self._name, step, self._last_step, describe(metrics), left)
