@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from codescout_jax.chat.messages import Message, ToolCall
 from codescout_jax.tasks.read import explain
-from sandboxes.output import CommandResult
+from sandboxes.shell import CommandResult, Shell
 
 TOOL_COUNTERS = ("tools/calls", "tools/invalid", "tools/not_found", "tools/timeout")
 _NOT_FOUND_EXIT = 127
@@ -30,7 +30,15 @@ def parse_call(call: ToolCall, tools: Mapping[str, type[BaseModel]]) -> BaseMode
         raise InvalidCallError(f"Bad arguments for {call.name}: {explain(error)}") from error
 
 
-def lacked_a_program(result: CommandResult) -> bool:
+async def run_command(shell: Shell, command: str, counts: dict[str, float]) -> str:
+    """What the agent reads. A missing program or a timeout is added to `counts`."""
+    result = await shell.run(command)
+    counts["tools/not_found"] += _lacked_a_program(result)
+    counts["tools/timeout"] += result.timed_out
+    return result.render()
+
+
+def _lacked_a_program(result: CommandResult) -> bool:
     """`rg x | head` exits with 0 when there is no `rg`, and only bash's complaint shows it."""
     return result.exit_code == _NOT_FOUND_EXIT or bool(_NOT_FOUND_LINE.search(result.output))
 

@@ -15,7 +15,7 @@ from codescout_jax.envs.localization.searcher import scripted_search
 from codescout_jax.envs.prompts import Prompts
 from codescout_jax.envs.protocol import Outcome
 from codescout_jax.envs.rewards import Attempt, Rewards
-from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, lacked_a_program, parse_call, tool_message
+from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, parse_call, run_command, tool_message
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
@@ -95,7 +95,7 @@ class LocalizationSession:
             self._answer, self._void = finish.locations, _broken_rule(reply, finish.locations)
             return Ending.FINISHED
         # One shell, so one after another: a `cd` holds for the next call.
-        return [tool_message(await self._run(call) if isinstance(call, _Terminal) else str(call)) for call in calls]
+        return [tool_message(await self._run(call)) for call in calls]
 
     async def grade(self, ending: Ending, turns: int) -> Outcome:
         given = [location.model_dump(exclude_none=True) for location in self._answer or ()]
@@ -127,11 +127,8 @@ class LocalizationSession:
             self._counts["tools/invalid"] += 1
             return f"Error: {error}"
 
-    async def _run(self, call: _Terminal) -> str:
-        result = await self._shell.run(call.command)
-        self._counts["tools/not_found"] += lacked_a_program(result)
-        self._counts["tools/timeout"] += result.timed_out
-        return result.render()
+    async def _run(self, call: BaseModel | str) -> str:
+        return await run_command(self._shell, call.command, self._counts) if isinstance(call, _Terminal) else str(call)
 
     async def _all_exist(self, paths: set[str]) -> bool:
         """As labels spell them: `./a.py` and `/testbed/a.py` are not paths of the repository."""

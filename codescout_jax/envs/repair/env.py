@@ -18,7 +18,7 @@ from codescout_jax.envs.repair.fixer import scripted_repair
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.envs.repair.verdict import named_tests, repair_rewards
 from codescout_jax.envs.rewards import Attempt
-from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, lacked_a_program, parse_call, tool_message
+from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, parse_call, run_command, tool_message
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
@@ -128,10 +128,7 @@ class RepairSession:
             self._counts["tools/invalid"] += 1
             return f"Error: {error}"
         assert isinstance(arguments, _Bash)
-        result = await self._shell.run(arguments.command)
-        self._counts["tools/not_found"] += lacked_a_program(result)
-        self._counts["tools/timeout"] += result.timed_out
-        return result.render()
+        return await run_command(self._shell, arguments.command, self._counts)
 
 
 def _most_specific(locations: Locations) -> list[str]:
