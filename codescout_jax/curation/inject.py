@@ -21,8 +21,9 @@ from codescout_jax.curation.breakage import with_broken_tests
 from codescout_jax.curation.mutations import Function, mutations_of
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.syntax.languages import is_test_file
+from codescout_jax.syntax.python import parse_python
 from codescout_jax.tasks.git import read_python_files
-from codescout_jax.tasks.labels import is_test_file, parse_python
 from codescout_jax.tasks.patches import split_lines
 from codescout_jax.tasks.task import Task
 from sandboxes.repositories import Repositories, register_folder

@@ -1,12 +1,15 @@
 """From the names in an answer to lines of the code."""
 
 import ast
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from codescout_jax.envs.localization.answers import Location
-from codescout_jax.tasks.labels import parse_python
+from codescout_jax.syntax.languages import language, parsed_language
+from codescout_jax.syntax.outline import outline
+from codescout_jax.syntax.python import parse_python
 from sandboxes.launch import WORKDIR
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -19,11 +22,21 @@ class CodeLocation:
     class_name: str | None = None
     function_name: str | None = None
     start_line: int | None = None
-    """Of `def` or `class`, from 1. None for a whole file, and for a name that was not found."""
+    """Of the definition's header, from 1. None for a whole file, and for a name that was not found."""
     end_line: int | None = None
     exists: bool | None = True
-    """False if the model made it up. None if the file exists but can't be read as Python."""
+    """False if the model made it up. None if the file exists but the name could not be checked."""
     note: str | None = None
+
+
+@dataclass(frozen=True)
+class _Match:
+    name: str
+    """With its class: `A.m`."""
+    start_line: int
+    end_line: int | None
+    is_overload: bool
+    """A signature that stands before the code that implements it."""
 
 
 def find_lines(location: Location, folder: Path, files: Collection[str]) -> CodeLocation:
@@ -36,21 +49,64 @@ def find_lines(location: Location, folder: Path, files: Collection[str]) -> Code
     if not wanted:
         return CodeLocation(*names)
     try:
-        if not file.endswith((".py", ".pyi")):
-            raise ValueError("it is not a Python file")
-        definitions = list(_definitions(parse_python((folder / file).read_bytes())))
+        matches = _matches(file, (folder / file).read_bytes(), wanted)
     except ValueError as error:
         return CodeLocation(*names, exists=None, note=f"the name was not checked: {error}")
-
-    exact = [(name, node) for name, node in definitions if name == wanted]
-    found = exact or [(name, node) for name, node in definitions if name.endswith(f".{wanted}")]
-    if not found:
+    if not matches:
         return CodeLocation(*names, exists=False, note=f"the file defines no {wanted}")
-    name, node = next((one for one in found if not _is_overload(one[1])), found[0])
-    notes = [] if exact else [f"defined as {name}"]
-    if others := [str(other.lineno) for _, other in found if other is not node and not _is_overload(other)]:
-        notes.append(f"also at line {', '.join(others)}")
-    return CodeLocation(*names, node.lineno, node.end_lineno, note="; ".join(notes) or None)
+
+    best, *others = [match for match in matches if not match.is_overload] or matches[:1]
+    notes = [] if best.name == wanted else [f"defined as {best.name}"]
+    if others:
+        notes.append(f"also at line {', '.join(str(other.start_line) for other in others)}")
+    return CodeLocation(*names, best.start_line, best.end_line, note="; ".join(notes) or None)
+
+
+def _matches(file: str, source: bytes, wanted: str) -> list[_Match]:
+    """Raises ValueError if there is no telling whether the file defines the name."""
+    if file.endswith((".py", ".pyi")):
+        defined = [
+            _Match(name, node.lineno, node.end_lineno, _is_overload(node))
+            for name, node in _definitions(parse_python(source))
+        ]
+        return _named(defined, wanted)
+    if parsed_language(file):
+        return _outline_matches(file, source, wanted)
+    if language(file):
+        raise ValueError(f"{language(file)} is not parsed, so only the file is known")
+    raise ValueError("it is not a source file")
+
+
+def _named(defined: list[_Match], wanted: str) -> list[_Match]:
+    exact = [match for match in defined if match.name == wanted]
+    return exact or [match for match in defined if match.name.endswith(f".{wanted}")]
+
+
+def _outline_matches(file: str, source: bytes, wanted: str) -> list[_Match]:
+    found = outline(file, source)
+    lines = source.split(b"\n")
+    defined = []
+    for one in found.definitions:
+        name = ".".join(filter(None, (one.class_name, one.function_name)))
+        last_line = lines[one.end_line - 1].rstrip()
+        is_overload = parsed_language(file) == "TypeScript" and last_line.endswith(b";") and b"}" not in last_line
+        defined.append(_Match(name, one.start_line, one.end_line, is_overload))
+
+    # A model may write a name as its language does: `ns::A::m`, `(*A).m`, `A.prototype.m`, `Outer.Inner`.
+    plain = re.sub(r"^\(?\*(\w+)\)?", r"\1", wanted).replace("::", ".").replace(".prototype.", ".")
+    parts = plain.split(".")
+    matches = _named(defined, wanted) or _named(defined, ".".join(parts[-2:]))
+    if not matches and len(parts) > 1:
+        classes = {one.class_name for one in found.definitions}
+        matches = [match for match in defined if match.name == parts[-1] and match.name in classes]
+    if not matches:  # In Go and C++, a file can hold the methods of a type that another file declares.
+        matches = [match for match in defined if match.name.startswith(f"{plain}.")][:1]
+    if not matches:
+        for line in sorted(found.unreadable | found.tests):
+            if re.search(rb"\b%s\b" % re.escape(parts[-1].encode(errors="replace")), lines[line - 1]):
+                reason = "is test code" if line in found.tests else "does not parse"
+                raise ValueError(f"line {line}, which has it, {reason}")
+    return matches
 
 
 def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Definition]]:

@@ -1,76 +1,138 @@
-"""`file_changes` from a patch, by CodeScout's rules (tabulated in docs/tasks.md)."""
+"""`file_changes` from a patch, by CodeScout's rules (tabulated in docs/tasks.md and docs/languages.md)."""
 
 import ast
-import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from codescout_jax.tasks.patches import Side, UnusablePatchError, patch_python_files
+from codescout_jax.syntax import python
+from codescout_jax.syntax.languages import is_source_file, is_test_file, language, parsed_language  # noqa: F401
+from codescout_jax.syntax.outline import Outline, outline
+from codescout_jax.syntax.python import parse_python
+from codescout_jax.tasks.patches import Side, UnusablePatchError, patch_files, patched_paths
 
 Owner = tuple[str | None, str | None]
 """The module (`Class` or `function`) and the function (`Class.method` or `function`) that a line belongs to."""
 
 _FILE_ONLY: Owner = (None, None)
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
-_TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|tests?\.py$|conftest\.py$)|_tests?(/|\.py$)")
 
 
 def label_patch(patch: str, read: Callable[[str], bytes | None], use_patch: bool = False) -> list[dict[str, Any]]:
-    """`read` gives a file as it is before the patch. With `use_patch`, the patch puts the bug in."""
-    file_changes = []
-    for path, (before, after) in patch_python_files(patch, read).items():
-        buggy, fixed = (after, before) if use_patch else (before, after)
-        if changes := _label_file(path, buggy, fixed):
-            file_changes.append({"file": path, "changes": changes})
-    if not file_changes:
-        raise UnusablePatchError("the patch changes no Python code")
-    return file_changes
+    """`read` gives a file as it is before the patch. With `use_patch`, the patch puts the bug in.
+
+    A patch that changes Python code is labelled in Python alone, as in CodeScout's released labels.
+    `files_left_out` names the rest.
+    """
+    for wanted in (_is_python, _is_other_code):
+        file_changes = []
+        for path, (before, after) in patch_files(patch, read, wanted).items():
+            buggy, fixed = (after, before) if use_patch else (before, after)
+            changes = _label_file(path, buggy, fixed)
+            if changes:
+                file_changes.append({"file": path, "changes": changes})
+        if file_changes:
+            return file_changes
+    raise UnusablePatchError("the patch changes no code")
 
 
-def parse_python(source: bytes) -> ast.Module:
-    """Raises ValueError for what this version of Python can't parse."""
-    if re.search(rb"\r(?!\n)", source):
-        raise ValueError("a bare carriage return makes Python and git number its lines differently")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # About escapes in other people's strings.
-            return ast.parse(source)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(str(error).replace("<unknown>, ", "")) from error
+def files_left_out(patch: str, file_changes: list[dict[str, Any]]) -> list[str]:
+    """The patch's files in other languages that got no label because it also changes Python code."""
+    if not any(_is_python(change["file"]) for change in file_changes):
+        return []
+    return [path for path in patched_paths(patch) if _is_other_code(path)]
 
 
-def is_test_file(path: str) -> bool:
-    return bool(_TEST_FILE.search(path))
+def file_level_note(paths: Iterable[str]) -> str | None:
+    """The line to show if some of these labelled files are in a language that is not parsed."""
+    unparsed = {language(path) for path in paths if not parsed_language(path)}
+    names = sorted(filter(None, unparsed), key=str.lower)
+    if not names:
+        return None
+    return (
+        f"Files in {', '.join(names)} get file labels only: classes and functions are read in "
+        "Python, Go, JavaScript, TypeScript, Java, Rust, C and C++."
+    )
+
+
+def _is_python(path: str) -> bool:
+    return path.endswith(".py")
+
+
+def _is_other_code(path: str) -> bool:
+    return is_source_file(path) and not _is_python(path)
 
 
 def _label_file(path: str, buggy: Side, fixed: Side) -> dict[str, list[str] | None] | None:
     try:
-        old_tree, new_tree = parse_python(buggy.source), parse_python(fixed.source)
+        owners, existing = _changed_and_existing(path, buggy, fixed)
     except ValueError as error:
         raise UnusablePatchError("a patched file does not parse", f"{path}: {error}") from error
-    owners = _owners(old_tree, buggy) | _owners(new_tree, fixed)
     if not owners:
         return None
-    existing = [owner for _, owner in _definitions(old_tree)]
     changes = {}
     for index, level in enumerate(("modules", "entities")):
-        names, old = {owner[index] for owner in owners} - {None}, {owner[index] for owner in existing}
+        names = {owner[index] for owner in owners} - {None}
+        old = {owner[index] for owner in existing}
         changes[f"edited_{level}"] = sorted(f"{path}:{name}" for name in names & old) or None
         changes[f"added_{level}"] = sorted(f"{path}:{name}" for name in names - old) or None
     return changes
 
 
-def _owners(tree: ast.Module, side: Side) -> set[Owner]:
+def _changed_and_existing(path: str, buggy: Side, fixed: Side) -> tuple[set[Owner], set[Owner]]:
+    """The owners of the changed lines, and all the owners that the buggy file has."""
+    if _is_python(path):
+        old_tree = parse_python(buggy.source)
+        new_tree = parse_python(fixed.source)
+        existing = {_owner(*names) for _, *names in python.walk(old_tree)}
+        return _python_owners(old_tree, buggy) | _python_owners(new_tree, fixed), existing
+    if parsed_language(path):
+        old = outline(path, buggy.source)
+        new = outline(path, fixed.source)
+        existing = {_owner(one.class_name, one.function_name) for one in old.definitions}
+        return _outline_owners(old, buggy) | _outline_owners(new, fixed), existing
+    changes_code = any(text.strip() for side in (buggy, fixed) for _, text in _changed_lines(side))
+    return ({_FILE_ONLY} if changes_code else set()), set()
+
+
+def _owner(class_name: str | None, function_name: str | None) -> Owner:
+    if class_name and function_name:
+        return class_name, f"{class_name}.{function_name}"
+    return class_name or function_name, function_name
+
+
+def _changed_lines(side: Side) -> list[tuple[int, bytes]]:
+    text = side.source.split(b"\n")
+    return [(line, text[line - 1]) for line in side.changed]
+
+
+def _outline_owners(file: Outline, side: Side) -> set[Owner]:
+    """Who owns the changed lines of this side. Blank lines, comments and inline tests belong to nobody."""
+    owners = set()
+    for line, text in _changed_lines(side):
+        if line in file.tests or not file.is_code(line, text):
+            continue
+        if line in file.unreadable:
+            raise ValueError(f"line {line} is changed, and the grammar can't read the code around it")
+        around = [one for one in file.definitions if one.start_line <= line <= one.end_line]
+        if not around or file.is_import(line, text):
+            owners.add(_FILE_ONLY)
+            continue
+        functions = [one for one in around if one.function_name]  # Several can share a line.
+        owners.update(_owner(one.class_name, one.function_name) for one in functions or around[-1:])
+    return owners
+
+
+def _python_owners(tree: ast.Module, side: Side) -> set[Owner]:
     """Who owns the changed lines of this side. Blank lines, comments and docstrings belong to nobody."""
     owner_of: dict[int, Owner] = {}
-    for definition, owner in _definitions(tree):
+    for definition, class_name, function_name in python.walk(tree):
+        owner = _owner(class_name, function_name)
         owner_of |= dict.fromkeys(_lines(definition), owner)  # From `def` or `class`: decorators lie outside.
     docstrings: set[int] = set()
     strings: set[int] = set()
     for node in _around(tree, set(side.changed)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             owner_of |= dict.fromkeys(_lines(node), _FILE_ONLY)
-        elif isinstance(node, _Function | ast.ClassDef) and ast.get_docstring(node, clean=False) is not None:
+        elif isinstance(node, python.Function | ast.ClassDef) and ast.get_docstring(node, clean=False) is not None:
             docstrings |= set(_lines(node.body[0])) - {node.lineno}
         elif isinstance(node, ast.Constant):
             strings.update(_lines(node)[1:])
@@ -90,20 +152,6 @@ def _around(tree: ast.AST, lines: set[int]) -> Iterator[ast.AST]:
         if not isinstance(node, ast.stmt) or not lines.isdisjoint(_lines(node)):
             yield node
             pending += ast.iter_child_nodes(node)
-
-
-def _definitions(tree: ast.AST) -> Iterator[tuple[ast.stmt, Owner]]:
-    """Top-level functions and classes, each class before its methods. Those under `if` or `try` count too."""
-    for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.If | ast.Try | ast.ExceptHandler):
-            yield from _definitions(node)
-        elif isinstance(node, _Function):
-            yield node, (node.name, node.name)
-        elif isinstance(node, ast.ClassDef):
-            yield node, (node.name, None)
-            for member in node.body:
-                if isinstance(member, _Function):
-                    yield member, (node.name, f"{node.name}.{member.name}")
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:

@@ -28,18 +28,19 @@ def split_lines(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
-def patch_python_files(patch: str, read: Callable[[str], bytes | None]) -> dict[str, tuple[Side, Side]]:
-    """Each Python file that the patch edits, before and after. `read` gives a file as it is before, or None."""
-    try:
-        files = PatchSet(split_lines(patch if patch.endswith("\n") else patch + "\n"))
-    except UnidiffParseError as error:
-        raise UnusablePatchError("the patch is not a unified diff", str(error).strip()) from error
-    if not files:
-        raise UnusablePatchError("the patch is empty or not a unified diff")
+def patched_paths(patch: str) -> list[str]:
+    """Every file that the patch names."""
+    return [_unquoted(file.path) for file in _parse(patch)]
+
+
+def patch_files(
+    patch: str, read: Callable[[str], bytes | None], wanted: Callable[[str], bool]
+) -> dict[str, tuple[Side, Side]]:
+    """Each wanted file that the patch edits, before and after. `read` gives a file as it is before, or None."""
     sides = {}
-    for file in files:
+    for file in _parse(patch):
         path = _unquoted(file.path)
-        if not path.endswith(".py"):
+        if not wanted(path):
             continue
         if "/dev/null" in (file.source_file, file.target_file) or file.is_rename:
             raise UnusablePatchError("the patch adds, deletes or renames a file", path)
@@ -48,6 +49,16 @@ def patch_python_files(patch: str, read: Callable[[str], bytes | None]) -> dict[
             raise UnusablePatchError("the patch does not apply", f"{path} is missing, or patched twice")
         sides[path] = _apply(file, source)
     return sides
+
+
+def _parse(patch: str) -> PatchSet:
+    try:
+        files = PatchSet(split_lines(patch if patch.endswith("\n") else patch + "\n"))
+    except UnidiffParseError as error:
+        raise UnusablePatchError("the patch is not a unified diff", str(error).strip()) from error
+    if not files:
+        raise UnusablePatchError("the patch is empty or not a unified diff")
+    return files
 
 
 def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:

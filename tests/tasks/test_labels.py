@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from codescout_jax.tasks.labels import label_patch
-from codescout_jax.tasks.patches import UnusablePatchError, patch_python_files
+from codescout_jax.tasks.patches import UnusablePatchError, patch_files
 from tests.sandboxes.helpers import commit, git
 
 SOURCE = '''\
@@ -84,11 +84,11 @@ def test_the_published_rules(old, new, expected, use_patch):
     ("patch", "reason"),
     [
         *[
-            (diff(SOURCE, SOURCE.replace(old, old + " more")), "no Python code")
+            (diff(SOURCE, SOURCE.replace(old, old + " more")), "no code")
             for old in ("Function.", "Class.", "# comment")
         ],
-        (diff(SOURCE, SOURCE.replace("size = 3\n", "size = 3\n\n")), "no Python code"),
-        (diff("a\n", "b\n", "README.md"), "no Python code"),
+        (diff(SOURCE, SOURCE.replace("size = 3\n", "size = 3\n\n")), "no code"),
+        (diff("a\n", "b\n", "README.md"), "no code"),
         (diff(SOURCE, SOURCE + "def (\n"), "does not parse"),
         (diff("a\n", "b\n"), "does not apply"),
         (diff("a\n", "b\n", "missing.py"), "does not apply"),
@@ -135,7 +135,7 @@ TEXTS = st.lists(st.sampled_from(["a\n", "b\n", "\n", "-- c\n", "++ d\n", "\f\n"
 @given(TEXTS, TEXTS)
 def test_applying_a_diff_gives_its_other_side(before, after):
     after += "end\n"
-    old, new = patch_python_files(diff(before, after), {"p.py": before.encode()}.get)["p.py"]
+    old, new = patch_files(diff(before, after), {"p.py": before.encode()}.get, bool)["p.py"]
     assert new.source.decode() == after
     kept = [
         [line for n, line in enumerate(side.source.split(b"\n"), 1) if n not in side.changed] for side in (old, new)
