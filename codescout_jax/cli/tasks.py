@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
+from codescout_jax.config.fixes import FIX_PATTERN, MIN_WORDS
 
 if TYPE_CHECKING:
+    from codescout_jax.curation.drops import Drops
+    from codescout_jax.curation.history.rewriting import Rewriter
     from sandboxes.repositories import Repositories
 
-_FIX = r"\b((bug|hot)?fix(e[sd]|ing)?|bug|crash(es)?|regression)\b(?!.*\b(typos?|lint|flake8|formatting)\b)"
 _REPOS = click.option("--repos", help="A URL pattern with {repo}, or a folder of repositories. By default, GitHub.")
 _OUT = click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="A .jsonl file.")
 
@@ -118,7 +120,7 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 
 
 @command.command("from-git")
-@click.argument("repository")
+@click.argument("repositories", nargs=-1, required=True)
 @click.option(
     "--out",
     required=True,
@@ -127,46 +129,110 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 )
 @_REPOS
 @click.option("--revision", default="HEAD", show_default=True, help="The branch, tag or commit whose history is read.")
-@click.option("--pattern", default=_FIX, show_default=True, help="Matches the subject of a fix, in any letter case.")
-@click.option("--count", type=click.IntRange(min=2), help="Stop at this many tasks, the newest.")
+@click.option(
+    "--pattern",
+    default=FIX_PATTERN,
+    show_default=True,
+    help="Matches the subject, the `Fixes #N` or the changelog entry of a fix, in any letter case.",
+)
+@click.option(
+    "--count", type=click.IntRange(min=2), help="Stop at this many tasks, the newest, shared evenly among repositories."
+)
 @click.option(
     "--validation-from",
     type=click.DateTime(["%Y-%m-%d"]),
     help="Fixes from this day on (UTC) are for validation. By default, the newest tenth.",
 )
+@click.option(
+    "--min-words", type=click.IntRange(min=1), default=MIN_WORDS, show_default=True, help="A shorter text is too vague."
+)
+@click.option(
+    "--issues",
+    multiple=True,
+    metavar="[OWNER/NAME=]FILE",
+    help="The JSON of `gh issue list --state all --json number,title,body,url`. Can be repeated.",
+)
+@click.option(
+    "--endpoint",
+    metavar="URL",
+    help="An OpenAI-compatible base URL. Its model is sent each fix's patch, and rewrites it as a symptom report.",
+)
+@click.option("--model", help="The name of the endpoint's model. A key goes in CODESCOUT_ENDPOINT_KEY.")
 def from_git(
-    repository: str,
+    repositories: tuple[str, ...],
     out: Path,
     repos: str | None,
     revision: str,
     pattern: str,
     count: int | None,
     validation_from: datetime | None,
+    min_words: int,
+    issues: tuple[str, ...],
+    endpoint: str | None,
+    model: str | None,
 ) -> None:
-    """Turn the bug-fix commits of REPOSITORY, a folder or OWNER/NAME, into labelled tasks, split by date."""
+    """Turn the bug fixes of REPOSITORIES into labelled tasks, split by date.
+
+    Each is a folder, a URL or OWNER/NAME[@REVISION].
+    """
     from codescout_jax.curation.drops import Drops
-    from codescout_jax.curation.history import fix_rows, name_folder, split_by_date
+    from codescout_jax.curation.history.issues import Tracker, read_issues
+    from codescout_jax.curation.history.locations import common_source, locate, origin_names
+    from codescout_jax.curation.history.mining import History, Rules, fix_rows
+    from codescout_jax.curation.history.selection import describe, in_turn, split_by_date
     from codescout_jax.tasks.rows import write_rows
 
     try:
-        fix = re.compile(pattern, re.IGNORECASE)
+        rules = Rules(re.compile(pattern, re.IGNORECASE), min_words, will_rewrite=endpoint is not None)
     except re.error as error:
         raise click.BadParameter(f"not a regular expression: {error}", param_hint="--pattern") from error
-    if repos is None and Path(repository).is_dir():
-        repos, repository = name_folder(Path(repository), out)
-    git_dir, head = _repositories(repos).resolve(repository, revision)
     drops = Drops()
-    rows = list(islice(fix_rows(git_dir, repository, head, fix, drops), count))
+    rewriter = _rewriter(endpoint, model, out, min_words, drops)
+    found = [locate(repository, repos, revision, out) for repository in repositories]
+    source = common_source(found, out)
+    trackers = {
+        each.repo: Tracker({name.lower() for name in (each.repo, *origin_names(each.git_dir))}) for each in found
+    }
+    read_issues(issues, trackers, drops)
+
+    histories = [History(each.repo, each.git_dir, each.head, trackers[each.repo]) for each in found]
+    stream = in_turn(fix_rows(history, rules, drops) for history in histories)
+    rows = list(islice(rewriter.rewrite(stream) if rewriter else stream, count))
     for line in drops.lines():
         click.echo(line, err=True)
     if not rows:
-        raise click.ClickException(f"No commit of {repository} makes a task. Try a wider --pattern, or a full clone.")
-    overrides = [f"repos.source={repos}"] if repos else []
+        raise click.ClickException(
+            f"No commit of {', '.join(trackers)} makes a task. Try a wider --pattern, --issues, or a full clone."
+        )
+    for line in describe(rows, list(trackers)):
+        click.echo(line, err=True)
+    if issues and all(row["text_source"] != "issue" for row in rows):
+        click.echo("No task has a text from --issues. gh lists closed issues only with --state all.", err=True)
+
+    overrides = [f"repos.source={source}"] if source else []
     for name, split in zip(("train", "validation"), split_by_date(rows, validation_from), strict=True):
-        write_rows(split, path := out / f"{name}.jsonl")
+        path = out / f"{name}.jsonl"
+        write_rows(split, path)
         click.echo(f"{name}: {len(split)} tasks, {split[0]['created_at'][:10]} to {split[-1]['created_at'][:10]}")
         overrides.append(f"data.{name}={path}")
     click.echo(f"Train with {shlex.join(overrides)}")
+
+
+def _rewriter(url: str | None, model: str | None, out: Path, min_words: int, drops: "Drops") -> "Rewriter | None":
+    if url is None and model is None:
+        return None
+    if not url or not model:
+        raise click.UsageError("--endpoint and --model go together: the server's URL, and the name of its model.")
+    from pydantic import ValidationError
+
+    from codescout_jax.config.evaluation import EvalSettings
+    from codescout_jax.curation.history.rewriting import Rewriter
+
+    try:
+        checked = EvalSettings(endpoint=url).endpoint
+    except ValidationError as error:  # Its own message would repeat a password in the URL.
+        raise click.BadParameter(str(error.errors()[0]["ctx"]["error"]), param_hint="--endpoint") from None
+    return Rewriter(str(checked), model, out, min_words, drops)
 
 
 def _check_output(out: Path, tasks: str = "") -> None:

@@ -1,13 +1,19 @@
 """The training and validation tasks that a config names."""
 
 import logging
+import re
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
-from codescout_jax.config.data import DataSettings, InjectSettings, RepoSettings
+from codescout_jax.config.data import DataSettings, GitSettings, InjectSettings, RepoSettings, TaskSource
 from codescout_jax.config.env import RepairSettings
+from codescout_jax.config.fixes import FIX_PATTERN
 from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.curation.drops import Drops
+from codescout_jax.curation.history.mining import History, Rules, fix_rows
+from codescout_jax.curation.history.selection import TaskRow, describe, in_turn
 from codescout_jax.curation.inject import inject_rows
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.envs.workspace import Workspaces
@@ -15,6 +21,7 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.read import parse_task, read_tasks
 from codescout_jax.tasks.rows import Row
 from codescout_jax.tasks.task import Task
+from sandboxes.repositories import Repositories
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +44,7 @@ def load_splits(
 
 
 def load_tasks(
-    source: str | InjectSettings | None, repos: RepoSettings, seed: int, sandbox: SandboxSettings | None = None
+    source: TaskSource | None, repos: RepoSettings, seed: int, sandbox: SandboxSettings | None = None
 ) -> list[Task]:
     if isinstance(source, InjectSettings):
         grader = (
@@ -45,7 +52,33 @@ def load_tasks(
         )
         rows = inject_rows(source, seed, repos.cache_dir, grader=grader)
         return [parse_task(Row(row, row["instance_id"])) for row in rows]
+    if isinstance(source, GitSettings):
+        return [parse_task(Row(row, row["instance_id"])) for row in _history_rows(source, repos)]
     return [] if source is None else read_tasks(source)
+
+
+def _history_rows(source: GitSettings, repos: RepoSettings) -> list[TaskRow]:
+    repositories = Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
+    rules = Rules(re.compile(FIX_PATTERN, re.IGNORECASE), source.min_words)
+    drops = Drops()
+    streams = []
+    for name in source.from_git:
+        repo, _, revision = name.partition("@")
+        git_dir, head = repositories.resolve(repo, revision)
+        streams.append(fix_rows(History(repo, git_dir, head), rules, drops))
+    logger.info("Making %d tasks from git histories", source.count)
+    rows = list(islice(in_turn(streams), source.count))
+    for line in drops.lines():
+        logger.info(line)
+    if not rows:
+        raise CodeScoutError(
+            f"No commit of {', '.join(source.from_git)} makes a task. Lower min_words, or use full clones."
+        )
+    if len(rows) < source.count:
+        logger.warning("The histories give only %d of the %d tasks asked for.", len(rows), source.count)
+    for line in describe(rows, [name.partition("@")[0] for name in source.from_git]):
+        logger.info(line)
+    return rows
 
 
 def overlaps(train: Sequence[Task], held_out: Sequence[Task]) -> list[str]:

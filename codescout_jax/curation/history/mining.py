@@ -1,0 +1,211 @@
+"""From a history to task rows. Cheap filters come first, so that few commits need a patch."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from codescout_jax.curation.drops import Drops
+from codescout_jax.curation.history import commits as log
+from codescout_jax.curation.history.behaviour import idle_change
+from codescout_jax.curation.history.changelog import Entry, added_entry, is_changelog
+from codescout_jax.curation.history.cleaning import clean_message
+from codescout_jax.curation.history.commits import Commit
+from codescout_jax.curation.history.issues import CLOSING, Tracker
+from codescout_jax.curation.history.texts import Text, best_text, fault, usable_texts
+from codescout_jax.curation.history.wording import chore
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.syntax.languages import is_source_file, is_test_file
+from codescout_jax.tasks.git import read_file
+from codescout_jax.tasks.labels import label_patch
+from codescout_jax.tasks.patches import UnusablePatchError
+from sandboxes.git import GitError
+
+MAX_FILES = 5
+MAX_PATCH_CHARS = 100_000
+
+_BATCH = 200
+_NOT_THE_PRODUCT = re.compile(
+    r"^(docs?|examples?|demos?|samples|bench(es|marks?)?|\.\w+)/"
+    r"|^(setup|noxfile|versioneer)\.py$|^[\w.-]*\.config\.[cm]?[jt]s$|\.d\.[cm]?ts$"
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """A repository at one commit."""
+
+    repo: str
+    """Its `owner/name` under `repos.source`."""
+    git_dir: Path
+    head: str
+    issues: Tracker | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the user may choose about the filters."""
+
+    fix: re.Pattern[str]
+    min_words: int
+    will_rewrite: bool = False
+    """A model will write the text from the patch, so a vague or telling message is no obstacle."""
+
+
+@dataclass(frozen=True)
+class _Change:
+    """A commit or a pull request that looks like a fix, before its patch is read."""
+
+    commit: Commit
+    merged: Sequence[Commit]
+    paths: list[str]
+    texts: list[Text]
+
+
+def fix_rows(history: History, rules: Rules, drops: Drops) -> Iterator[dict[str, Any]]:
+    """A labelled row for each usable fix, newest first. Every other commit is counted in `drops`."""
+    taken: set[str] = set()
+    changes_seen = set()
+    texts_seen = set()
+    for commit, changed, entry in _read(history):
+        try:
+            if commit.id in taken:
+                raise UnusablePatchError("it is part of a pull request that is a task")
+            change = _change(history, rules, commit, changed, entry)
+            row = _row(history, rules, change)
+            lines = tuple(re.findall(r"^[+-].*", row["patch"], re.MULTILINE))
+            if lines in changes_seen:  # A backport could put one fix on both sides of the split.
+                raise UnusablePatchError("another commit makes the same change")
+            if row["problem_statement"] in texts_seen and row["text_source"] != "notes":
+                raise UnusablePatchError("another task has the same text")
+        except UnusablePatchError as error:
+            drops.add(error.reason, f"{history.repo}@{commit.id[:12]} {error.detail}".strip())
+            continue
+        except GitError as error:
+            raise _unreadable(history, error) from error
+        changes_seen.add(lines)
+        texts_seen.add(row["problem_statement"])
+        taken.update(merged.id for merged in change.merged)
+        yield row
+
+
+def _read(history: History) -> Iterator[tuple[Commit, list[str], Entry | None]]:
+    """Each commit, the files that it changes, and the changelog entry that it adds."""
+    try:
+        commits = log.read_commits(history.git_dir, history.head)
+        for start in range(0, len(commits), _BATCH):
+            batch = commits[start : start + _BATCH]
+            changed = log.changed_paths(history.git_dir, [each for each in batch if each.parents])
+            diffs = _changelog_diffs(history, batch, changed)
+            for commit in batch:
+                entry = added_entry(diffs[commit.id]) if commit.id in diffs else None
+                yield commit, changed.get(commit.id, []), entry
+    except GitError as error:
+        raise _unreadable(history, error) from error
+
+
+def _changelog_diffs(history: History, batch: Sequence[Commit], changed: Mapping[str, list[str]]) -> dict[str, str]:
+    wanted = []
+    changelogs: set[str] = set()
+    for commit in batch:
+        paths = changed.get(commit.id, [])
+        own = list(filter(is_changelog, paths))
+        # A release touches every fragment, and adds no entry of its own.
+        if 1 <= len(own) <= MAX_FILES and any(map(_is_product, paths)):
+            wanted.append(commit)
+            changelogs.update(own)
+    return log.bare_diffs(history.git_dir, wanted, changelogs)
+
+
+def _unreadable(history: History, error: GitError) -> CodeScoutError:
+    return CodeScoutError(f"Can't read the history of {history.repo} ({error}). Clone it in full.")
+
+
+def _change(history: History, rules: Rules, commit: Commit, changed: list[str], entry: Entry | None) -> _Change:
+    if not commit.parents:
+        raise UnusablePatchError("the commit has no parent")
+    if commit.author.endswith("[bot]") and not commit.is_merge:  # Bots merge people's work.
+        raise UnusablePatchError("a bot wrote it")
+    message = log.pull_request_text(commit) if commit.is_merge else commit.message
+    if message is None:
+        raise UnusablePatchError("it merges no pull request")
+    paths = _product_files(changed)
+    merged = []
+    if commit.is_merge:
+        merged = log.read_commits(history.git_dir, f"{commit.parents[0]}..{commit.parents[1]}")
+    own = [each.message for each in merged if not each.is_merge]
+
+    subject = (message or "".join(own[-1:])).partition("\n")[0]
+    closings = [match[0] for text in (message, *own) for match in CLOSING.finditer(text)]
+    signs = [subject, *closings, entry.labelled_text if entry else ""]
+    if not any(map(rules.fix.search, filter(None, signs))):
+        raise UnusablePatchError("nothing in it matches the pattern of a fix")
+    if reason := chore(subject):
+        raise UnusablePatchError(reason)
+
+    issues = history.issues.closed_by([message, *own]) if history.issues else []
+    texts = [Text("issue", issue) for issue in issues]
+    if commit.is_merge:
+        texts.append(Text("pull_request", clean_message(message, paths)))
+    if entry:
+        texts.append(Text("changelog", clean_message(entry.text, paths)))
+    if not commit.is_merge:
+        texts.append(Text("commit", clean_message(message, paths)))
+    elif len(own) == 1:  # One of several commits would describe only a part of the change.
+        texts.append(Text("commit", clean_message(own[0], paths)))
+    return _Change(commit, merged, paths, texts)
+
+
+def _is_product(path: str) -> bool:
+    return is_source_file(path) and not is_test_file(path) and not _NOT_THE_PRODUCT.search(path)
+
+
+def _product_files(changed: list[str]) -> list[str]:
+    paths = list(filter(_is_product, changed))
+    if len(paths) > MAX_FILES:
+        raise UnusablePatchError(f"it changes over {MAX_FILES} source files")
+    if paths:
+        return paths
+    if any(map(is_test_file, changed)):
+        raise UnusablePatchError("it changes no source file but tests")
+    raise UnusablePatchError("it changes only docs, examples, stubs, settings or build scripts")
+
+
+def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
+    commit = change.commit
+    if not rules.will_rewrite:
+        usable_texts(change.texts, rules.min_words, change.paths)  # Most commits end here.
+    patch = log.read_patch(history.git_dir, commit, change.paths)
+    if len(patch) > MAX_PATCH_CHARS:
+        raise UnusablePatchError(f"the patch has over {MAX_PATCH_CHARS:,} characters")
+    if log.readable(patch) != patch:
+        raise UnusablePatchError("the patch is not UTF-8")
+    before = cache(partial(read_file, history.git_dir, commit.parents[0]))
+    after = partial(read_file, history.git_dir, commit.id)
+    file_changes = label_patch(patch, before)
+    text = _text(rules, change, file_changes)
+    labelled = [file["file"] for file in file_changes]
+    if reason := idle_change((path, before(path) or b"", after(path) or b"") for path in labelled):
+        raise UnusablePatchError(reason)
+    return {
+        "instance_id": f"{history.repo.replace('/', '__')}-{commit.id[:12]}",
+        "repo": history.repo,
+        "base_commit": commit.parents[0],
+        "created_at": commit.date.isoformat(),
+        "problem_statement": text.body,
+        "text_source": text.source,
+        "patch": patch,
+        "use_patch": False,
+        "file_changes": file_changes,
+    }
+
+
+def _text(rules: Rules, change: _Change, file_changes: list[dict[str, Any]]) -> Text:
+    if not rules.will_rewrite:
+        return best_text(usable_texts(change.texts, rules.min_words, change.paths, file_changes))
+    for text in change.texts:
+        if text.source == "issue" and not fault(text, rules.min_words, change.paths, file_changes):
+            return text
+    return Text("notes", "\n\n".join(text.body for text in change.texts))
