@@ -4,11 +4,12 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.syntax.languages import language, parsed_language
-from codescout_jax.syntax.outline import outline
+from codescout_jax.syntax.outline import Definition, outline
 from codescout_jax.syntax.python import parse_python
 from sandboxes.launch import WORKDIR
 
@@ -86,10 +87,9 @@ def _outline_matches(file: str, source: bytes, wanted: str) -> list[_Match]:
     found = outline(file, source)
     lines = source.split(b"\n")
     defined = []
-    for one in found.definitions:
+    for one, following in zip_longest(found.definitions, found.definitions[1:]):
         name = ".".join(filter(None, (one.class_name, one.function_name)))
-        last_line = lines[one.end_line - 1].rstrip()
-        is_overload = parsed_language(file) == "TypeScript" and last_line.endswith(b";") and b"}" not in last_line
+        is_overload = parsed_language(file) == "TypeScript" and _is_overloaded_by(one, following)
         defined.append(_Match(name, one.start_line, one.end_line, is_overload))
 
     # A model may write a name as its language does: `ns::A::m`, `(*A).m`, `A.prototype.m`, `Outer.Inner`.
@@ -107,6 +107,13 @@ def _outline_matches(file: str, source: bytes, wanted: str) -> list[_Match]:
                 reason = "is test code" if line in found.tests else "does not parse"
                 raise ValueError(f"line {line}, which has it, {reason}")
     return matches
+
+
+def _is_overloaded_by(one: Definition, following: Definition | None) -> bool:
+    """TypeScript puts a function's signatures right before its code. A getter and its setter are two functions."""
+    if following is None or one.function_name is None or re.search(r"\b[gs]et ", one.signature):
+        return False
+    return (one.class_name, one.function_name) == (following.class_name, following.function_name)
 
 
 def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Definition]]:

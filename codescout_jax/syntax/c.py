@@ -79,16 +79,19 @@ def _type(node: Node, whole: Node, names: list[str]) -> Iterator[Found]:
 def _function(node: Node, whole: Node, owner: str | None) -> Found:
     declarator = field(node, "declarator")
     names = _names(declarator)
-    if not names or names[-1] in _KEYWORDS or not _takes_arguments(node):
+    if not names or names[-1] in _KEYWORDS or _is_misread(node):
         return Unnamed(whole)
     if len(names) > 1:
         owner = names[-2]
     return Named(owner, names[-1], whole, field(node, "body"))
 
 
-def _takes_arguments(function: Node) -> bool:
-    """False for `class EXPORT A {…}` and the like, which the grammar takes for a function."""
-    return "(" in text(field(function, "declarator"))
+def _is_misread(function: Node) -> bool:
+    """The grammar takes `class EXPORT A {…}` for a function, and may skip a function's name."""
+    skipped = [child for child in function.children if child.is_error]
+    if any("(" in text(child) or ";" in text(child) for child in skipped):
+        return True
+    return "(" not in text(field(function, "declarator"))
 
 
 def _names(node: Node | None) -> list[str]:

@@ -31,5 +31,7 @@ def walk(parent: Node | None, owner: str | None = None) -> Iterator[Found]:
             yield from walk(body, name)
         elif node.type in _METHODS:
             yield Named(owner, name, node, body)
+        elif node.type == "enum_constant":
+            yield from walk(body, owner)
         elif node.type in ("enum_body_declarations", "ERROR"):
             yield from walk(node, owner)

@@ -124,6 +124,10 @@ def _call(call: Node) -> Iterator[Found]:
     elif arguments and text(field(call, "function")) == "Object.assign":
         for argument in arguments[1:]:
             yield from _bound(_path(arguments[0]), argument, call)
+    else:  # `defineGetter(request, "ip", function ip() {…})`
+        for argument in arguments:
+            if argument.type in _FUNCTION_VALUES and field(argument, "name"):
+                yield from _bound([], argument, argument)
 
 
 def _is_wrapper(call: Node) -> bool:

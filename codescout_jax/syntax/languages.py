@@ -99,7 +99,7 @@ _OTHER_TEST_FILE = re.compile(
     | (^|/)(tests?\.\w+|test-[^/]*)$        # tests.rs, test-a.c
     | (^|/)(\w+\.)*(Unit|Integration)?Tests?/   # C# and Swift
     | (^|/)src/(\w+Test|testFixtures)/      # Gradle
-    | [a-z0-9](Tests?|TestCase)\.(java|kt|scala|groovy|cs|swift|php|cpp|cc)$
+    | \w(Tests?|TestCase)\.(java|kt|scala|groovy|cs|swift|php|cpp|cc)$
     """,
     re.VERBOSE,
 )

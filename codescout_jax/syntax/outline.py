@@ -1,5 +1,6 @@
 """A file's definitions through tree-sitter, and the parts of it that could not be read."""
 
+import codecs
 import importlib
 import re
 from collections.abc import Callable, Iterator
@@ -59,7 +60,7 @@ class Outline:
         row = line - 1
         if not text.strip():
             return "string" in self._node_at(row, 0).type
-        column = 0
+        column = len(text) - len(text.removeprefix(codecs.BOM_UTF8))
         while text[column:].strip():
             column = len(text) - len(text[column:].lstrip())
             comment = _enclosing(self._node_at(row, column), lambda kind: kind.endswith("comment"))
@@ -80,20 +81,21 @@ class Outline:
 
 
 def outline(path: str, source: bytes) -> Outline:
-    """For each parsed language but Python. Raises ValueError for a file that can't be read at all."""
+    """For each parsed language but Python. Raises ValueError if nothing can be read."""
     language = parsed_language(path)
     if language not in _WALKS:
         raise ValueError("there is no grammar for this kind of file")
     if b"\0" in source[:8000]:  # As git decides.
         raise ValueError("it is binary, or in UTF-16")
     readings = []
-    for grammar, text in _attempts(path, language, source):
-        root = Parser(_grammar(grammar)).parse(text).root_node  # A parser can't be shared by threads.
+    for grammar, text, hidden in _attempts(path, language, source):
+        parser = Parser(_grammar(grammar))  # A new one, since threads can't share it.
+        root = parser.parse(text).root_node
         try:
             found = list(_WALKS[language](root))
         except RecursionError as error:
             raise ValueError("it is nested too deeply") from error
-        readings.append((unreadable_lines(root, found), root, found))
+        readings.append((unreadable_lines(root, found, hidden), root, found))
         if not root.has_error and not readings[-1][0]:
             break
     # Of equally good readings the last is taken, since the earlier ones had errors.
@@ -104,29 +106,29 @@ def outline(path: str, source: bytes) -> Outline:
         if isinstance(one, TestCode):
             tests.update(range(lines(one.first).start, lines(one.last).stop))
     return Outline(
-        definitions=[one for one in named if one.start_line not in unreadable],
+        definitions=[one for one in named if not {one.start_line, one.end_line} <= unreadable],
         tests=tests,
         unreadable=unreadable - tests,
         root=readings[0][1],  # The first reading still has its comments.
     )
 
 
-def _attempts(path: str, language: str, source: bytes) -> Iterator[tuple[str, bytes]]:
-    """The grammars and texts to try, until one parses without an error."""
+def _attempts(path: str, language: str, source: bytes) -> Iterator[tuple[str, bytes, set[int]]]:
+    """What to try until one parses cleanly: a grammar, a text, and the lines missing from it."""
     if language == "JavaScript":
-        yield "javascript", source
-        yield "tsx", source  # Flow's types are nearly TypeScript's.
+        yield "javascript", source, set()
+        yield "tsx", source, set()  # Flow's types are nearly TypeScript's.
     elif language == "TypeScript":
-        yield "tsx" if path.endswith(".tsx") else "typescript", source
+        yield "tsx" if path.endswith(".tsx") else "typescript", source, set()
     elif language in ("C", "C++", "C/C++"):
         grammars = {"C": ["c"], "C++": ["cpp"], "C/C++": ["cpp", "c"]}[language]
         if language == "C/C++" and _CPP_ONLY.search(source):
             grammars = ["cpp"]
         for grammar in grammars:
-            yield grammar, source
-            yield grammar, without_macros(source)
+            yield grammar, source, set()
+            yield grammar, *without_macros(source)
     else:
-        yield language.lower(), source
+        yield language.lower(), source, set()
 
 
 @cache
@@ -142,7 +144,9 @@ def _definition(found: Named, source: bytes) -> Definition:
     end = found.body.start_byte if found.body else found.node.end_byte
     header = source[start.start_byte : end].decode(errors="replace")
     signature = " ".join(header.split()).rstrip(" ;=")
-    return Definition(found.class_name, found.function_name, lines(start)[0], lines(found.node)[-1], signature)
+    first_line = lines(start)[0]
+    last_line = lines(found.node)[-1]
+    return Definition(found.class_name, found.function_name, first_line, last_line, signature)
 
 
 def _first_token(node: Node) -> Node | None:

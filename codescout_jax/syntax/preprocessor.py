@@ -17,34 +17,68 @@ _DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(\w*)(?:\\\r?\n|[^\n])*", re.MULTILINE)
 _ARGUMENTS = rb"\((?:[^(){};]|\((?:[^(){};]|\([^(){};]*\))*\))*\)"
 _CAPITALS = rb"\b_*[A-Z][A-Z0-9_]{2,}\b"
 _MACRO = _CAPITALS + rb"(?:" + _ARGUMENTS + rb")?"
-_SPECIFIERS = rb"(?:auto|void|int|bool|char|static|inline|explicit|friend|template|class|struct)"
-_DECORATIONS = [
-    re.compile(pattern, re.MULTILINE)
-    for pattern in (
-        rb"\b(?P<macro>__(?:attribute__|declspec)\s*" + _ARGUMENTS + rb")",
-        # class EXPORT A {
-        rb"\b(?:class|struct)\s+(?P<macro>" + _MACRO + rb")(?=\s+(?!final)\w+\s*(?:final|[:{]))",
-        # BEGIN_NAMESPACE or Q_OBJECT, alone on its line
-        rb"^[ \t]*(?P<macro>" + _MACRO + rb")[ \t\r]*$(?!\s*[{:),;])",
-        # EXPORT int f(
-        rb"(?P<macro>" + _MACRO + rb")(?=\s+(?:" + _SPECIFIERS + rb"\b|\w[\w:]*(?:\s+[\s*&]*\w|<)))",
-        # int WINAPI f(
-        rb"(?:\b[a-z]\w*|\*)\s+(?P<macro>" + _CAPITALS + rb")(?=\s+[\w:~]+\s*\()",
-        # f() const NOEXCEPT {
-        rb"\)(?:\s*const)?[ \t]*(?P<macro>" + _MACRO + rb")(?=\s*(?:[{;:]|->))",
-        # template <class T, ENABLE_IF(…)>
-        rb"(?P<macro>,\s*" + _CAPITALS + _ARGUMENTS + rb")(?=\s*>)",
-    )
+_SPECIFIER = rb"(?:auto|void|int|bool|char|static|inline|explicit|friend|template|class|operator)\b"
+_TYPE_AND_NAME = rb"\w[\w:]*(?:\s+[\s*&]*\w|<)"
+_CONSTRUCTOR = rb"(?:~|\w+" + _ARGUMENTS + rb"\s*(?:noexcept\s*)?:)"
+
+# Each is (what comes before, what is blanked, what comes after).
+_NOISE = [
+    (rb"\b", rb"__(?:attribute__|declspec)\s*" + _ARGUMENTS, rb""),
+    (rb"\b", rb"extern\s+template\b[^;{}]*;", rb""),
+    # class EXPORT A {
+    (rb"\b(?:class|struct)\s+", _MACRO, rb"\s+(?!final)\w+\s*(?:final|[:{])"),
+    # namespace a VISIBILITY(default) {
+    (rb"\bnamespace\s+\w+\s+", _MACRO, rb"\s*\{"),
+    # BEGIN_NAMESPACE or REGISTER(a); alone on its line
+    (rb"^[ \t]*", _MACRO, rb"[ \t\r]*$(?!\s*[{:),;])"),
+    (rb"[;{}]\s*", _CAPITALS + _ARGUMENTS, rb";"),
+    # INLINE A(int b) : b_(b)
+    (rb"", rb"(?:" + _MACRO + rb"\s+){1,4}", _CONSTRUCTOR),
+    # EXPORT int f(
+    (rb"", _MACRO, rb"\s+(?:" + _SPECIFIER + rb"|" + _TYPE_AND_NAME + rb")"),
+    # int WINAPI f(
+    (rb"(?:\b(?!static|inline|extern|const)[a-z]\w*|\*)\s+", _CAPITALS, rb"\s+[\w:~]+\s*\("),
+    # f() const LOCKS(mutex) {
+    (rb"\)(?:\s*const)?\s*", _MACRO, rb"\s*(?:[{;:]|->)"),
+    # int a GUARDED_BY(mutex);
+    (rb"\w[\s*&>]+[a-z]\w*\s+", _CAPITALS + _ARGUMENTS, rb"\s*[;=]"),
+    # template <class T, ENABLE_IF(…)>
+    (rb"", rb",\s*" + _CAPITALS + _ARGUMENTS, rb"\s*>"),
+    # f(A a = {})
+    (rb"", rb"=\s*\{\}", rb"\s*[,)]"),
 ]
+_NOISE_PATTERNS = [re.compile(b"%s(%s)(?=%s)" % parts, re.MULTILINE) for parts in _NOISE]
+_BODY_START = re.compile(rb"\)(?:\s|const|noexcept|override|final)*(?:->[^;{}()]*)?\{")
+_BRACE = re.compile(rb"[{}]")
 
 
-def without_macros(source: bytes) -> bytes:
-    """The source without comments, directives, and macros that only decorate a declaration."""
-    code = _without_directives(_COMMENT_OR_STRING.sub(_emptied, source))
-    for pattern in _DECORATIONS:
+def without_macros(source: bytes) -> tuple[bytes, set[int]]:
+    """The source without comments, directives, decorating macros and what is inside functions.
+
+    Also gives the lines of the `#else` branches that had to go although they hold a block.
+    """
+    code, hidden = _without_directives(_COMMENT_OR_STRING.sub(_emptied, source))
+    for pattern in _NOISE_PATTERNS:
         for match in pattern.finditer(bytes(code)):
-            _blank(code, *match.span("macro"))
-    return bytes(code)
+            _blank(code, *match.span(1))
+    _empty_functions(code)
+    return bytes(code), hidden
+
+
+def _empty_functions(code: bytearray) -> None:
+    """An outline needs no statements, and macros among them can derail the parser."""
+    source = bytes(code)
+    end = 0
+    for start in _BODY_START.finditer(source):
+        if start.end() <= end:
+            continue
+        depth = 1
+        for brace in _BRACE.finditer(source, start.end()):
+            depth += 1 if brace[0] == b"{" else -1
+            if depth == 0:
+                end = brace.start()
+                _blank(code, start.end(), end)
+                break
 
 
 def _emptied(match: re.Match[bytes]) -> bytes:
@@ -57,9 +91,10 @@ def _emptied(match: re.Match[bytes]) -> bytes:
     return (b"0" + spaces[1:]) if match[0].startswith(b"'") else (b'""' + spaces[2:])
 
 
-def _without_directives(source: bytes) -> bytearray:
-    """All branches of an `#if` stay, unless each opens or closes the same bracket: then the first."""
+def _without_directives(source: bytes) -> tuple[bytearray, set[int]]:
+    """All branches of an `#if` stay if they hold whole declarations; if not, only the first."""
     code = bytearray(source)
+    hidden: set[int] = set()
     open_ifs: list[list[int]] = []  # For each, where its branches start.
     for match in _DIRECTIVE.finditer(source):
         _blank(code, *match.span())
@@ -71,8 +106,12 @@ def _without_directives(source: bytes) -> bytearray:
         elif open_ifs and keyword == b"endif":
             starts = open_ifs.pop()
             if len(starts) > 1 and not _stands_alone(code[starts[0] : starts[1]]):
+                branches = code[starts[1] : match.start()]
+                if b"{" in branches:
+                    first = source.count(b"\n", 0, starts[1]) + 2
+                    hidden.update(range(first, first + branches.count(b"\n") - 1))
                 _blank(code, starts[1], match.start())
-    return code
+    return code, hidden
 
 
 def _stands_alone(branch: bytearray) -> bool:

@@ -9,7 +9,14 @@ from codescout_jax.syntax.nodes import Found, Named, TestCode, children, field, 
 
 _TYPES = {"struct_item", "enum_item", "union_item", "trait_item", "type_item"}
 # `#[test]`, `#[tokio::test]`, `#[cfg(test)]`, `#[cfg(all(unix, test))]`; not `not(…)` or `any(…)`.
-_TEST_ONLY = re.compile(r"#!?\[((\w+::)*(test|rstest|bench)[(\]]|cfg\((test\)|all\((([^()]|\([^()]*\))*,)?test[,)]))")
+_TEST_ONLY = re.compile(
+    r"""\#!?\[(
+        (\w+::)*(test|rstest|bench)[(\]]
+        | cfg\(test\)
+        | cfg\(all\((([^()]|\([^()]*\))*,)?test[,)]
+    )""",
+    re.VERBOSE,
+)
 
 
 def walk(parent: Node | None, owner: str | None = None) -> Iterator[Found]:
@@ -53,7 +60,8 @@ def _item(node: Node, owner: str | None) -> Iterator[Found]:
 def _type_name(node: Node | None) -> str:
     """`T` of `&'a mut path::T<K>`. Empty for a type with no name, such as a tuple."""
     while node and node.type not in ("type_identifier", "primitive_type"):
-        node = field(node, "name") or field(node, "type") or field(node, "trait")
+        inner = (field(node, role) for role in ("name", "type", "trait", "element"))
+        node = next(filter(None, inner), None)
     return text(node)
 
 

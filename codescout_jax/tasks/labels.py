@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from codescout_jax.syntax import python
-from codescout_jax.syntax.languages import is_source_file, is_test_file, language, parsed_language  # noqa: F401
+from codescout_jax.syntax.languages import is_source_file, language, parsed_language
 from codescout_jax.syntax.outline import Outline, outline
-from codescout_jax.syntax.python import parse_python
 from codescout_jax.tasks.patches import Side, UnusablePatchError, patch_files, patched_paths
 
 Owner = tuple[str | None, str | None]
@@ -80,8 +79,8 @@ def _label_file(path: str, buggy: Side, fixed: Side) -> dict[str, list[str] | No
 def _changed_and_existing(path: str, buggy: Side, fixed: Side) -> tuple[set[Owner], set[Owner]]:
     """The owners of the changed lines, and all the owners that the buggy file has."""
     if _is_python(path):
-        old_tree = parse_python(buggy.source)
-        new_tree = parse_python(fixed.source)
+        old_tree = python.parse_python(buggy.source)
+        new_tree = python.parse_python(fixed.source)
         existing = {_owner(*names) for _, *names in python.walk(old_tree)}
         return _python_owners(old_tree, buggy) | _python_owners(new_tree, fixed), existing
     if parsed_language(path):
