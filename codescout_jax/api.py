@@ -18,7 +18,8 @@ from codescout_jax.training.subjects import find_subjects
 def locate(model: str | Path, repo: str | Path, issue: str, overrides: Sequence[str] = ()) -> Answer:
     """The code in the folder `repo` that the text `issue` is about, with line numbers. The folder is only read.
 
-    `model` is a hub name, a model's folder or a run's. `overrides` are settings, such as `"rollout.max_turns=8"`.
+    `model` is a hub name, a model's folder, a run's, or `bm25` for a keyword search.
+    `overrides` are settings, such as `"rollout.max_turns=8"`.
     """
     return locate_with(model, repo, issue, overrides, lambda config: None)
 

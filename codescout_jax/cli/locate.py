@@ -18,7 +18,7 @@ _NO_ANSWER = {
 
 
 @click.command()
-@click.option("--model", required=True, help="A hub name, a model's folder, or a run's folder.")
+@click.option("--model", required=True, help="A hub name, a model's folder, a run's folder, or bm25.")
 @click.option("--repo", required=True, metavar="DIR", help="The code to search, as it is now. It is only read.")
 @click.option("--issue", required=True, type=click.File("rb"), help="A text file, or - for standard input.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -48,7 +48,18 @@ def _print_validations(lines: list[dict[str, Any]]) -> None:
     click.echo(f"\n{'Validation':<12}" + "".join(f"{_COLUMNS[name]:>13}" for name in names))
     for line in lines:
         click.echo(f"step {line['step']:<7}" + "".join(f"{line[name]:>13.3f}" for name in names))
+    _print_baseline(lines[-1], names)
     click.echo()
+
+
+def _print_baseline(line: dict[str, Any], names: list[str]) -> None:
+    if line.get("bm25/f1/file") is None:
+        return
+    cells = [f"{line[f'bm25/{name}']:.3f}" if f"bm25/{name}" in line else "" for name in names]
+    click.echo(f"{'bm25':<12}" + "".join(f"{cell:>13}" for cell in cells))
+    lead = sum(line[name] - line[f"bm25/{name}"] for name in names if name.startswith("f1/"))
+    if lead < 1e-9:
+        click.echo("On these tasks, the model does no better than a keyword search (bm25).")
 
 
 def _program(name: str) -> str:

@@ -11,11 +11,20 @@ class LocalizationSettings(Settings):
     kind: Literal["localization"] = "localization"
     """Search a repository and name the code that must change."""
     prompts: str = "full"
-    """`full`, `brief` (the fewest tokens), or a folder whose files replace those of `full`."""
+    """`full`, `brief` (the fewest tokens), `codescout` (for its released models), or a folder of replacements."""
     prompt_turns: PositiveInt = 4
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
     max_calls_per_turn: PositiveInt = 5
-    """Further tool calls in a turn get an error and are not run."""
+    """Further tool calls in a turn get an error and are not run. With `prompts: codescout` it is only stated."""
+    search: bool = False
+    """Give the agent the `search` tool, which ranks the repository's functions by some words."""
+    search_hits: int = Field(5, ge=1, le=50)
+    """The functions that one search returns."""
+
+    @property
+    def as_codescout(self) -> bool:
+        """Whether the tools behave as in CodeScout's own harness."""
+        return self.prompts == "codescout"
 
 
 class ExternalSettings(Settings):

@@ -27,7 +27,7 @@ class LoraSettings(Settings):
 
 class ModelSettings(Settings):
     path: str
-    """A hub name, a folder in Hugging Face's layout, or `tiny-random`: a small Qwen3 that needs no download."""
+    """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval` `bm25`."""
     revision: str | None = None
     """A hub branch, tag or commit."""
     compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"

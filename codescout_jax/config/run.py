@@ -58,7 +58,7 @@ class Config(Settings):
 
     @property
     def plays_episodes(self) -> bool:
-        return self.sft is None or self.sft.source == "scripted"
+        return self.sft is None or self.sft.source != "conversations"
 
     @property
     def context(self) -> int:

@@ -10,10 +10,10 @@ from codescout_jax.config.training import OptimizerSettings
 
 
 class SftSettings(Settings):
-    source: Literal["conversations", "scripted"] = "conversations"
-    """`conversations` reads them, or stored episodes, from `data.train`. `scripted` has a script play its tasks."""
+    source: Literal["conversations", "scripted", "labels"] = "conversations"
+    """`conversations` reads them, or episodes, from `data.train`. `labels` and `scripted` demonstrate its tasks."""
     scripted_tasks: PositiveInt | None = None
-    """How many tasks the scripted agent plays. By default, all."""
+    """How many tasks `labels` or `scripted` plays. By default, all."""
     rows: Path | None = None
     """A JSON or CSV file of row indices, from 0: train on these rows of `data.train` alone, in this order."""
     min_reward: float | None = None
@@ -35,8 +35,8 @@ class SftSettings(Settings):
 
     @model_validator(mode="after")
     def _check_filters(self) -> Self:
-        if self.source == "scripted" and (self.rows or self.min_reward is not None):
-            raise ValueError("`rows` and `min_reward` choose among conversations; source=scripted reads none")
+        if self.source != "conversations" and (self.rows or self.min_reward is not None):
+            raise ValueError(f"`rows` and `min_reward` choose among conversations; source={self.source} reads none")
         if self.reward_part and self.min_reward is None:
             raise ValueError("`reward_part` needs `min_reward`")
         return self

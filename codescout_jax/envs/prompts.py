@@ -1,7 +1,7 @@
 """An environment's prompts and tool descriptions: a folder of files, any of which a user can replace."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,14 @@ _FILES = ("system.jinja", "user.jinja", "reminder.jinja", "tools.json")
 
 
 class Prompts:
-    """`choice` is a set in the folder `shipped`, or the user's folder. Files that it lacks come from the set `full`."""
+    """`choice` is a set in the folder `shipped`, or the user's folder. Files that it lacks come from the set `full`.
 
-    def __init__(self, shipped: Path, choice: str, tool_names: Collection[str]) -> None:
+    `optional_tools` says whether each is on. One that is on, and not described, is described by `full` too.
+    """
+
+    def __init__(
+        self, shipped: Path, choice: str, tool_names: Collection[str], optional_tools: Mapping[str, bool] | None = None
+    ) -> None:
         sets = sorted(path.name for path in shipped.iterdir())
         folder = shipped / choice if choice in sets else Path(choice).expanduser()
         if not folder.is_dir():
@@ -29,7 +34,11 @@ class Prompts:
         if not found:
             raise CodeScoutError(f"env.prompts: {folder} holds none of {', '.join(_FILES)}.")
         paths = {name: (folder if name in found else shipped / "full") / name for name in _FILES}
-        self.tools = _read_tools(paths.pop("tools.json"), tool_names)
+        optional = optional_tools or {}
+        described = _read_tools(paths.pop("tools.json"), tool_names, optional)
+        for name, tool in _read_tools(shipped / "full" / "tools.json", tool_names, optional).items():
+            described.setdefault(name, tool)
+        self.tools = [tool for name, tool in described.items() if optional.get(name, True)]
         self._templates = {path.stem: (path, _compile(path)) for path in paths.values()}
 
     def opening(self, **variables: Any) -> list[Message]:
@@ -59,12 +68,12 @@ def _compile(path: Path) -> jinja2.Template:
         raise CodeScoutError(f"{path}, line {error.lineno}: {error.message}") from error
 
 
-def _read_tools(path: Path, names: Collection[str]) -> list[Tool]:
+def _read_tools(path: Path, names: Collection[str], optional: Collection[str]) -> dict[str, Tool]:
     try:
         functions = [tool.get("function", tool) for tool in json.loads(_read(path))]
-        described = sorted(function["name"] for function in functions)
+        described = sorted(function["name"] for function in functions if function["name"] not in optional)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise CodeScoutError(f"{path} must be a JSON list of {{name, description, parameters}}: {error!r}") from error
     if described != sorted(names):
         raise CodeScoutError(f"{path} must describe the tools {sorted(names)}, but describes {described}.")
-    return [{"type": "function", "function": function} for function in functions]
+    return {function["name"]: {"type": "function", "function": function} for function in functions}

@@ -31,11 +31,16 @@ def parse_call(call: ToolCall, tools: Mapping[str, type[BaseModel]]) -> BaseMode
 
 
 async def run_command(shell: Shell, command: str, counts: dict[str, float]) -> str:
-    """What the agent reads. A missing program or a timeout is added to `counts`."""
+    """What the agent reads."""
+    return (await run_counted(shell, command, counts)).render()
+
+
+async def run_counted(shell: Shell, command: str, counts: dict[str, float]) -> CommandResult:
+    """A missing program or a timeout is added to `counts`."""
     result = await shell.run(command)
     counts["tools/not_found"] += _lacked_a_program(result)
     counts["tools/timeout"] += result.timed_out
-    return result.render()
+    return result
 
 
 def _lacked_a_program(result: CommandResult) -> bool:

@@ -41,9 +41,10 @@ class Workspaces:
             self._repositories = Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
+        self.cache_root = cache_root(repos.cache_dir)
         self._isolated = sandbox.isolation != "none"
         self._interpreter = sandbox.python.expanduser().absolute() if sandbox.python else Path(sys.executable)
-        self._images = Images(sandbox.images, cache_root(repos.cache_dir) / "images") if sandbox.images else None
+        self._images = Images(sandbox.images, self.cache_root / "images") if sandbox.images else None
         self._layer = sandbox.layer
         self.limits = Limits(
             seconds=sandbox.timeout_seconds,
@@ -88,27 +89,33 @@ class Workspaces:
             raise CodeScoutError(str(error)) from error
 
     @asynccontextmanager
-    async def shell(self, task: Task, *, writable: bool = False, seconds: float | None = None) -> AsyncIterator[Shell]:
-        """A shell in the task's snapshot, at /testbed. A writable one has its own files, and can run them."""
+    async def snapshot(self, task: Task, owner: int | None = None) -> AsyncIterator[Path]:
+        """The files that the task's sandbox shows. They are shared, so never write to them."""
         patch = task.patch if task.use_patch else ""
-        owner = sandbox_user() if writable and self._isolated else None
-        limits = replace(self.limits, seconds=seconds or self.limits.seconds)
-        snapshot = functools.partial(self._repositories.snapshot, task.repo, task.base_commit, patch, owner)
+        lease = functools.partial(self._repositories.snapshot, task.repo, task.base_commit, patch, owner)
         try:
-            async with in_thread(snapshot, "snapshot") as tree, AsyncExitStack() as stack:
-                if writable:
-                    retrying = AsyncRetrying(
-                        retry=retry_if_exception_type(SandboxError),
-                        stop=stop_after_attempt(_CREATION_ATTEMPTS),
-                        wait=_CREATION_WAIT,
-                        before_sleep=before_sleep_log(logger, logging.WARNING),
-                        reraise=True,
-                    )
-                    yield await retrying(self._open_writable, stack, tree, limits, self._image(task))
-                else:
-                    yield await stack.enter_async_context(open_shell(tree, limits, isolated=self._isolated))
+            async with in_thread(lease, "snapshot") as tree:
+                yield tree
         except SandboxError as error:
             raise InfrastructureError(f"{task.instance_id}: {error}") from error
+
+    @asynccontextmanager
+    async def shell(self, task: Task, *, writable: bool = False, seconds: float | None = None) -> AsyncIterator[Shell]:
+        """A shell in the task's snapshot, at /testbed. A writable one has its own files, and can run them."""
+        owner = sandbox_user() if writable and self._isolated else None
+        limits = replace(self.limits, seconds=seconds or self.limits.seconds)
+        async with self.snapshot(task, owner) as tree, AsyncExitStack() as stack:
+            if writable:
+                retrying = AsyncRetrying(
+                    retry=retry_if_exception_type(SandboxError),
+                    stop=stop_after_attempt(_CREATION_ATTEMPTS),
+                    wait=_CREATION_WAIT,
+                    before_sleep=before_sleep_log(logger, logging.WARNING),
+                    reraise=True,
+                )
+                yield await retrying(self._open_writable, stack, tree, limits, self._image(task))
+            else:
+                yield await stack.enter_async_context(open_shell(tree, limits, isolated=self._isolated))
 
     async def _open_writable(self, stack: AsyncExitStack, tree: Path, limits: Limits, image: str) -> Shell:
         def find_root() -> Root:

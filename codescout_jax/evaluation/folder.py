@@ -18,6 +18,8 @@ from codescout_jax.files import replacing, sole_writer
 
 FORMAT_VERSION = 1
 SETTINGS, RESULT, PREDICTIONS = "settings.json", "result.json", "predictions.jsonl"
+# Stored evaluations may lack these keys, and were then played with these values.
+_UNSTATED = {"env.search": False, "env.search_hits": 5}
 
 
 @contextmanager
@@ -64,6 +66,8 @@ def read_json(path: Path, key: str) -> dict[str, Any]:
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]:
+    before = _UNSTATED | before
+    now = _UNSTATED | now
     keys = sorted(before.keys() | now.keys())
     return {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
 

@@ -11,15 +11,17 @@ from codescout_jax.config.env import LocalizationSettings
 from codescout_jax.config.run import Config
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.envs.localization.env import LocalizationEnv
+from codescout_jax.envs.localization.search import Indexes, baseline_answer
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.evaluation.lines import CodeLocation, find_lines
 from codescout_jax.evaluation.player import Player
-from codescout_jax.evaluation.subject import Subject, settle
+from codescout_jax.evaluation.subject import Subject, is_baseline, settle
 from codescout_jax.tasks.task import Task
 from sandboxes.folders import commit_files
 from sandboxes.git import GitError
+from sandboxes.repositories import cache_root
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +38,17 @@ class Answer:
 
 
 def search(config: Config, subject: Subject, folder: Path, files: list[str], issue: str) -> Answer:
-    """The agent gets a snapshot of `files`. Everything that this writes goes into `config.run_dir`."""
+    """The agent gets a snapshot of `files`. All that this writes, but a search index, goes into `config.run_dir`."""
+    indexes = Indexes(cache_root(config.repos.cache_dir))
+    if is_baseline(config):  # It runs no command, so it needs no sandbox.
+        answer = baseline_answer(indexes.of_files(folder, files), issue)
+        return Answer([find_lines(location, folder, set(files)) for location in answer], Ending.FINISHED.value, 1)
     config, _ = settle(config, subject, _defaults(config))
     if not isinstance(config.env, LocalizationSettings):
         raise CodeScoutError(f"`locate` needs env.kind=localization, not {config.env.kind}.")
     repos = RepoSettings(source=str(config.run_dir / "repos"), cache_dir=config.run_dir / "cache")
     workspaces = Workspaces(repos, config.sandbox)
-    env = LocalizationEnv(config.env, (), workspaces)
+    env = LocalizationEnv(config.env, (), workspaces, indexes)
     workspaces.check()
     try:
         commit = commit_files(Path(repos.source) / _REPO, folder.resolve(), [os.fsencode(name) for name in files], "")
@@ -56,8 +62,13 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
         raise CodeScoutError(episode.info["error"])
     if episode.ending == Ending.CONTEXT_LIMIT and not episode.stats["turns"]:
         raise CodeScoutError(
-            f"The issue does not fit in the context of {config.rollout.context} tokens. "
-            "Shorten it, or raise rollout.context."
+            f"The prompt does not fit in the context of {config.rollout.context} tokens. Raise rollout.context."
+        )
+    if episode.stats["issue/shortened"]:
+        logger.warning(
+            "The issue was shortened to fit: the model read its title, the last frames of its traceback, its code "
+            "names and its beginning. To show more, raise rollout.%s.",
+            "max_issue_tokens" if config.rollout.max_issue_tokens else "context",
         )
     if void := episode.info.get("void"):
         logger.warning("An evaluation would not count this answer: %s.", void["reason"])

@@ -10,18 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 from codescout_jax.config.model import MeshSettings
 from codescout_jax.config.run import Config
+from codescout_jax.envs.localization.env import LocalizationEnv, add_baseline_scores
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Group
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.subject import Subject
+from codescout_jax.evaluation.subject import Subject, is_baseline
 from codescout_jax.rollout.background import BackgroundLoop
 from codescout_jax.rollout.endpoint import Endpoint, EndpointPolicy
+from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import Policy, Seat, TokenPolicy
 from codescout_jax.rollout.runner import Runner
 from codescout_jax.tasks.task import Task
 
 if TYPE_CHECKING:
+    from codescout_jax.chat.template import Chat
     from codescout_jax.engines.protocol import Engine
+
+_BASELINE_SLOTS = 4  # Each may be indexing a repository.
 
 
 class Player:
@@ -35,10 +40,14 @@ class Player:
         self._endpoint: Endpoint | None = None
         self._engine: Engine | None = None
         self._begun: dict[Seat, tuple[Policy, float]] = {}
+        self._tasks: dict[tuple[int, ...], Task] = {}  # By the entropy of their episode.
 
     def load(self, subject: Subject) -> None:
         if url := self._config.eval.endpoint:
             self._connect(url)
+            return
+        if is_baseline(self._config):
+            self._use_baseline()
             return
         sends_weights = subject.restore is not None or self._config.engine.kind == "jax"
         engine = self._engine = self._engine or self._start_engine(sends_weights)
@@ -55,6 +64,7 @@ class Player:
 
     async def play(self, task: Task, entropy: tuple[int, ...]) -> Group:
         """A group of one episode. The same `entropy` gives the same draws, in engines that can."""
+        self._tasks[*entropy, 0] = task
         group = await self._runner.play_group(task, 1, entropy)
         episode, (policy, began) = group.episodes[0], self._begun.pop(Seat(group.key, (*entropy, 0)))
         if episode.ending == Ending.FAILED:
@@ -64,6 +74,8 @@ class Player:
         if None not in usage:
             episode.stats["tokens/prompt"] = sum(prompt for prompt, _ in usage)
             episode.stats["tokens/sampled"] = sum(sampled for _, sampled in usage)
+        if not is_baseline(self._config):
+            await add_baseline_scores(self._env, task, episode)
         return group
 
     def close(self) -> None:
@@ -73,13 +85,19 @@ class Player:
         finally:
             self._loop.close()
 
+    def _use_baseline(self) -> None:
+        env = self._env
+        if not isinstance(env, LocalizationEnv):
+            raise CodeScoutError(f"{self._config.model.path} only finds code, so it needs env.kind=localization.")
+        self._use(lambda seat: env.baseline(self._tasks[seat.entropy]), _BASELINE_SLOTS, nullcontext, None)
+
     def _connect(self, url: str) -> None:
         config = self._config
         fields = {"chat_template_kwargs": config.model.template_args or None, **config.eval.endpoint_args}
         endpoint = Endpoint(url, config.model.path, fields)
         self._loop.run(endpoint.start())
         self._endpoint = endpoint
-        self._seat(partial(EndpointPolicy, endpoint=endpoint), config.rollout.concurrency, nullcontext)
+        self._seat(partial(EndpointPolicy, endpoint=endpoint), config.rollout.concurrency, nullcontext, None)
 
     def _start_engine(self, sends_weights: bool) -> "Engine":
         import jax
@@ -111,15 +129,19 @@ class Player:
         self.run(engine.start())
         # More than the built-in engine can batch would only queue, until they timed out.
         slots = min(config.rollout.concurrency, config.engine.max_batch if built_in else math.inf)
-        self._seat(partial(TokenPolicy, engine=engine, chat=chat), int(slots), engine.caller)
+        self._seat(partial(TokenPolicy, engine=engine, chat=chat), int(slots), engine.caller, chat)
         return engine
 
-    def _seat(self, make: Callable[..., Policy], slots: int, caller: Any) -> None:
+    def _seat(self, make: Callable[..., Policy], slots: int, caller: Any, chat: "Chat | None") -> None:
         settings, sampling = self._config.rollout, self._config.validation.sampling
+        make = partial(make, sampling=sampling, context=settings.context, max_new_tokens=settings.max_new_tokens)
+        self._use(make, slots, caller, IssueLimit(settings, chat))
 
+    def _use(self, make: Callable[[Seat], Policy], slots: int, caller: Any, issue_limit: IssueLimit | None) -> None:
         def new_policy(seat: Seat) -> Policy:
-            policy = make(seat, sampling=sampling, context=settings.context, max_new_tokens=settings.max_new_tokens)
+            policy = make(seat)
             self._begun[seat] = policy, time.monotonic()
             return policy
 
-        self._runner = Runner(self._env, new_policy, settings.model_copy(update={"concurrency": slots}), caller)
+        settings = self._config.rollout.model_copy(update={"concurrency": slots})
+        self._runner = Runner(self._env, new_policy, settings, caller, issue_limit)

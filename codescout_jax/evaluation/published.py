@@ -1,11 +1,11 @@
-"""CodeScout's own figures (arXiv 2603.17829), as its model cards and readers' notes report them."""
+"""CodeScout's released models (arXiv 2603.17829): how they are played, and the figures reported for them."""
 
 import re
 from typing import Any
 
 CAVEAT = (
-    "Published figures come from CodeScout's own harness, with other prompts and tools. Scores depend on the harness: "
-    "a third party measured the released 4B at about half of these in its own."
+    "Published figures come from CodeScout's own harness, which env.prompts=codescout follows in other words. Scores "
+    "depend on the harness: a third party measured the released 4B at about half of these in its own."
 )
 
 # File, module and function F1. None: we found no figure.
@@ -22,6 +22,18 @@ _FIGURES: dict[str, dict[str, tuple[float | None, ...]]] = {
     },
 }
 _DENOMINATORS = {"verified": 500, "lite": 274}
+_RELEASED = re.compile(r"(?<![a-z])codescout-(1\.7|4|14)b(?![a-z])", re.IGNORECASE)
+
+
+def released_settings(model: str) -> dict[str, Any]:
+    """What a released model expects, in the shape of a config, told from its name. Empty for any other model."""
+    if not _RELEASED.search(model):
+        return {}
+    return {
+        "env": {"kind": "localization", "prompts": "codescout", "search": False},
+        "rollout": {"max_turns": 15, "last_turn_reminder": True},
+        "sandbox": {"max_output_bytes": 30_000},
+    }
 
 
 def published_figures(source: str) -> dict[str, Any] | None:

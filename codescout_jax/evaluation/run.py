@@ -50,7 +50,7 @@ _DECISIVE: dict[str, Any] = {
     "model": {"path", "revision", "compute_dtype", "yarn", "template_args"},
     "env": True,
     "rewards": True,
-    "rollout": {"max_turns", "context", "max_new_tokens", "last_turn_reminder"},
+    "rollout": {"max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"},
     "sandbox": {"max_output_bytes", "timeout_seconds", "memory_mb", "disk_mb", "python", "images"},
     "validation": {"sampling"},
     "eval": {"endpoint_args"},
@@ -193,6 +193,6 @@ def _digest(task: Task) -> str:
 def _prompt_files(config: Config) -> str | None:
     """The user's own prompts, and a scout's predictions, can change under the same name."""
     choice, scout = getattr(config.env, "prompts", "full"), getattr(config.env, "scout", None)
-    paths = [] if choice in ("full", "brief") else list(Path(choice).expanduser().glob("*.j*"))
+    paths = [] if choice in ("full", "brief", "codescout") else list(Path(choice).expanduser().glob("*.j*"))
     files = [path for path in [*paths, Path(scout or "").expanduser()] if path.is_file()]
     return fingerprint(files) if files else None

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from codescout_jax.config.load import flatten
 from codescout_jax.config.run import Config
+from codescout_jax.envs.localization.search import BASELINE
 from codescout_jax.errors import CodeScoutError
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ logger = logging.getLogger(__name__)
 # A model may come from a stranger, so its file can shape the prompts and limits, and never names code to run.
 _ADOPTED = {
     "model": ("template_args",),
-    "env": ("kind", "prompts", "prompt_turns", "max_calls_per_turn"),
-    "rollout": ("max_turns", "context", "max_new_tokens", "last_turn_reminder"),
+    "env": ("kind", "prompts", "prompt_turns", "max_calls_per_turn", "search", "search_hits"),
+    "rollout": ("max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"),
     "sandbox": ("max_output_bytes",),
 }
 _BUILT_IN_ENVS = ("localization", "repair")
@@ -46,6 +47,11 @@ class Subject:
     """Names the folder of its results. By default, `name` does."""
 
 
+def is_baseline(config: Config) -> bool:
+    """Whether the model is the keyword search. An endpoint's model may have any name."""
+    return config.model.path == BASELINE and not config.eval.endpoint
+
+
 def settle(config: Config, subject: Subject, defaults: dict[str, Any] | None = None) -> tuple[Config, list[str]]:
     """The config to play with, and how it differs from what the model was trained with.
 
@@ -57,8 +63,10 @@ def settle(config: Config, subject: Subject, defaults: dict[str, Any] | None = N
         for section, values in subject.trained_with.items()
         if section in _ADOPTED and isinstance(values, dict)
     }
-    adopted = dict(trained)
     kind = trained.get("env", {}).get("kind")
+    if kind == "localization":
+        trained["env"].setdefault("search", False)  # Exports from before that setting don't name it.
+    adopted = dict(trained)
     if kind not in _BUILT_IN_ENVS or own.get("env", {}).get("kind", kind) != kind:
         adopted.pop("env", None)
         trained["env"] = {"kind": kind} if kind else {}
@@ -82,9 +90,24 @@ def settle(config: Config, subject: Subject, defaults: dict[str, Any] | None = N
         for key, value in flatten(trained).items()
         if now.get(key) != value
     ]
+    differences = _other_tools(flatten(trained), now) + differences
     if differences:
         logger.warning("%s may do worse than it could: %s.", subject.name, "; ".join(differences))
     return settled, differences
+
+
+def _other_tools(trained: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Said apart from other differences, as a model can lose most of its score to this one."""
+    if not trained.get("env.kind") == now["env.kind"] == "localization":
+        return []
+    if _tools(trained) == _tools(now):
+        return []
+    return [f"it has other tools than in training ({_tools(now)}, in place of {_tools(trained)})"]
+
+
+def _tools(settings: dict[str, Any]) -> str:
+    terminal = "CodeScout's terminal" if settings.get("env.prompts") == "codescout" else "the plain terminal"
+    return f"{terminal} and search" if settings["env.search"] else terminal
 
 
 def fingerprint(files: Iterable[Path]) -> str:

@@ -12,11 +12,8 @@ def describe_result(result: dict[str, Any]) -> str:
     metrics, lines = result["metrics"], [result["model"], _denominator(result), ""]
     localizes = metrics.keys() >= _GRID
     if localizes:
-        lines += _table(
-            [["", "precision", "recall", "F1"]]
-            + [[level, *(_interval(metrics[f"{measure}/{level}"]) for measure in _MEASURES)] for level in _LEVELS]
-        )
-    shown = [name for name in _ordered(metrics) if not (localizes and name in _GRID)]
+        lines += _table(_by_level(result))
+    shown = [name for name in _ordered(metrics) if not (localizes and name.removeprefix("bm25/") in _GRID)]
     lines += _table([[name, _interval(metrics[name]) + _own_count(metrics[name], result)] for name in shown])
     if published := result["published"]:
         rows = {f"{name} (published, of {published['tasks']})": row for name, row in published["models"].items()}
@@ -56,6 +53,18 @@ def describe_comparison(comparison: dict[str, Any]) -> str:
         difference = _interval(one, "+") + _own_count(one, comparison)
         rows.append([name, _number(one["first"]), _number(one["second"]), difference, one["higher"], one["lower"]])
     return "\n".join([*lines, "", *_table(rows), f"{_INTERVALS} `higher` and `lower` count tasks."])
+
+
+def _by_level(result: dict[str, Any]) -> list[list[str]]:
+    metrics = result["metrics"]
+    columns = {"precision": "precision", "recall": "recall", "f1": "F1"}
+    if "bm25/f1/file" in metrics:
+        columns["bm25/f1"] = "F1 of bm25"
+    rows = [["", *columns.values()]]
+    for level in _LEVELS:
+        own = [metrics[f"{column}/{level}"] for column in columns]
+        rows.append([level, *(_interval(metric) + _own_count(metric, result) for metric in own)])
+    return rows
 
 
 def _denominator(result: dict[str, Any]) -> str:

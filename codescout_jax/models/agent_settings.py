@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 _ALWAYS: dict[str, Any] = {"model": {"template_args"}}
 _OF_AN_AGENT: dict[str, Any] = {
     "env": True,
-    "rollout": {"max_turns", "context", "max_new_tokens", "last_turn_reminder"},
+    "rollout": {"max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"},
     "sandbox": {"max_output_bytes"},
 }
 

@@ -5,14 +5,21 @@ import math
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import ContextFullError, Policy
 from codescout_jax.tasks.task import Task
 
 
-async def play(env: Env, task: Task, policy: Policy, *, max_turns: int, remind: bool = False) -> Episode:
+async def play(
+    env: Env, task: Task, policy: Policy, *, max_turns: int, remind: bool = False, issue_limit: IssueLimit | None = None
+) -> Episode:
     """Play and grade one episode. A failure of the infrastructure is raised, never graded."""
     async with env.session(task) as session:
         messages, ending, turns = list(session.messages), Ending.TURN_LIMIT, 0
+        stats = {}
+        if issue_limit:
+            messages = list(issue_limit.apply(messages, session.tools, task.problem_statement))
+            stats["issue/shortened"] = float(messages != session.messages)
         while turns < max_turns:
             if remind and turns == max_turns - 1:
                 messages.append({"role": "user", "content": env.last_turn_reminder})
@@ -40,7 +47,7 @@ async def play(env: Env, task: Task, policy: Policy, *, max_turns: int, remind: 
         ending=ending,
         reward=outcome.reward,
         reward_parts=outcome.parts,
-        stats=outcome.stats,
+        stats=outcome.stats | stats,
         info=outcome.info,
         untrained=outcome.untrained,
     )

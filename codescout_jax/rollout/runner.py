@@ -14,6 +14,7 @@ from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Episode, Group
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.agent import play
+from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import Policy, Seat
 from codescout_jax.tasks.task import Task
 
@@ -31,7 +32,9 @@ class Runner:
         new_policy: Callable[[Seat], Policy],
         settings: RolloutSettings,
         caller: Callable[[], AbstractContextManager[None]] = nullcontext,
+        issue_limit: IssueLimit | None = None,
     ) -> None:
+        self._issue_limit = issue_limit
         self._env, self._new_policy, self._settings, self._caller = env, new_policy, settings, caller
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._wanting_slots = 0
@@ -77,7 +80,12 @@ class Runner:
             try:
                 async with asyncio.timeout(settings.episode_timeout_seconds) as deadline:
                     return await play(
-                        self._env, task, policy, max_turns=settings.max_turns, remind=settings.last_turn_reminder
+                        self._env,
+                        task,
+                        policy,
+                        max_turns=settings.max_turns,
+                        remind=settings.last_turn_reminder,
+                        issue_limit=self._issue_limit,
                     )
             except TimeoutError as error:
                 if not deadline.expired():

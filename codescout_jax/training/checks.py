@@ -2,6 +2,7 @@
 
 from codescout_jax.config.base import resolve
 from codescout_jax.config.run import Config
+from codescout_jax.envs.localization.search import BASELINE
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.training.advantages import ADVANTAGES
@@ -9,6 +10,8 @@ from codescout_jax.training.losses import policy_objective
 
 
 def check_settings(config: Config) -> None:
+    if config.model.path == BASELINE:
+        raise CodeScoutError(f"{BASELINE} is a keyword search, with no weights to train. Use it in `eval` or `locate`.")
     if not config.steps and not config.sft:
         raise CodeScoutError("There is nothing to train. Set `steps` for RL, or add an `sft` section.")
     if config.steps and config.rollout.group_size == 1 and not config.loss.kl:

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _SHOWN = {
     "reward/mean": "reward {:.2f}",
     "f1/file": "file F1 {:.2f}",
+    "bm25/f1/file": "bm25's {:.2f}",
     "train/loss": "loss {:.3f}",
     "validation/loss": "loss {:.3f}",
     "train/grad_norm": "grad {:.2f}",

@@ -12,11 +12,13 @@ from codescout_jax.chat.template import Chat
 from codescout_jax.config.rollout import RolloutSettings, Sampling
 from codescout_jax.config.run import Config
 from codescout_jax.engines.build import build_engine
+from codescout_jax.envs.localization.env import add_baseline_scores
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Group
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.source import ModelSource
 from codescout_jax.rollout.background import BackgroundLoop
+from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import TokenPolicy
 from codescout_jax.rollout.runner import FAILURE_WINDOW, Runner, check_failures, together
 from codescout_jax.rollout.scheduler import Scheduler
@@ -115,6 +117,8 @@ class EnvRollouts(Rollouts):
         async def play() -> tuple[list[Group], dict[str, float]]:
             seeds = [(config.seed, _VALIDATION, step, index) for index in range(len(tasks))]
             groups = await together(runner.play_group(task, 1, seed) for task, seed in zip(tasks, seeds, strict=True))
+            for task, group in zip(tasks, groups, strict=True):
+                await add_baseline_scores(self._env, task, group.episodes[0])
             return groups, self._engine.drain_metrics()
 
         groups, counts = self._loop.run(play(), self._stop)
@@ -135,4 +139,4 @@ class EnvRollouts(Rollouts):
             context=settings.context,
             max_new_tokens=settings.max_new_tokens,
         )
-        return Runner(self._env, new_policy, settings, self._engine.caller)
+        return Runner(self._env, new_policy, settings, self._engine.caller, IssueLimit(settings, self._chat))

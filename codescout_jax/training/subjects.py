@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from codescout_jax.config.load import PROVENANCE, load_config, read_yaml
 from codescout_jax.config.run import Config
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.subject import Subject
+from codescout_jax.evaluation.published import released_settings
+from codescout_jax.evaluation.subject import Subject, is_baseline
 from codescout_jax.models.agent_settings import agent_settings, read_agent_settings
 from codescout_jax.training.launcher import trainer_environment
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 def prepare_jax(config: Config) -> None:
     """Before JAX starts. With SGLang it only reads weights and hands them over, so the servers can have every GPU."""
-    if config.eval.endpoint:
+    if config.eval.endpoint or is_baseline(config):
         return
     if config.engine.kind == "jax":
         os.environ.update(trainer_environment(config, os.environ, runs_servers=False))
@@ -42,7 +43,11 @@ def find_subjects(config: Config) -> tuple[Config, list[Subject], Config | None]
     if config.eval.endpoint:
         if wanted is not None:
             raise CodeScoutError("An endpoint serves its own weights. Set eval.checkpoint or eval.endpoint to null.")
-        return config, [Subject(path, trained_with=read_agent_settings(named))], None
+        return config, [Subject(path, trained_with=read_agent_settings(named) or released_settings(path))], None
+    if is_baseline(config):
+        if wanted is not None:
+            raise CodeScoutError(f"{path} is a keyword search, and has no checkpoints. Set eval.checkpoint to null.")
+        return config, [Subject(path)], None
     if run := _read_run(named):
         return _of_run(config, named, run)
     run = _read_run(config.run_dir)
@@ -53,7 +58,8 @@ def find_subjects(config: Config) -> tuple[Config, list[Subject], Config | None]
             f"eval.checkpoint needs a run, and neither run_dir ({config.run_dir}) nor model.path ({path}) holds one."
         )
     folder = _model_folder(config)
-    return config, [Subject(path, None, read_agent_settings(folder), tuple(folder.glob("*.safetensors")))], None
+    trained_with = read_agent_settings(folder) or released_settings(path)
+    return config, [Subject(path, None, trained_with, tuple(folder.glob("*.safetensors")))], None
 
 
 def _read_run(folder: Path) -> Config | None:

@@ -71,3 +71,11 @@ def multilevel_localization_f1_reward(
         + module_level_weight * scores["module"].f1
         + entity_level_weight * scores["function"].f1
     )
+
+
+def efficient_f1_reward(attempt: Attempt) -> float:
+    """The sum of the three F1s, times the share of tool output that was new.
+
+    Beside the default reward it gives FuseSearch's F1 + F1 × e (arXiv 2601.19568).
+    """
+    return multilevel_localization_f1_reward(attempt) * attempt.stats["tools/novelty"]

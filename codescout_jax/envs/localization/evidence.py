@@ -1,0 +1,70 @@
+"""What a conversation has shown so far: the words that a demonstration may use, and the labels it may name."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codescout_jax.chat.messages import Message
+from codescout_jax.envs.localization.answers import Location
+from codescout_jax.tasks.task import Locations
+
+_WORD = re.compile(r"\w+")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The issue as it was shown, and each tool call so far."""
+
+    issue_words: tuple[str, ...]
+    calls: tuple[tuple[str, str], ...] = ()
+    """The terminal's command, if it was that tool, and the output."""
+
+    @classmethod
+    def of(cls, messages: list[Message], issue: str) -> "Evidence":
+        """The prompt's own words, and those that shortening cut from the issue, do not count."""
+        prompts = [message["content"] for message in messages if message["role"] in ("system", "user")]
+        shown = set(_WORD.findall("\n".join(prompts)))
+        issue_words = tuple(word for word in dict.fromkeys(_WORD.findall(issue)) if word in shown)
+        made = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        commands = [function["arguments"].get("command", "") for function in made]
+        outputs = [message["content"] for message in messages if message["role"] == "tool"]
+        return cls(issue_words, tuple(zip(commands, outputs, strict=True)))
+
+    def words(self) -> list[str]:
+        """Those of the issue first."""
+        printed = [word for _, output in self.calls for word in _WORD.findall(output)]
+        return list(dict.fromkeys([*self.issue_words, *printed]))
+
+    def answer(self, gold: Locations) -> list[Location]:
+        """As much of `gold` as the tools have shown."""
+        return [location for file in sorted(gold.files) for location in self._in_file(file, gold)]
+
+    def _in_file(self, file: str, gold: Locations) -> Iterator[Location]:
+        path = re.compile(rf"(?<![\w./-]){re.escape(file)}(?![\w.])")
+        naming = [line for _, output in self.calls for line in output.splitlines() if path.search(line)]
+        if not naming:
+            return
+        listed = "\n".join(line.partition(": ")[0] for line in naming)  # Hits, without their signatures.
+        read = "\n".join(output for command, output in self.calls if path.search(command))
+
+        def shown(name: str) -> bool:
+            return _holds(listed, name) or all(_holds(read, part) for part in name.split("."))
+
+        functions = [name for name in names_in(file, gold.functions) if shown(name)]
+        for name in functions:
+            owner, _, function = name.rpartition(".")
+            yield Location(file=file, class_name=owner or None, function_name=function)
+        covered = {name.partition(".")[0] for name in functions} | set(names_in(file, gold.functions))
+        classes = [name for name in names_in(file, gold.modules) if name not in covered and shown(name)]
+        yield from (Location(file=file, class_name=name) for name in classes)
+        if not functions and not classes:
+            yield Location(file=file)
+
+
+def names_in(file: str, labels: frozenset[str]) -> list[str]:
+    """`Class.method` of each label `file:Class.method`."""
+    return sorted(label.removeprefix(f"{file}:") for label in labels if label.startswith(f"{file}:"))
+
+
+def _holds(text: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))

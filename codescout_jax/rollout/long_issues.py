@@ -1,0 +1,56 @@
+"""Keep an issue from filling the context before the agent has searched."""
+
+import json
+import math
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from codescout_jax.chat.messages import Message, Tool
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.tasks.shorten import shorten
+
+if TYPE_CHECKING:
+    from codescout_jax.chat.template import Chat
+
+CHARS_PER_TOKEN = 3
+"""For an endpoint, whose tokenizer we don't have. Issues hold code, which is denser than prose."""
+_SMALLEST_BUDGET = 16
+
+
+class IssueLimit:
+    """The tokens that an issue may take: `max_issue_tokens`, or half of what the prompts leave."""
+
+    def __init__(self, settings: RolloutSettings, chat: "Chat | None") -> None:
+        self._settings = settings
+        self._chat = chat
+        self._shorten = lru_cache(maxsize=256)(shorten)  # A group's episodes share their issue.
+
+    def apply(self, messages: list[Message], tools: list[Tool], issue: str) -> list[Message]:
+        """The opening `messages`, with `issue` shortened where they quote it, if it is too long."""
+        issue = issue.strip()
+        if not issue:
+            return messages
+        room = self._settings.context - self._prompt_tokens(_replaced(messages, issue, ""), tools)
+        budget = min(self._settings.max_issue_tokens or room // 2, room)
+        if budget < _SMALLEST_BUDGET:  # The prompts themselves fill the context.
+            return messages
+        return _replaced(messages, issue, self._shorten(issue, budget, self._count))
+
+    def _count(self, text: str) -> int:
+        if self._chat is None:
+            return math.ceil(len(text) / CHARS_PER_TOKEN)
+        return len(self._chat.encoder.encode(self._chat.encoder.shield(text)))
+
+    def _prompt_tokens(self, messages: list[Message], tools: list[Tool]) -> int:
+        if self._chat is None:
+            return self._count(json.dumps([messages, tools], ensure_ascii=False))
+        return len(self._chat.prompt(messages, tools))
+
+
+def _replaced(messages: list[Message], old: str, new: str) -> list[Message]:
+    return [
+        message | {"content": message["content"].replace(old, new)}
+        if isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]

@@ -1,0 +1,105 @@
+"""Shorten an issue to a budget of tokens, keeping what points to code.
+
+In order of precedence: the title; the error and the innermost frames of the last traceback; the
+code names; then as much of the beginning as still fits.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+CUT_MARK = "[...]"
+FRAMES = 3
+_MAX_CHARS_PER_TOKEN = 32  # Spares tokenizing megabytes to learn that they don't fit.
+_MAX_LINE_CHARS = 200
+
+_PYTHON_FRAME = re.compile(r'\s*File "?.+?"?(, line \d+|:\d+, in )|\S+\.py(:\d+:)? in \w')
+_OTHER_FRAME = re.compile(r"\s+at \S.*:\d+|\s+\S+\.go:\d+|\s*#\d+ .* at \S+:\d+")
+_ERROR = re.compile(r"(E\s+)?[\w.]*(Error|Exception|Warning|Interrupt|Exit|Exist|Found)\b")
+_IN_BACKTICKS = re.compile(r"`([^`\s]{2,80})`")
+_NAME = re.compile(r"[\w./]+\(?")
+_LOOKS_LIKE_CODE = re.compile(r"_|[a-z][A-Z]|\w\w[./][A-Za-z]\w|\w\($")
+_URL = re.compile(r"https?://\S+")
+
+
+@dataclass(frozen=True)
+class _Parts:
+    title: str = ""
+    beginning: str = ""
+    traceback: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+
+    def text(self) -> str:
+        above = "\n".join(filter(None, [self.title, self.beginning, CUT_MARK, *self.traceback]))
+        shown = set(code_names(above))
+        names = [name for name in self.names if name not in shown]
+        return f"{above}\n{' '.join(names)}" if names else above
+
+
+def shorten(issue: str, budget: int, count_tokens: Callable[[str], int]) -> str:
+    """`issue` itself if it has at most `budget` tokens."""
+    max_chars = budget * _MAX_CHARS_PER_TOKEN
+    if len(issue) <= max_chars and count_tokens(issue) <= budget:
+        return issue
+    title, _, body = issue.strip().partition("\n")
+    title = title.strip()[:max_chars]
+    body = body.strip()
+    frames = _traceback(body.splitlines())
+    names = code_names(body)[:budget]
+
+    def most(size: int, share: float, grown: Callable[[int], _Parts]) -> _Parts:
+        """The largest of `grown(0)` to `grown(size)` that fits this share of the budget."""
+        fitting = bisect_right(range(size + 1), share * budget, key=lambda n: count_tokens(grown(n).text()))
+        return grown(max(fitting - 1, 0))
+
+    # Each part leaves room for those after it. An issue on one line is all title.
+    titled = most(len(title), 0.5, lambda n: _Parts(_whole_words(title, n)))
+    if titled.title != title:
+        names = code_names(issue)[:budget]
+    traced = most(len(frames), 0.7, lambda n: replace(titled, traceback=_in_order(frames[:n])))
+    named = most(len(names), 0.85, lambda n: replace(traced, names=tuple(names[:n])))
+    rest = f"{title[len(titled.title) :]}\n{body[:max_chars]}".strip()
+    return most(len(rest), 1, lambda n: replace(named, beginning=_whole_words(rest, n))).text()
+
+
+def code_names(text: str) -> list[str]:
+    """Words in backticks, then paths, calls and dotted, snake-case or camel-case names, as they come."""
+    text = _URL.sub(" ", text)
+    quoted = [name for span in _IN_BACKTICKS.findall(text) for name in _NAME.findall(span)]
+    bare = filter(_LOOKS_LIKE_CODE.search, dict.fromkeys(_NAME.findall(text)))
+    names = dict.fromkeys(name.rstrip("(./") for name in [*quoted, *bare])
+    return [name for name in names if len(name) <= 80 and any(map(str.isalpha, name))]
+
+
+def _traceback(lines: Sequence[str]) -> list[tuple[int, str]]:
+    """Numbered lines of the last traceback, the most telling first."""
+    lines = [line[:_MAX_LINE_CHARS] for line in lines]
+    python = [number for number, line in enumerate(lines) if _PYTHON_FRAME.match(line)]
+    other = [number for number, line in enumerate(lines) if _OTHER_FRAME.match(line)]
+    if python:  # The innermost frame is last, and the error follows it.
+        frames = python[::-1][:FRAMES]
+        errors = [number for number in range(python[-1], len(lines)) if _ERROR.match(lines[number])]
+    elif other:  # Other languages print the error, then the innermost frame.
+        start = len(other) - 1
+        while start and other[start] - other[start - 1] <= 2:
+            start -= 1
+        frames = other[start : start + FRAMES]
+        errors = [frames[0] - 1] if frames[0] else []
+    else:
+        return []
+    return [(number, lines[number].strip()) for number in [frames[0], *errors[:1], *frames[1:]]]
+
+
+def _in_order(numbered: Sequence[tuple[int, str]]) -> tuple[str, ...]:
+    return tuple(line for _, line in sorted(numbered))
+
+
+def _whole_words(text: str, length: int) -> str:
+    """Half a name would be a name that the code does not have."""
+    if length >= len(text):
+        return text
+    head = text[: length + 1]
+    end = max(head.rfind(" "), head.rfind("\n"))
+    # Some scripts have no spaces, and must be cut anywhere.
+    return text[: end if end > 0 and length - end < 80 else length].rstrip()
