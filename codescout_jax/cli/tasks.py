@@ -202,7 +202,8 @@ def from_git(
         click.echo(line, err=True)
     if not rows:
         raise click.ClickException(
-            f"No commit of {', '.join(trackers)} makes a task. Try a wider --pattern, --issues, or a full clone."
+            f"No commit of {', '.join(trackers)} makes a task. "
+            "Try a wider --pattern, a lower --min-words, --issues, --endpoint, or a full clone."
         )
     for line in describe(rows, list(trackers)):
         click.echo(line, err=True)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -14,7 +16,7 @@ def code(a, b):
 HISTORY = [
     ("Fix everything from the start", code(0, 0)),
     (
-        "Fix the wrong first value\n\nIt was zero instead of one.\n\nSigned-off-by: t",
+        "Fix the wrong first value\n\nIt was zero instead of one in an empty cart.\n\nSigned-off-by: t",
         code(1, 0) | {"tests/test_core.py": "x = 1\n"},
     ),
     ("Add a prefix to the fixture", code(1, 1)),
@@ -23,7 +25,7 @@ HISTORY = [
     ("Fix by adding a file", {"pkg/new.py": "x = 1\n"}),
     ("Fix the test and the docs", {"tests/test_core.py": "x = 2\n", "README": "x"}),
     ("Fix a crash when the second value is read from an empty cart", code(1, 4)),
-    ("Bugfix: both values are wrong after a discount is applied to the cart", code(5, 5)),
+    ("Bugfix: both values are wrong after a discount is applied to an empty cart", code(5, 5)),
 ]
 
 
@@ -46,11 +48,11 @@ def tasks_command(*args):
 def test_fixes_become_labelled_tasks_split_by_date(repository, tmp_path):
     result = tasks_command("from-git", repository, "--out", tmp_path)
     assert f"repos.source={repository.parent.parent} " in result.stdout
-    assert result.stderr.count("Dropped 1:") == 6
+    assert sum(map(int, re.findall(r"^Dropped (\d+):", result.stderr, re.M))) == 6
     train, validation = read_tasks(f"{tmp_path}:train"), read_tasks(f"{tmp_path}:validation")
     assert [task.gold.functions for task in train] == [{"pkg/core.py:a"}, {"pkg/core.py:B.b"}]
     assert [task.gold.modules for task in validation] == [{"pkg/core.py:a", "pkg/core.py:B"}]
-    assert train[0].problem_statement == "Fix the wrong first value\n\nIt was zero instead of one."
+    assert train[0].problem_statement == "Fix the wrong first value\n\nIt was zero instead of one in an empty cart."
     assert (train[0].repo, train[0].gold.files, train[0].use_patch) == ("team/app", {"pkg/core.py"}, False)
     assert train[0].base_commit == git(repository, "rev-parse", "HEAD~8")
 

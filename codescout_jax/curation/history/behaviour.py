@@ -1,39 +1,85 @@
 """Whether a change can alter what a program does."""
 
-import ast
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from pygments.lexers import find_lexer_class_for_filename
 from pygments.token import Comment, String
+from tree_sitter import Node
 
-from codescout_jax.syntax.python import parse_python
+from codescout_jax.curation.history.python_changes import Difference, python_difference
+from codescout_jax.syntax.languages import parsed_language
+from codescout_jax.syntax.outline import outline
 
-ONLY_PROSE = "it changes only comments, docstrings or formatting"
-ONLY_TYPING = "it changes only typing or unused imports"
-
-_TYPE_MAKERS = ("TypeVar", "ParamSpec", "TypeVarTuple", "NewType")
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_TYPESCRIPT_TYPES = frozenset(
+    {
+        "type_annotation",
+        "type_arguments",
+        "type_parameters",
+        "type_predicate_annotation",
+        "type_alias_declaration",
+        "interface_declaration",
+        "function_signature",
+    },
+)
+_TYPESCRIPT_CASTS = ("as_expression", "satisfies_expression", "non_null_expression")
 
 
 def idle_change(files: Iterable[tuple[str, bytes, bytes]]) -> str | None:
     """Why the change of these (path, before, after) alters no behaviour, or None if it may."""
-    reason = ONLY_PROSE
+    found = set()
     for path, before, after in files:
-        compare = _compare_python if path.endswith(".py") else _compare_tokens
-        verdict = compare(path, before, after)
-        if verdict is None:
+        found.add(_difference(path, before, after))
+        if "code" in found:
             return None
-        if verdict == ONLY_TYPING:
-            reason = verdict
-    return reason
+    if "typing" in found:
+        return "it changes only typing or unused imports"
+    return "it changes only comments, docstrings or formatting"
 
 
-def _compare_tokens(path: str, before: bytes, after: bytes) -> str | None:
-    return ONLY_PROSE if _tokens(path, before) == _tokens(path, after) else None
+def _difference(path: str, before: bytes, after: bytes) -> Difference:
+    language = parsed_language(path)
+    if language == "Python":
+        return python_difference(path, before, after)
+    if language is None:
+        return "prose" if _lexed(path, before) == _lexed(path, after) else "code"
+    old = outline(path, before).root
+    new = outline(path, after).root
+    if _leaves(old) == _leaves(new):
+        return "prose"
+    if language == "TypeScript" and _leaves(old, types=False) == _leaves(new, types=False):
+        return "typing"
+    return "code"
 
 
-def _tokens(path: str, source: bytes) -> list[str]:
+def _leaves(root: Node, types: bool = True) -> list[bytes]:
+    """The tokens without comments. `types=False` also leaves out what TypeScript erases."""
+    tokens = []
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node.type.endswith("comment"):
+            if (node.text or b"").startswith(b"//go:"):  # Go's directives look like comments.
+                tokens.append(node.text or b"")
+        elif not types and _is_erased(node):
+            continue
+        elif not types and node.type in _TYPESCRIPT_CASTS:
+            pending.append(node.children[0])
+        elif not node.children or "string" in node.type:
+            tokens.append(node.text or b"")
+        else:
+            pending += node.children
+    return tokens
+
+
+def _is_erased(node: Node) -> bool:
+    if node.type in ("import_statement", "export_statement"):
+        return node.children[1].type == "type" or node.children[1].type in _TYPESCRIPT_TYPES
+    return node.type in _TYPESCRIPT_TYPES
+
+
+def _lexed(path: str, source: bytes) -> list[str]:
+    """The tokens without comments, in a language that we have no grammar for."""
     text = source.decode(errors="replace")
     lexer = find_lexer_class_for_filename(PurePosixPath(path).name)
     if lexer is None:  # Its comments can't be told from its code, so only spacing is left out.
@@ -45,107 +91,3 @@ def _tokens(path: str, source: bytes) -> list[str]:
             continue
         tokens += [value] if kind in String else value.split()
     return tokens
-
-
-def _compare_python(path: str, before: bytes, after: bytes) -> str | None:
-    if _differ_at_a_glance(before, after):
-        return None
-    old = _WithoutProse().visit(parse_python(before))
-    new = _WithoutProse().visit(parse_python(after))
-    if ast.dump(old) == ast.dump(new):
-        return ONLY_PROSE
-    for tree in (old, new):
-        _WithoutTyping().visit(tree)
-        if not path.endswith("__init__.py"):  # There, an import is for other modules to use.
-            _WithoutUnusedImports(tree).visit(tree)
-    return ONLY_TYPING if ast.dump(old) == ast.dump(new) else None
-
-
-def _differ_at_a_glance(before: bytes, after: bytes) -> bool:
-    """Compare only the statements whose text changed. That settles most fixes, in far less time."""
-    old = _statements(before)
-    new = _statements(after)
-    dumps = []
-    for own, other in ((old, new), (new, old)):
-        tree = ast.Module([node for text, node in own.items() if text not in other], [])
-        dumps.append(ast.dump(_WithoutTyping().visit(_WithoutProse().visit(tree))))
-    return dumps[0] != dumps[1]
-
-
-def _statements(source: bytes) -> dict[bytes, ast.stmt]:
-    """What stands at the top level or directly in a class, but for imports, by its lines."""
-    lines = source.split(b"\n")
-    statements = {}
-    for top in parse_python(source).body:
-        owner = top.name.encode() if isinstance(top, ast.ClassDef) else b""
-        for node in top.body if isinstance(top, ast.ClassDef) else [top]:
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                statements[b"\n".join([owner, *lines[node.lineno - 1 : node.end_lineno]])] = node
-    return statements
-
-
-def _last_name(node: ast.AST) -> str:
-    """`cast`, for both `cast` and `typing.cast`."""
-    return getattr(node, "id", "") or getattr(node, "attr", "")
-
-
-class _WithoutProse(ast.NodeTransformer):
-    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
-
-    def visit_Pass(self, node: ast.Pass) -> None:
-        return None
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return ast.Constant(node.value)  # Without the u of u"".
-
-
-class _WithoutTyping(ast.NodeTransformer):
-    def visit_arg(self, node: ast.arg) -> ast.AST:
-        return ast.arg(node.arg)
-
-    def visit_FunctionDef(self, node: _Function) -> ast.AST | None:
-        decorators = [_last_name(decorator) for decorator in node.decorator_list]
-        if "overload" in decorators:
-            return None
-        node.returns = None
-        node.decorator_list = [each for each in node.decorator_list if _last_name(each) not in ("final", "override")]
-        return self.generic_visit(node)
-
-    visit_AsyncFunctionDef = visit_FunctionDef
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        bases = [base.value if isinstance(base, ast.Subscript) else base for base in node.bases]
-        node.bases = [base for base in bases if _last_name(base) not in ("Generic", "object")]
-        return self.generic_visit(node)
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
-        if node.value is None or _last_name(node.annotation) == "TypeAlias":
-            return None
-        return self.generic_visit(ast.Assign([node.target], node.value))
-
-    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        if isinstance(node.value, ast.Call) and _last_name(node.value.func) in _TYPE_MAKERS:
-            return None
-        return self.generic_visit(node)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        # A method such as `column.cast(a, b)` is not typing's.
-        if len(node.args) == 2 and ast.unparse(node.func) in ("cast", "t.cast", "typing.cast"):
-            return self.visit(node.args[1])
-        return self.generic_visit(node)
-
-    def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
-        self.generic_visit(node)
-        return node.orelse if _last_name(node.test) == "TYPE_CHECKING" else node
-
-
-class _WithoutUnusedImports(ast.NodeTransformer):
-    def __init__(self, tree: ast.AST) -> None:
-        self._used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | {"*"}
-
-    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> ast.AST | None:
-        node.names = [alias for alias in node.names if (alias.asname or alias.name).partition(".")[0] in self._used]
-        return node if node.names else None
-
-    visit_ImportFrom = visit_Import

@@ -19,6 +19,7 @@ _FRAGMENT = re.compile(
     r"[^/]*\.(md|rst|txt|adoc|bugfix|bug|fix|fixed|feature|misc)$",
     re.IGNORECASE,
 )
+_RELEASE = re.compile(r"^\W*release date: *\w*\W*\d", re.IGNORECASE | re.MULTILINE)
 _BULLET = re.compile(r"^ {0,2}[-*+] +", re.MULTILINE)
 _HEADING = re.compile(
     r"""
@@ -56,9 +57,11 @@ def added_entry(diff: str) -> Entry | None:
             if len(_HEADING.sub("", removed).split()) > 3:  # More than "Nothing yet."
                 continue  # It rewords an entry that another commit added.
             added = "".join(line.value for line in hunk.target_lines()).replace("\r\n", "\n")
+            if _RELEASE.search(added):
+                return None
             texts += _entries(added, whole_file=file.is_added_file)
             labelled.append(f"{PurePosixPath(file.path).name}\n{added}")
-    texts = list(dict.fromkeys(texts))  # One fragment is often copied for each issue that it closes.
+    texts = list(dict.fromkeys(texts))  # A fragment is often copied for each of its issues.
     if not 1 <= len(texts) <= MAX_ENTRIES:
         return None
     return Entry("\n\n".join(texts), "\n".join(labelled))

@@ -5,14 +5,15 @@ import re
 _FLAGS = re.MULTILINE | re.IGNORECASE
 _FENCED = re.compile(r"(^```.*?^```[ ]*$)", re.MULTILINE | re.DOTALL)
 _TEMPLATE = re.compile(r"<!--(?s:.*?)(-->|\Z)|^ *[-*] \[[ x]\].*(\n(?![-*#\n]).*)*\n?", _FLAGS)
-_HEADING = re.compile(r"^(?:#+ +(.+)|\*\*(.{,60})\*\*:?|(Solution|Fix|Changes|Test\w*( plan)?):)", _FLAGS)
+_HEADING = re.compile(r"#+ +.+|\*\*.{,60}\*\*:?|(Solution|Changes|Test\w*( plan)?):", _FLAGS)
 _ABOUT_THE_FIX = re.compile(
     r"\W*(the |proposed )?(fix|solution|(root )?cause|changes|approach|implementation|test"
     r"|how (has|was|did)|verif|validation|checklist|to ?do|related|notes?\b|are there|is it a)",
     re.IGNORECASE,
 )
 _REFERENCE = r"(?:(?:[\w.-]+/[\w.-]+)?#\d+\b|\bgh-\d+|<?https?://[^\s)>]*[^\s)>.,]>?)"
-_REFERENCES = rf"(\b(issue|bug|pr)s? ?)?{_REFERENCE}((,|\s+and|,\s+and)?\s*{_REFERENCE})*"
+_NOUN = r"\b(issue|bug|pr|pull request)s? ?"
+_REFERENCES = rf"({_NOUN})?{_REFERENCE}((,|\s+and|,\s+and)?\s*{_REFERENCE})*"
 _POINTER = r"\b(this\s+)?((fix|close|resolve|address)(e?[sd])?|closing|refs?|see( also)?)\b:?\s*"
 _REWRITES = [
     (re.compile(pattern, _FLAGS), replacement)
@@ -21,7 +22,9 @@ _REWRITES = [
         (r"^([\w-]+-(by|to|id|on|sha|url|request|session)|cc|resolves|refs?|references): .*", ""),
         (r"^\(cherry picked from commit \w+\)$|^\W*Generated with .*|^[-=_]{3,}$", ""),
         (r"^#? ?Conflicts:\n(#?\s+\S+\n?)+", ""),
+        (r"^--HG--(\n.+)*|^git-svn-id: .*", ""),
         # Markup.
+        (r"`(#\d+)`", r"\1"),
         (r":(?:issue|pr|pull|bug|ticket|gh\w*):`#?(\d+)[^`]*`", r"#\1"),
         (r"`(?:issue|pull|pull request|pr) #?(\d+)( <[^>]*>)?`_+", r"#\1"),
         (r":(?:gh)?user:`([^`]*)`", r"@\1"),
@@ -40,6 +43,7 @@ _REWRITES = [
         (r"(?<=[.,:]) +[.,](?=\s|$)|^[ .,:*-]+$", ""),
         (r"(?<=[\w`]) +(?=[.,](\s|$))| +$", ""),
         (r",\Z", "."),
+        (r"\A *[:,] +", ""),
     )
 ]
 _ABOUT_THE_WORK = re.compile(
@@ -47,7 +51,10 @@ _ABOUT_THE_WORK = re.compile(
     r"|\W*(changelog|(regression |unit )?tests?) (entry )?(added|updated|included)",
     re.IGNORECASE,
 )
-_KIND = re.compile(r"^(\[[\w ./-]+\]:? *|(bug|(bug|hot)?fix(e[sd])?)(\(.*?\))?!?: *)+", re.IGNORECASE)
+_KIND = re.compile(
+    r"^(\[[\w ./-]+\]:? *|(bug|(bug|hot)?fix(e[sd])?)(\(.*?\)| #\d+)?!?: *)+",
+    _FLAGS,
+)
 _SCOPE = re.compile(r"^([\w./`-]+(?:, ?[\w./`-]+)*): +")
 
 

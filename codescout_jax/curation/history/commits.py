@@ -9,7 +9,9 @@ from pathlib import Path
 from sandboxes.git import git
 
 # How GitHub, Bitbucket and Azure begin the merge of a pull request. The title comes after it.
-_MERGE_HEADER = re.compile(r"Merge pull request #\d+ .*|Merged in \S+ \(pull request #\d+\)|Merged PR \d+:")
+_MERGE_HEADER = re.compile(
+    r"Merge pull request #\d+ .*|Merged in \S+ \(pull request #\d+\)|Merged PR \d+:",
+)
 _GITLAB_FOOTER = re.compile(r"^See merge request \S*!\d+$", re.MULTILINE)
 _NUMBERED_TITLE = re.compile(r"\(#\d+\)$")
 

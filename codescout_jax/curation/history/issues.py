@@ -64,7 +64,7 @@ def read_issues(options: Sequence[str], trackers: Mapping[str, Tracker], drops: 
             if tracker.texts.setdefault(issue.number, text) != text:
                 raise row.error(
                     f"issue {issue.number} came before, with another text. If they are of two "
-                    "repositories, add `url` to --json."
+                    "repositories, add `url` to --json.",
                 )
             if origin:
                 tracker.names.add(origin)
@@ -72,7 +72,7 @@ def read_issues(options: Sequence[str], trackers: Mapping[str, Tracker], drops: 
         if not kept:
             raise CodeScoutError(
                 f"{path} holds no issue of {', '.join(trackers)}. {_HOW} If the repository has "
-                "another name there, give --issues OWNER/NAME=FILE."
+                "another name there, give --issues OWNER/NAME=FILE.",
             )
 
 
@@ -104,7 +104,7 @@ def _tracker_of(row: Row, origin: str | None, trackers: Mapping[str, Tracker]) -
         if len(trackers) > 1:
             raise row.error(
                 "nothing says which repository this issue belongs to. Add `url` to gh's --json, "
-                "or give --issues OWNER/NAME=FILE for each."
+                "or give --issues OWNER/NAME=FILE for each.",
             )
         return next(iter(trackers.values()))
     return next((tracker for tracker in trackers.values() if origin in tracker.names), None)

@@ -38,7 +38,9 @@ def locate(argument: str, source: str | None, revision: str, out: Path) -> Locat
     elif is_name:
         revision = pinned or revision
     else:
-        raise CodeScoutError(f"{_without_credentials(argument)} is not a folder, a URL or OWNER/NAME.")
+        raise CodeScoutError(
+            f"{_without_credentials(argument)} is not a folder, a URL or OWNER/NAME.",
+        )
     settings = RepoSettings()
     cache_bytes = int(settings.cache_gb * 2**30)
     repositories = Repositories(source or settings.source, settings.cache_dir, cache_bytes)
@@ -51,7 +53,9 @@ def common_source(locations: Sequence[Location], out: Path) -> str | None:
     names = [location.repo for location in locations]
     for name in names:
         if names.count(name) > 1:
-            raise CodeScoutError(f"Two of the repositories are called {name}. Leave one out, or rename its folder.")
+            raise CodeScoutError(
+                f"Two of the repositories are called {name}. Leave one out, or rename its folder.",
+            )
     if len({location.source for location in locations}) == 1:
         return locations[0].source
     for location in locations:
@@ -86,7 +90,7 @@ def _name_url(url: re.Match[str], out: Path) -> tuple[str, str]:
     if re.search(r"[?#@]", url["path"]) or (shown != url[0] and not shown.startswith("http")):
         raise CodeScoutError(
             "A repository's URL can hold no query or revision, and a password only with https. "
-            "Use --revision, and git's credential helper or an ssh key."
+            "Use --revision, and git's credential helper or an ssh key.",
         )
     if parts := re.fullmatch(rf"(.*/)?({_NAME})", url["path"], re.ASCII):
         return f"{url['host']}{parts[1] or ''}{{repo}}{url['git'] or ''}", parts[2]

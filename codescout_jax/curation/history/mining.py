@@ -24,12 +24,13 @@ from codescout_jax.tasks.patches import UnusablePatchError
 from sandboxes.git import GitError
 
 MAX_FILES = 5
+MAX_FUNCTIONS = 8
 MAX_PATCH_CHARS = 100_000
 
 _BATCH = 200
 _NOT_THE_PRODUCT = re.compile(
-    r"^(docs?|examples?|demos?|samples|bench(es|marks?)?|\.\w+)/"
-    r"|^(setup|noxfile|versioneer)\.py$|^[\w.-]*\.config\.[cm]?[jt]s$|\.d\.[cm]?ts$"
+    r"^(docs?|examples?|demos?|samples|bench(es|marks?)?|ci|\.\w+)/|(^|/)testsuite/"
+    r"|^(setup|noxfile|versioneer)\.py$|^[\w.-]*\.config\.[cm]?[jt]s$|\.d\.[cm]?ts$",
 )
 
 
@@ -65,7 +66,7 @@ class _Change:
 
 
 def fix_rows(history: History, rules: Rules, drops: Drops) -> Iterator[dict[str, Any]]:
-    """A labelled row for each usable fix, newest first. Every other commit is counted in `drops`."""
+    """A labelled row for each usable fix, newest first. Other commits are counted in `drops`."""
     taken: set[str] = set()
     changes_seen = set()
     texts_seen = set()
@@ -106,7 +107,11 @@ def _read(history: History) -> Iterator[tuple[Commit, list[str], Entry | None]]:
         raise _unreadable(history, error) from error
 
 
-def _changelog_diffs(history: History, batch: Sequence[Commit], changed: Mapping[str, list[str]]) -> dict[str, str]:
+def _changelog_diffs(
+    history: History,
+    batch: Sequence[Commit],
+    changed: Mapping[str, list[str]],
+) -> dict[str, str]:
     wanted = []
     changelogs: set[str] = set()
     for commit in batch:
@@ -123,7 +128,13 @@ def _unreadable(history: History, error: GitError) -> CodeScoutError:
     return CodeScoutError(f"Can't read the history of {history.repo} ({error}). Clone it in full.")
 
 
-def _change(history: History, rules: Rules, commit: Commit, changed: list[str], entry: Entry | None) -> _Change:
+def _change(
+    history: History,
+    rules: Rules,
+    commit: Commit,
+    changed: list[str],
+    entry: Entry | None,
+) -> _Change:
     if not commit.parents:
         raise UnusablePatchError("the commit has no parent")
     if commit.author.endswith("[bot]") and not commit.is_merge:  # Bots merge people's work.
@@ -185,6 +196,9 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     before = cache(partial(read_file, history.git_dir, commit.parents[0]))
     after = partial(read_file, history.git_dir, commit.id)
     file_changes = label_patch(patch, before)
+    functions = sum(len(file["changes"]["edited_entities"] or ()) for file in file_changes)
+    if functions > MAX_FUNCTIONS:  # A sweep, of which a report could point to only a part.
+        raise UnusablePatchError(f"it edits over {MAX_FUNCTIONS} functions")
     text = _text(rules, change, file_changes)
     labelled = [file["file"] for file in file_changes]
     if reason := idle_change((path, before(path) or b"", after(path) or b"") for path in labelled):

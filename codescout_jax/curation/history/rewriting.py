@@ -59,7 +59,7 @@ class Rewriter:
             except CodeScoutError as error:
                 raise CodeScoutError(
                     f"{_in_our_words(error)} The replies so far are kept in {self._replies}: "
-                    "run the same command to go on."
+                    "run the same command to go on.",
                 ) from error
 
     async def _rewrite_batch(self, batch: list[TaskRow]) -> list[TaskRow | None]:
@@ -119,7 +119,9 @@ class Rewriter:
             raise InfrastructureError(f"The model did not answer in {_SECONDS} s.") from error
         reply = (choice.message.content or "").rpartition("</think>")[2].strip()
         if not reply or choice.finish_reason not in (None, "stop"):
-            raise InfrastructureError(f"The reply is empty or cut off (finish_reason: {choice.finish_reason}).")
+            raise InfrastructureError(
+                f"The reply is empty or cut off (finish_reason: {choice.finish_reason}).",
+            )
         return reply
 
 

@@ -41,9 +41,11 @@ def describe(rows: Sequence[TaskRow], repos: Sequence[str]) -> list[str]:
 
 
 def split_by_date(
-    rows: Sequence[TaskRow], start: datetime | None, share: float = 0.1
+    rows: Sequence[TaskRow],
+    start: datetime | None,
+    share: float = 0.1,
 ) -> tuple[list[TaskRow], list[TaskRow]]:
-    """(train, validation), oldest first. Validation is all from `start` on, or the newest `share`."""
+    """(train, validation), oldest first. Validation is from `start` on, or the newest `share`."""
     rows = sorted(rows, key=lambda row: row["created_at"])
     dates = [datetime.fromisoformat(row["created_at"]) for row in rows]
     start = start.replace(tzinfo=UTC) if start else dates[-max(1, round(share * len(rows)))]
@@ -51,6 +53,6 @@ def split_by_date(
     if cut in (0, len(rows)):
         raise CodeScoutError(
             f"All {len(rows)} usable fixes, from {dates[0]:%F} to {dates[-1]:%F}, fall on one side "
-            f"of {start:%F}. Choose a --validation-from between them, or a wider --pattern."
+            f"of {start:%F}. Choose a --validation-from between them, or a wider --pattern.",
         )
     return rows[:cut], rows[cut:]

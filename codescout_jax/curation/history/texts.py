@@ -21,7 +21,10 @@ class Text:
 
 
 def fault(
-    text: Text, min_words: int, paths: Sequence[str], file_changes: Sequence[dict[str, Any]]
+    text: Text,
+    min_words: int,
+    paths: Sequence[str],
+    file_changes: Sequence[dict[str, Any]],
 ) -> UnusablePatchError | None:
     """Why the text can't stand for a change to these files, if it can't."""
     if reason := unfit(text.body, min_words):

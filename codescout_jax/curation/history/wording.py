@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 MAX_WORDS = 1000
-MIN_TELLING_WORDS = 4
+MIN_TELLING_WORDS = 5
 
 _CHORES = {
     "it is a revert": r"^\W*(partial(ly)? )?(revert|back ?out|roll ?back)",
@@ -27,6 +27,7 @@ _CHORES = {
     "the subject is about a refactoring, a release or a review": (
         r"^\W*(refactor|clean ?up|rename|simplify|move|chore|bump|release|merge|wip|fixup"
         r"|deprecate|(remove|drop) (\w+ )?(unused|deprecated|dead|support))"
+        r"|\b(prep\w*|designate|tag)\b.*\brelease\b|^\W*(\w+ ){,2}v?\d+\.\d+\S*( release)?$"
         r"|\b(review(er)?s?|feedback|(previous|last) commit|(merge|rebase) conflicts?)\b"
     ),
 }
@@ -42,7 +43,7 @@ _EMPTY_WORDS = frozenset(
     fixing function handle handling improve incorrect introduced issue issues little logic make
     method minor patch possible potential problem problems proper properly regression related
     reported small sometimes stuff test tests thing things update way work working works wrong
-    """)
+    """),
 )
 # A report says what happens, or when. "Fix the cookie parser's handling of dates" says neither.
 _BEHAVIOUR = re.compile(
@@ -66,12 +67,14 @@ def chore(subject: str) -> str | None:
 
 def unfit(text: str, min_words: int) -> str | None:
     """Why nobody could look for the code from this text, if that is so."""
+    text = re.sub(r"https?://\S+", "", text)  # The agent can't follow a link.
     words = len(text.split())
     if words < min_words:
         return f"the text is too vague: it has under {min_words} words"
     if words > MAX_WORDS:
         return f"the text has over {MAX_WORDS:,} words"
-    if len(set(_WORD.findall(text.lower())) - _EMPTY_WORDS) < MIN_TELLING_WORDS:
+    telling = set(_WORD.findall(text.lower())) - _EMPTY_WORDS
+    if len(telling) < min(MIN_TELLING_WORDS, min_words // 2):
         return "the text is too vague: its words would fit any fix"
     if not _BEHAVIOUR.search(text):
         return "the text is too vague: it does not say what goes wrong, or when"
@@ -103,23 +106,11 @@ def names_definition(text: str, file_changes: Sequence[dict[str, Any]]) -> str |
 
 
 def secret_names(file_changes: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """The names that give the answer away.
-
-    A public class is not among them if the edits are in its ordinary methods: a reporter knows the
-    class, and the method is still to be found.
-    """
+    """The names of the edited classes and functions. Any other name is fair, as in a real issue."""
     for file in file_changes:
-        functions = _names(file, "edited_entities")
-        yield from (function.rpartition(".")[2] for function in functions)
-        for owner in _names(file, "edited_modules"):
-            methods = {name for name in functions if name.startswith(f"{owner}.")}
-            constructors = {f"{owner}.{name}" for name in ("__init__", "constructor", owner)}
-            if owner.startswith("_") or methods <= constructors:
-                yield owner
-
-
-def _names(file: dict[str, Any], level: str) -> list[str]:
-    return [label.removeprefix(f"{file['file']}:") for label in file["changes"].get(level) or ()]
+        for level in ("edited_entities", "edited_modules"):
+            for label in file["changes"].get(level) or ():
+                yield label.removeprefix(f"{file['file']}:").rpartition(".")[2]
 
 
 def _written_as_code(name: str, text: str) -> bool:
@@ -130,6 +121,8 @@ def _written_as_code(name: str, text: str) -> bool:
             return bool(re.search(rf"(?<!\w)_*{re.escape(bare)}_*(?!\w)", text))
         return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
     word = re.escape(name)
+    if name.istitle() and re.search(rf"(?<=[a-z,] ){word}\b", text):  # Inside a sentence.
+        return True
     marked = (
         rf"`{word}`|(?<!\w){word}\(|(\w\.|`\.|::|\w#){word}\b"
         rf"|\b{word}['\"]? (function|method|class|module)\b|, in {word}$"
