@@ -1,6 +1,7 @@
 import pytest
 
 from codescout_jax.curation.history.behaviour import idle_change
+from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.texts import Text, fault
 from codescout_jax.curation.history.wording import chore
 from tests.curation.histories import Repo, cart, from_git, report, rows_in
@@ -11,10 +12,11 @@ LABELS = [
         "file": PATH,
         "changes": {
             "edited_modules": [f"{PATH}:Basket", f"{PATH}:_add_up"],
-            "edited_entities": [f"{PATH}:Basket.total", f"{PATH}:_add_up"],
+            "edited_entities": [f"{PATH}:Basket.total", f"{PATH}:Basket.Refund", f"{PATH}:_add_up"],
         },
     },
 ]
+ANSWER = Answer([PATH], LABELS, "-    return self._rounded\n     _context_only\n")
 
 
 @pytest.mark.parametrize(
@@ -29,13 +31,17 @@ LABELS = [
         ("`cart.total`", "function or class"),
         ("the total method", "function or class"),
         ("a Basket", "function or class"),
+        ("`Basket.empty`", "function or class"),
+        ("a refund", "function or class"),
+        ("`_rounded`", "private name"),
+        ("`_context_only`", None),
         ("the pricing of the total of a basket", None),
         ("`shop.checkout()`, with `subtotal()` and add_up_later,", None),
     ],
 )
 def test_only_the_names_in_the_labels_give_the_answer_away(words, reason):
     text = Text("commit", f"Using {words} gives a negative sum when a coupon is applied twice")
-    found = fault(text, 10, [PATH], LABELS)
+    found = fault(text, 10, ANSWER)
     assert reason in found.reason if reason else found is None
 
 
@@ -51,11 +57,12 @@ def test_only_the_names_in_the_labels_give_the_answer_away(words, reason):
             "Fix the coupon parser and its handling of regional dates and currencies",
             "what goes wrong",
         ),
+        ("Fix the wrong slice of tokens in the recursive extraction of regions", "what goes wrong"),
         ("coupon fails " * 501, "over 1,000"),
     ],
 )
 def test_vague_texts(text, reason):
-    assert reason in fault(Text("commit", text), 10, [PATH], LABELS).reason
+    assert reason in fault(Text("commit", text), 10, ANSWER).reason
 
 
 @pytest.mark.parametrize(
@@ -66,6 +73,7 @@ def test_vague_texts(text, reason):
         ("Fix a typo in the total", "spelling"),
         ("fix formatting (#12)", "style"),
         ("Fix flaky test on Windows", "tests"),
+        ("Two small fixes for the cart", "several"),
         ("Fix what the review found", "review"),
         ("Fix the formatting of negative totals", None),
         ("Fix a crash when the type of a coupon is unknown", None),

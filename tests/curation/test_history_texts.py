@@ -92,6 +92,8 @@ def test_a_reworded_entry_belongs_to_another_commit(repo, tmp_path):
             "Bad\n\n```\n# fixes #1\nf([])\n```\n\nAdded a regression test.",
             "Bad\n\n```\n# fixes #1\nf([])\n```",
         ),
+        ("Bad sum - by :user:`ann`.", "Bad sum."),
+        ("Bad {meth}`Till.pay` (#1_). {issue}`7` {pr}`9`", "Bad `Till.pay`."),
         ("``a`` breaks :class:`~shop.Till`. Thanks, Ann.", "`a` breaks `Till`."),
     ],
 )

@@ -10,6 +10,7 @@ from tree_sitter import Node
 from codescout_jax.curation.history.python_changes import Difference, python_difference
 from codescout_jax.syntax.languages import parsed_language
 from codescout_jax.syntax.outline import outline
+from codescout_jax.tasks.patches import UnusablePatchError
 
 _TYPESCRIPT_TYPES = frozenset(
     {
@@ -29,7 +30,10 @@ def idle_change(files: Iterable[tuple[str, bytes, bytes]]) -> str | None:
     """Why the change of these (path, before, after) alters no behaviour, or None if it may."""
     found = set()
     for path, before, after in files:
-        found.add(_difference(path, before, after))
+        try:
+            found.add(_difference(path, before, after))
+        except RecursionError as error:
+            raise UnusablePatchError("a patched file is nested too deeply", path) from error
         if "code" in found:
             return None
     if "typing" in found:
@@ -84,7 +88,7 @@ def _lexed(path: str, source: bytes) -> list[str]:
     lexer = find_lexer_class_for_filename(PurePosixPath(path).name)
     if lexer is None:  # Its comments can't be told from its code, so only spacing is left out.
         return text.split()
-    tokens = []
+    tokens: list[str] = []
     for kind, value in lexer().get_tokens(text):
         is_directive = kind in Comment.Preproc or kind in Comment.PreprocFile
         if kind in String.Doc or (kind in Comment and not is_directive):

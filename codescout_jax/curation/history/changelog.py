@@ -5,9 +5,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from unidiff import PatchSet
+from unidiff import PatchSet, UnidiffParseError
 
-from codescout_jax.tasks.patches import split_lines
+from codescout_jax.tasks.patches import UnusablePatchError, split_lines
 
 MAX_ENTRIES = 2
 """A commit that adds more is catching up on other commits' entries."""
@@ -49,9 +49,13 @@ def is_changelog(path: str) -> bool:
 
 def added_entry(diff: str) -> Entry | None:
     """The entry in a diff of changelog files that has no context lines."""
+    try:
+        files = PatchSet(split_lines(diff + "\n"))
+    except UnidiffParseError as error:
+        raise UnusablePatchError("its changelog's diff can't be read", str(error)) from error
     texts: list[str] = []
     labelled = []
-    for file in PatchSet(split_lines(diff + "\n")):
+    for file in files:
         for hunk in file:
             removed = "".join(line.value for line in hunk.source_lines())
             if len(_HEADING.sub("", removed).split()) > 3:  # More than "Nothing yet."

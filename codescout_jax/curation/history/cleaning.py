@@ -24,7 +24,8 @@ _REWRITES = [
         (r"^#? ?Conflicts:\n(#?\s+\S+\n?)+", ""),
         (r"^--HG--(\n.+)*|^git-svn-id: .*", ""),
         # Markup.
-        (r"`(#\d+)`", r"\1"),
+        (r"\{([\w:]+)\}(?=`\S)", r":\1:"),  # MyST's roles, as those of reStructuredText.
+        (r"`(#\d+)`|(#\d+)_\b", r"\1\2"),
         (r":(?:issue|pr|pull|bug|ticket|gh\w*):`#?(\d+)[^`]*`", r"#\1"),
         (r"`(?:issue|pull|pull request|pr) #?(\d+)( <[^>]*>)?`_+", r"#\1"),
         (r":(?:gh)?user:`([^`]*)`", r"@\1"),
@@ -35,15 +36,18 @@ _REWRITES = [
         (r"(?<!`)``(?!`)", "`"),
         (r"!?\[([^\]\n]*)\]\(https?://[^)\s]*\)", r"\1"),
         # Credits, and references that the agent can't follow.
-        (r"(\bthanks(,| to| @)|\b(patch|pull request) (by|courtesy)\b).*?(\.(?=\s)|$)", ""),
+        (
+            r"(^thanks |\bthanks(,| to| @)|\b(patch|pull request) (by|courtesy)\b).*?(\.(?=\s)|$)",
+            "",
+        ),
         (r"\s*--\s+by\s+@.*|\bby @[\w-]+", ""),
         (rf"{_POINTER}{_REFERENCES}|(^|(?<=[.(\[])) *{_REFERENCES}(?=[ .]*$|[)\]])", ""),
         # What those leave behind.
         (r"(?<![\w`)\]])[(\[][\s,;]*[)\]](?=[.,]?(\s|$))", ""),
         (r"(?<=[.,:]) +[.,](?=\s|$)|^[ .,:*-]+$", ""),
         (r"(?<=[\w`]) +(?=[.,](\s|$))| +$", ""),
-        (r",\Z", "."),
-        (r"\A *[:,] +", ""),
+        (r"(,| -+ ?\.?)\Z", "."),
+        (r"\A *[:,.] +", ""),
     )
 ]
 _ABOUT_THE_WORK = re.compile(
@@ -52,7 +56,7 @@ _ABOUT_THE_WORK = re.compile(
     re.IGNORECASE,
 )
 _KIND = re.compile(
-    r"^(\[[\w ./-]+\]:? *|(bug|(bug|hot)?fix(e[sd])?)(\(.*?\)| #\d+)?!?: *)+",
+    r"^(\[[\w ./+-]+\]:? *|(bug|(bug|hot)?fix(e[sd])?)(\(.*?\)| #\d+)?!?: *)+",
     _FLAGS,
 )
 _SCOPE = re.compile(r"^([\w./`-]+(?:, ?[\w./`-]+)*): +")

@@ -14,6 +14,7 @@ from codescout_jax.curation.history.changelog import Entry, added_entry, is_chan
 from codescout_jax.curation.history.cleaning import clean_message
 from codescout_jax.curation.history.commits import Commit
 from codescout_jax.curation.history.issues import CLOSING, Tracker
+from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.texts import Text, best_text, fault, usable_texts
 from codescout_jax.curation.history.wording import chore
 from codescout_jax.errors import CodeScoutError
@@ -70,10 +71,11 @@ def fix_rows(history: History, rules: Rules, drops: Drops) -> Iterator[dict[str,
     taken: set[str] = set()
     changes_seen = set()
     texts_seen = set()
-    for commit, changed, entry in _read(history):
+    for commit, changed, changelog_diff in _read(history):
         try:
             if commit.id in taken:
                 raise UnusablePatchError("it is part of a pull request that is a task")
+            entry = added_entry(changelog_diff) if changelog_diff else None
             change = _change(history, rules, commit, changed, entry)
             row = _row(history, rules, change)
             lines = tuple(re.findall(r"^[+-].*", row["patch"], re.MULTILINE))
@@ -92,8 +94,8 @@ def fix_rows(history: History, rules: Rules, drops: Drops) -> Iterator[dict[str,
         yield row
 
 
-def _read(history: History) -> Iterator[tuple[Commit, list[str], Entry | None]]:
-    """Each commit, the files that it changes, and the changelog entry that it adds."""
+def _read(history: History) -> Iterator[tuple[Commit, list[str], str]]:
+    """Each commit, the files that it changes, and its diff of the changelog."""
     try:
         commits = log.read_commits(history.git_dir, history.head)
         for start in range(0, len(commits), _BATCH):
@@ -101,8 +103,7 @@ def _read(history: History) -> Iterator[tuple[Commit, list[str], Entry | None]]:
             changed = log.changed_paths(history.git_dir, [each for each in batch if each.parents])
             diffs = _changelog_diffs(history, batch, changed)
             for commit in batch:
-                entry = added_entry(diffs[commit.id]) if commit.id in diffs else None
-                yield commit, changed.get(commit.id, []), entry
+                yield commit, changed.get(commit.id, []), diffs.get(commit.id, "")
     except GitError as error:
         raise _unreadable(history, error) from error
 
@@ -187,7 +188,7 @@ def _product_files(changed: list[str]) -> list[str]:
 def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     commit = change.commit
     if not rules.will_rewrite:
-        usable_texts(change.texts, rules.min_words, change.paths)  # Most commits end here.
+        usable_texts(change.texts, rules.min_words, Answer(change.paths))  # Most commits end here.
     patch = log.read_patch(history.git_dir, commit, change.paths)
     if len(patch) > MAX_PATCH_CHARS:
         raise UnusablePatchError(f"the patch has over {MAX_PATCH_CHARS:,} characters")
@@ -199,7 +200,7 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     functions = sum(len(file["changes"]["edited_entities"] or ()) for file in file_changes)
     if functions > MAX_FUNCTIONS:  # A sweep, of which a report could point to only a part.
         raise UnusablePatchError(f"it edits over {MAX_FUNCTIONS} functions")
-    text = _text(rules, change, file_changes)
+    text = _text(rules, change.texts, Answer(change.paths, file_changes, patch))
     labelled = [file["file"] for file in file_changes]
     if reason := idle_change((path, before(path) or b"", after(path) or b"") for path in labelled):
         raise UnusablePatchError(reason)
@@ -216,10 +217,10 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     }
 
 
-def _text(rules: Rules, change: _Change, file_changes: list[dict[str, Any]]) -> Text:
+def _text(rules: Rules, texts: list[Text], answer: Answer) -> Text:
     if not rules.will_rewrite:
-        return best_text(usable_texts(change.texts, rules.min_words, change.paths, file_changes))
-    for text in change.texts:
-        if text.source == "issue" and not fault(text, rules.min_words, change.paths, file_changes):
+        return best_text(usable_texts(texts, rules.min_words, answer))
+    for text in texts:
+        if text.source == "issue" and not fault(text, rules.min_words, answer):
             return text
-    return Text("notes", "\n\n".join(text.body for text in change.texts))
+    return Text("notes", "\n\n".join(text.body for text in texts))

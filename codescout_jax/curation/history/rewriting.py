@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from codescout_jax.curation.drops import Drops
+from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.selection import TaskRow
 from codescout_jax.curation.history.texts import Text, usable_texts
-from codescout_jax.curation.history.wording import secret_names
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.files import replacing
 from codescout_jax.rollout.endpoint import Endpoint
@@ -30,7 +30,7 @@ A developer fixed a bug. Write the report that a user filed before the fix.
 have happened.
 - The user has not read the source code, and knows neither the cause nor the fix.
 - Say only what the notes and the patch support.
-- Name no source file or module, and none of these: {secrets}.
+- Name no source file, module or private name, and none of these: {secrets}.
 - Reply with the report alone.
 
 The developer's notes:
@@ -91,9 +91,9 @@ class Rewriter:
     async def _rewrite_row(self, row: TaskRow) -> TaskRow:
         if row["text_source"] == "issue":
             return row
-        paths = patched_paths(row["patch"])
+        answer = Answer(patched_paths(row["patch"]), row["file_changes"], row["patch"])
         prompt = _PROMPT.format(
-            secrets=", ".join(dict.fromkeys([*paths, *secret_names(row["file_changes"])])),
+            secrets=", ".join(dict.fromkeys([*answer.paths, *answer.definitions()])),
             notes=row["problem_statement"][:_NOTES_CHARS],
             patch=row["patch"][:_PATCH_CHARS],
         )
@@ -104,7 +104,7 @@ class Rewriter:
             with replacing(kept) as draft:
                 draft.write_text(reply, encoding="utf-8", errors="replace")
         text = Text("model", kept.read_text(encoding="utf-8"))
-        usable_texts([text], self._min_words, paths, row["file_changes"])
+        usable_texts([text], self._min_words, answer)
         marks = {"text_source": text.source, "text_model": self._model}
         return row | {"problem_statement": text.body} | marks
 

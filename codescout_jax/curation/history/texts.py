@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from codescout_jax.curation.history.wording import names_definition, names_file, unfit
+from codescout_jax.curation.history.leaks import Answer, names_definition, names_file, quotes_patch
+from codescout_jax.curation.history.wording import unfit
 from codescout_jax.tasks.patches import UnusablePatchError
 
 FULL_WORDS = 25
@@ -20,30 +20,22 @@ class Text:
     body: str
 
 
-def fault(
-    text: Text,
-    min_words: int,
-    paths: Sequence[str],
-    file_changes: Sequence[dict[str, Any]],
-) -> UnusablePatchError | None:
-    """Why the text can't stand for a change to these files, if it can't."""
+def fault(text: Text, min_words: int, answer: Answer) -> UnusablePatchError | None:
+    """Why the text can't be the issue of a task with this answer, if it can't."""
     if reason := unfit(text.body, min_words):
         return UnusablePatchError(reason)
-    if name := names_file(text.body, paths):
+    if name := names_file(text.body, answer.paths):
         return UnusablePatchError("the text names a changed file or module", name)
-    if name := names_definition(text.body, file_changes):
+    if name := names_definition(text.body, answer):
         return UnusablePatchError("the text names an edited function or class", name)
+    if name := quotes_patch(text.body, answer):
+        return UnusablePatchError("the text quotes a private name from the changed lines", name)
     return None
 
 
-def usable_texts(
-    texts: Sequence[Text],
-    min_words: int,
-    paths: Sequence[str],
-    file_changes: Sequence[dict[str, Any]] = (),
-) -> list[Text]:
+def usable_texts(texts: Sequence[Text], min_words: int, answer: Answer) -> list[Text]:
     """Those without a fault. If there is none, raises the fault of the longest."""
-    faults = {text: fault(text, min_words, paths, file_changes) for text in texts}
+    faults = {text: fault(text, min_words, answer) for text in texts}
     usable = [text for text in texts if faults[text] is None]
     longest_fault = faults[max(texts, key=_words)]
     if longest_fault and not usable:
