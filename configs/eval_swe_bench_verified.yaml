@@ -7,9 +7,9 @@ model:
   template_args: {enable_thinking: false}
 
 data:
-  validation: OpenHands/SWE-bench_Verified-locagent:test
+  validation: adityasoni17/SWE-bench_Verified-code-search:test
 
-# The prompts are left unset, so that a model gets those that it was trained with.
+# The prompts are left unset, so that a model gets those that it was trained with: `codescout` for the released ones.
 env:
   kind: localization
 
@@ -20,10 +20,13 @@ engine:
   cache_tokens: 262144  # with engine.kind=jax: 36 GiB for a 4B model
 
 rollout:
-  context: 40960
+  context: 65536  # the released 4B's episodes reach 57k tokens
   max_new_tokens: 8192
 
 validation:
   sampling: {temperature: 0.7, top_k: 20, top_p: 0.8}
   max_turns: 15
   last_turn_reminder: true
+
+eval:
+  fit_context: true

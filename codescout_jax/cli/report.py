@@ -3,8 +3,12 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from codescout_jax.analysis import Run
 
 
 @click.command()
@@ -32,8 +36,16 @@ def command(run_dirs: tuple[str, ...], out: Path | None, steps: tuple[int, ...],
         ]
         click.echo(json.dumps(described))
         return
-    for given, own in findings:
+    for run, (given, own) in zip(runs, findings, strict=True):
         click.echo(f"{given}: {len(own) or 'no'} finding{'' if len(own) == 1 else 's'}")
         for finding in own:
             click.echo(f"  {finding.code}: {finding.message}")
+        if len(run.curve("bm25/f1/file", "eval")):
+            scores = f"{_latest_f1(run, '')}; bm25 on the same tasks: {_latest_f1(run, 'bm25/')}"
+            click.echo(f"  Validation F1 (file / module / function): {scores}")
     click.echo(f"Wrote {out}")
+
+
+def _latest_f1(run: "Run", prefix: str) -> str:
+    curves = [run.curve(f"{prefix}f1/{level}", "eval") for level in ("file", "module", "function")]
+    return " / ".join(f"{curve.iloc[-1]:.3f}" if len(curve) else "?" for curve in curves)

@@ -20,6 +20,8 @@ class EvalSettings(Settings):
     """Evaluate a random sample of this many tasks, always the same one."""
     rollouts: PositiveInt = 1
     """Episodes of each task. A task's score is their mean."""
+    fit_context: bool = False
+    """Play a model with fewer positions than `rollout.context` at its own limit, with a warning, not an error."""
     endpoint: str | None = None
     """An OpenAI-compatible base URL, such as `http://localhost:8000/v1`. `model.path` is the name of its model."""
     endpoint_args: dict[str, Any] = Field(default_factory=dict)

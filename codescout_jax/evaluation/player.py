@@ -87,8 +87,7 @@ class Player:
 
     def _use_baseline(self) -> None:
         env = self._env
-        if not isinstance(env, LocalizationEnv):
-            raise CodeScoutError(f"{self._config.model.path} only finds code, so it needs env.kind=localization.")
+        assert isinstance(env, LocalizationEnv)
         self._use(lambda seat: env.baseline(self._tasks[seat.entropy]), _BASELINE_SLOTS, nullcontext, None)
 
     def _connect(self, url: str) -> None:

@@ -34,7 +34,7 @@ from codescout_jax.evaluation.folder import (
 from codescout_jax.evaluation.player import Player
 from codescout_jax.evaluation.published import published_figures
 from codescout_jax.evaluation.results import predictions, score_episodes
-from codescout_jax.evaluation.subject import Subject, fingerprint, settle
+from codescout_jax.evaluation.subject import Subject, fingerprint, is_baseline, settle
 from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.rows import write_rows
 from codescout_jax.tasks.task import Task
@@ -65,6 +65,7 @@ def evaluate(
     Once `stop` is true, this raises StoppedError, and the same call resumes.
     """
     config, differences = settle(config, subjects[0])
+    config, lowered = _fit_context(config)
     env = build_env(config.env, config.rewards, config.repos, config.sandbox)
     tasks, notes = _read_tasks(config, run)
     chosen, left_out = _choose(config, tasks)
@@ -94,7 +95,7 @@ def evaluate(
                     "tasks_given": len(tasks),
                     "left_out": left_out,
                     "rollouts": config.eval.rollouts,
-                    "warnings": [*differences, *notes],
+                    "warnings": [*differences, *lowered, *notes],
                     "published": published_figures(str(source)) if has_figures else None,
                     "settings": settings,
                     **scored,
@@ -104,6 +105,24 @@ def evaluate(
                     write_rows(rows, folder / PREDICTIONS)
                 write_json(folder / RESULT, result)
             yield result
+
+
+def _fit_context(config: Config) -> tuple[Config, list[str]]:
+    """The config with a context that the model has positions for, and a warning if that is less."""
+    if not config.eval.fit_context or config.eval.endpoint or is_baseline(config):
+        return config, []
+    from codescout_jax.models.source import ModelSource
+
+    positions = ModelSource.open(config.model, weights=False).config.context
+    if positions >= config.rollout.context:
+        return config, []
+    note = (
+        f"The context is {positions} tokens, the model's limit, and not {config.rollout.context}. "
+        "Longer episodes score 0, unless model.yarn stretches the model."
+    )
+    logger.warning(note)
+    rollout = config.rollout.model_copy(update={"context": positions})
+    return config.model_copy(update={"rollout": rollout}), [note]
 
 
 def _read_tasks(config: Config, run: Config | None) -> tuple[list[Task], list[str]]:

@@ -45,6 +45,8 @@ def find_subjects(config: Config) -> tuple[Config, list[Subject], Config | None]
             raise CodeScoutError("An endpoint serves its own weights. Set eval.checkpoint or eval.endpoint to null.")
         return config, [Subject(path, trained_with=read_agent_settings(named) or released_settings(path))], None
     if is_baseline(config):
+        if config.env.kind != "localization":
+            raise CodeScoutError(f"{path} only finds code, so it needs env.kind=localization.")
         if wanted is not None:
             raise CodeScoutError(f"{path} is a keyword search, and has no checkpoints. Set eval.checkpoint to null.")
         return config, [Subject(path)], None

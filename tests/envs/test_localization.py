@@ -86,6 +86,7 @@ def test_a_whole_episode(make):
     }
     assert {name: value for name, value in outcome.stats.items() if value} == scores | {
         "tools/calls": 4,
+        "tools/novelty": 2 / 3,
         "answer/given": 1,
     }
 

@@ -41,7 +41,8 @@ function draw(plot) {
   const series = seriesOf(plot.dataset.metric), width = plot.clientWidth, height = plot.clientHeight;
   if (!series.length || !width) return plot.replaceChildren();
   const [first, last] = extent(series.flatMap((one) => one.steps));
-  let [low, high] = extent(series.flatMap((one) => one.values));
+  const baselines = seriesOf(`bm25/${plot.dataset.metric}`).map(({ run, values }) => ({ run, value: values.at(-1) }));
+  let [low, high] = extent([...series.flatMap((one) => one.values), ...baselines.map((one) => one.value)]);
   if (low > 0 && !plot.closest(".large")) low = 0; // or a trifling change would look like a large one
   if (low === high) [low, high] = low ? extent([0, low]) : [0, 1];
   const levels = ticks(low, high, height / 36), [left, right, top, bottom] = [44, width - 14, 12, height - 20];
@@ -67,6 +68,10 @@ function draw(plot) {
     if (step >= first && step <= last) {
       shapes.push(svg("line", { class: "onset", stroke: colour, x1: x(step), x2: x(step), y1: top, y2: bottom }));
     }
+  }
+  for (const { run: { colour }, value } of baselines) {
+    shapes.push(svg("line", { class: "baseline", stroke: colour, x1: left, x2: right, y1: y(value), y2: y(value) }));
+    shapes.push(svg("text", { x: left + 4, y: y(value) + 12 }, "bm25"));
   }
   for (const { run: { colour }, stage, steps, values, smooth } of series) {
     if (stage === "eval" || steps.length === 1) {
@@ -130,7 +135,8 @@ function curveSections() {
   const sections = [
     ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Rings: validation. Dashes: last good step.")],
       grid(rewarded ? ["reward/mean", bestMoves && BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
-    ...titled("Reward parts and scores", grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),
+    ...titled(["Reward parts and scores", soft(hasBaseline ? " Dots: bm25 on the validation tasks." : "")],
+      grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),
     ...titled(["Turns and tool errors", soft(" in an episode")],
       grid(["turns/mean", "tools/invalid", "tools/not_found", "tools/timeout"])),
     ...titled("The update", grid(["policy/entropy", "train/grad_norm", "policy/logprob_gap", "time/step"])),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from codescout_jax.chat.messages import Message
 from codescout_jax.envs.localization.answers import Location
+from codescout_jax.envs.localization.search import spelled
 from codescout_jax.tasks.task import Locations
 
 _WORD = re.compile(r"\w+")
@@ -41,24 +42,27 @@ class Evidence:
 
     def _in_file(self, file: str, gold: Locations) -> Iterator[Location]:
         path = re.compile(rf"(?<![\w./-]){re.escape(file)}(?![\w.])")
-        naming = [line for _, output in self.calls for line in output.splitlines() if path.search(line)]
-        if not naming:
+        printed = "\n".join(output for _, output in self.calls)
+        if not path.search(printed):
             return
-        listed = "\n".join(line.partition(": ")[0] for line in naming)  # Hits, without their signatures.
         read = "\n".join(output for command, output in self.calls if path.search(command))
 
-        def shown(name: str) -> bool:
-            return _holds(listed, name) or all(_holds(read, part) for part in name.split("."))
+        def shown(location: Location) -> bool:
+            """As a hit or a hit's class, or by name in what a command read from the file."""
+            names = filter(None, (location.class_name, location.function_name))
+            return spelled(location).removesuffix("}") in printed or all(_holds(read, name) for name in names)
 
-        functions = [name for name in names_in(file, gold.functions) if shown(name)]
-        for name in functions:
-            owner, _, function = name.rpartition(".")
-            yield Location(file=file, class_name=owner or None, function_name=function)
-        covered = {name.partition(".")[0] for name in functions} | set(names_in(file, gold.functions))
-        classes = [name for name in names_in(file, gold.modules) if name not in covered and shown(name)]
-        yield from (Location(file=file, class_name=name) for name in classes)
-        if not functions and not classes:
-            yield Location(file=file)
+        labelled = [_function(file, name) for name in names_in(file, gold.functions)]
+        functions = list(filter(shown, labelled))
+        not_classes = {location.function_name for location in labelled if not location.class_name}
+        covered = not_classes | {location.class_name for location in functions}
+        others = [Location(file=file, class_name=name) for name in names_in(file, gold.modules) if name not in covered]
+        yield from [*functions, *filter(shown, others)] or [Location(file=file)]
+
+
+def _function(file: str, name: str) -> Location:
+    owner, _, function = name.rpartition(".")
+    return Location(file=file, class_name=owner or None, function_name=function)
 
 
 def names_in(file: str, labels: frozenset[str]) -> list[str]:

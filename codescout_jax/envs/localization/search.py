@@ -1,5 +1,6 @@
 """Ranked search in a task's repository: the agent's `search` tool, and the `bm25` baseline."""
 
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
@@ -53,15 +54,23 @@ class Indexes:
 
 
 def describe_hits(hits: Sequence[Entry]) -> str:
-    """What the agent reads: `path:10-24 Class.method: def method(self)`, a line for each."""
+    """What the agent reads: for each hit its location, its lines and its signature.
+
+    The location is spelled as an answer spells it. A small model that has to respell it mixes the hits up.
+    """
     lines = []
     for hit in hits:
-        place = f"{hit.file}:{hit.start_line}-{hit.end_line}"
+        line = f"{spelled(location_of(hit))} {hit.start_line}-{hit.end_line}"
         signature = hit.signature
         if len(signature) > _SIGNATURE_CHARS:
             signature = signature[:_SIGNATURE_CHARS].rpartition(" ")[0] + " ..."
-        lines.append(f"{place} {hit.name}: {signature}" if hit.name else place)
+        lines.append(f"{line}: {signature}" if signature else line)
     return "\n".join(lines) or "[no match]"
+
+
+def spelled(location: Location) -> str:
+    """As JSON, in the form that `localization_finish` takes."""
+    return json.dumps(location.model_dump(exclude_none=True), ensure_ascii=False)
 
 
 def location_of(entry: Entry) -> Location:
