@@ -38,6 +38,14 @@ def _type_name(annotation: Any) -> str:
     return "null" if annotation is type(None) else annotation.__name__.lower()
 
 
+def _variant_name(section: type[Settings]) -> str:
+    """Its `kind`, or else its first key, which tells it from the other choices."""
+    kind = section.model_fields.get("kind")
+    if kind is None:
+        return next(iter(section.model_fields))
+    return "your own" if kind.is_required() else kind.default
+
+
 def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[str]:
     yield f"\n## {f'`{key}`' if key else 'Top level'}{variant}\n"
     if section.__doc__:
@@ -54,8 +62,7 @@ def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[st
         yield f"| `{name}` | {_type_name(field.annotation)} | {shown} | {meaning} |"
     for name, field in section.model_fields.items():
         for inner in (choices := sections(field.annotation)):
-            kind = inner.model_fields.get("kind") if choices[1:] else None
-            label = f" ({'your own' if kind.is_required() else kind.default})" if kind else ""
+            label = f" ({_variant_name(inner)})" if choices[1:] else ""
             yield from _tables(inner, f"{key}.{name}".lstrip("."), label)
 
 

@@ -79,3 +79,15 @@ def test_a_run_with_only_sft_and_one_that_has_only_begun(show, tmp_path):
     assert page.locator('.large [data-metric="train/loss"] path.smooth').count() == 1
     assert "No episodes" in page.locator("#episodes").text_content()
     assert "Nothing has been logged" in show(load_run(write_run(tmp_path / "new", []))).text_content("#curves")
+
+
+def test_bm25_stands_beside_the_validation_scores(show, tmp_path):
+    scores = {"file": (0.25, 0.5), "module": (0.2, 0.4), "function": (0.1, 0.3)}
+    validation = {"stage": "eval", "step": 2, "reward/mean": 0.55}
+    for level, (own, baseline) in scores.items():
+        validation |= {f"f1/{level}": own, f"bm25/f1/{level}": baseline}
+    page = show(load_run(write_run(tmp_path / "a", [*healthy_lines([1.0, 2.0]), validation])))
+    cells = page.locator("#runs td").all_text_contents()
+    assert cells[cells.index("0.25 / 0.20 / 0.10") + 1] == "0.50 / 0.40 / 0.30"
+    assert page.locator('[data-metric="f1/function"] line.baseline').count() == 1
+    assert page.locator('[data-metric="turns/mean"] line.baseline').count() == 0
