@@ -59,7 +59,7 @@ class Repositories:
             if not found:
                 raise SandboxError(
                     f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
-                    "Check the task's base_commit, and that the repository has its whole history."
+                    "Check the revision or the task's base_commit, and that the repository has its whole history."
                 )
             if _COMMIT_ID.fullmatch(revision):  # Branches move.
                 self._commits[git_dir, revision] = found

@@ -28,7 +28,7 @@ class RolloutSettings(Settings):
     context: PositiveInt = 4096
     """Tokens in an episode, prompt included."""
     max_issue_tokens: int | None = Field(None, ge=16)
-    """A longer issue is shortened, and counted. By default, half of the context that the prompts leave."""
+    """A longer issue is shortened, and counted. By default, only one that leaves no room for a reply."""
     max_new_tokens: PositiveInt = 1024
     """Tokens sampled in one call."""
     last_turn_reminder: bool = False

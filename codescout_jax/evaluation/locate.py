@@ -41,7 +41,12 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
     """The agent gets a snapshot of `files`. All that this writes, but a search index, goes into `config.run_dir`."""
     indexes = Indexes(cache_root(config.repos.cache_dir))
     if is_baseline(config):  # It runs no command, so it needs no sandbox.
-        answer = baseline_answer(indexes.of_files(folder, files), issue)
+        index = indexes.of_files(folder, files)
+        answer = baseline_answer(index, issue)
+        if not index.entries:
+            logger.warning("%s has no source file outside its tests, so bm25 has nothing to search.", folder)
+        elif not answer:
+            logger.warning("No word of the issue is in the code, and bm25 can only match words.")
         return Answer([find_lines(location, folder, set(files)) for location in answer], Ending.FINISHED.value, 1)
     config, _ = settle(config, subject, _defaults(config))
     if not isinstance(config.env, LocalizationSettings):

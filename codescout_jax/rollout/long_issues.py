@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from codescout_jax.chat.messages import Message, Tool
 from codescout_jax.config.rollout import RolloutSettings
-from codescout_jax.tasks.shorten import shorten
+from codescout_jax.tasks.shorten import fits, shorten
 
 if TYPE_CHECKING:
     from codescout_jax.chat.template import Chat
@@ -18,7 +18,7 @@ _SMALLEST_BUDGET = 16
 
 
 class IssueLimit:
-    """The tokens that an issue may take: `max_issue_tokens`, or half of what the prompts leave."""
+    """Shortens an issue to `max_issue_tokens`; without that, only one that leaves no room to reply."""
 
     def __init__(self, settings: RolloutSettings, chat: "Chat | None") -> None:
         self._settings = settings
@@ -33,6 +33,9 @@ class IssueLimit:
         room = self._settings.context - self._prompt_tokens(_replaced(messages, issue, ""), tools)
         budget = min(self._settings.max_issue_tokens or room // 2, room)
         if budget < _SMALLEST_BUDGET:  # The prompts themselves fill the context.
+            return messages
+        reply = min(self._settings.max_new_tokens, room // 4)
+        if not self._settings.max_issue_tokens and fits(issue, room - reply, self._count):
             return messages
         return _replaced(messages, issue, self._shorten(issue, budget, self._count))
 

@@ -24,13 +24,22 @@ _NAMED_FILE_WEIGHT = 2.0
 _LAST_FRAME_WEIGHT = 1.5
 _ISSUE_FLOOR = 0.05  # So that the query can find what shares no word with the issue.
 
+_EMPTY_WORDS = """
+    hi hello hey all there thanks a the to of is what you your how did do it this
+    bug issue problem report summary description describe overview context feature request
+    expected actual current observed behavior behaviour result happened steps reproduce
+    traceback most recent call last python py console
+"""
+
 _PATH = re.compile(r"[\w./\\-]+")
 _FRAME = re.compile(r'File "([^"\n]+)", line \d+, in (\w+)')
 
 
 def title(issue: str) -> str:
-    """The first line that holds a word."""
-    return next((line.strip() for line in issue.splitlines() if words(line)), "")
+    """The first line that says something: not a template's heading or comment, or a greeting."""
+    empty = set(words(_EMPTY_WORDS))
+    lines = (line.strip() for line in issue.splitlines())
+    return next((line for line in lines if set(words(line)) - empty and line[:4] != "<!--"), "")
 
 
 class Ranker:
@@ -62,8 +71,11 @@ class Ranker:
         return _distinct([self._index.entries[row] for row in found[: 8 * count]])[:count]
 
     def best_guess(self) -> Entry | None:
-        """The baseline's answer: the first hit for the title or, if there is none, for the whole issue."""
-        hits = self.search(title(self._issue), 1) or self.search(self._issue, 1)
+        """The baseline's answer: the first hit for the title, or else for the whole issue."""
+        heading = title(self._issue)
+        # A text that opens with something else is an issue's body, pasted without its title.
+        hits = self.search(heading, 1) if self._issue.lstrip().startswith(heading) else []
+        hits = hits or self.search(self._issue, 1)
         return hits[0] if hits else None
 
     @cached_property

@@ -15,8 +15,10 @@ _MAX_CHARS_PER_TOKEN = 32  # Spares tokenizing megabytes to learn that they don'
 _MAX_LINE_CHARS = 200
 
 _PYTHON_FRAME = re.compile(r'\s*File "?.+?"?(, line \d+|:\d+, in )|\S+\.py(:\d+:)? in \w')
-_OTHER_FRAME = re.compile(r"\s+at \S.*:\d+|\s+\S+\.go:\d+|\s*#\d+ .* at \S+:\d+")
-_ERROR = re.compile(r"(E\s+)?[\w.]*(Error|Exception|Warning|Interrupt|Exit|Exist|Found)\b")
+_OTHER_FRAME = re.compile(r"\s+at \S.*(:\d+|\))|\s+\S+\.go:\d+|\s*#\d+ .* at \S+:\d+")
+_RUNTIME_FRAME = re.compile(r"/rustc/|/src/runtime/|node:internal/|java\.base/")
+_ERROR = re.compile(r"(E\s+)?([\w.]*(Error|Exception|Warning|Interrupt|Exit)\b|[\w.]+: )")
+_PANIC = re.compile(r"panic: |fatal error: |thread .* panicked at")
 _IN_BACKTICKS = re.compile(r"`([^`\s]{2,80})`")
 _NAME = re.compile(r"[\w./]+\(?")
 _LOOKS_LIKE_CODE = re.compile(r"_|[a-z][A-Z]|\w\w[./][A-Za-z]\w|\w\($")
@@ -37,11 +39,16 @@ class _Parts:
         return f"{above}\n{' '.join(names)}" if names else above
 
 
+def fits(issue: str, budget: int, count_tokens: Callable[[str], int]) -> bool:
+    """Whether `issue` has at most `budget` tokens."""
+    return len(issue) <= budget * _MAX_CHARS_PER_TOKEN and count_tokens(issue) <= budget
+
+
 def shorten(issue: str, budget: int, count_tokens: Callable[[str], int]) -> str:
     """`issue` itself if it has at most `budget` tokens."""
-    max_chars = budget * _MAX_CHARS_PER_TOKEN
-    if len(issue) <= max_chars and count_tokens(issue) <= budget:
+    if fits(issue, budget, count_tokens):
         return issue
+    max_chars = budget * _MAX_CHARS_PER_TOKEN
     title, _, body = issue.strip().partition("\n")
     title = title.strip()[:max_chars]
     body = body.strip()
@@ -79,16 +86,27 @@ def _traceback(lines: Sequence[str]) -> list[tuple[int, str]]:
     other = [number for number, line in enumerate(lines) if _OTHER_FRAME.match(line)]
     if python:  # The innermost frame is last, and the error follows it.
         frames = python[::-1][:FRAMES]
-        errors = [number for number in range(python[-1], len(lines)) if _ERROR.match(lines[number])]
+        below = range(python[-1] + 1, len(lines))
+        errors = [number for number in below if _ERROR.match(lines[number])][:1]
     elif other:  # Other languages print the error, then the innermost frame.
         start = len(other) - 1
         while start and other[start] - other[start - 1] <= 2:
             start -= 1
-        frames = other[start : start + FRAMES]
-        errors = [frames[0] - 1] if frames[0] else []
+        own = [number for number in other[start:] if not _RUNTIME_FRAME.search(lines[number])]
+        frames = (own or other[start:])[:FRAMES]
+        errors = _error_above(lines, other[start])
     else:
         return []
-    return [(number, lines[number].strip()) for number in [frames[0], *errors[:1], *frames[1:]]]
+    return [(number, lines[number].strip()) for number in [frames[0], *errors, *frames[1:]]]
+
+
+def _error_above(lines: Sequence[str], frame: int) -> list[int]:
+    """The line before the first frame; but Go and Rust put a few lines between."""
+    for number in reversed(range(frame)[-8:]):
+        if _PANIC.match(lines[number]):
+            # Rust's message has a line of its own, after the place.
+            return [number, number + 1] if lines[number].endswith(":") else [number]
+    return [frame - 1] if frame else []
 
 
 def _in_order(numbered: Sequence[tuple[int, str]]) -> tuple[str, ...]:

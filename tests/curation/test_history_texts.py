@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from codescout_jax.curation.history.cleaning import clean_message
+from codescout_jax.curation.history.cleaning import clean_message, clean_report
 from codescout_jax.curation.history.issues import Tracker
 from tests.curation.histories import Repo, cart, from_git, report, rows_in
 from tests.sandboxes.helpers import git
@@ -92,6 +92,7 @@ def test_a_reworded_entry_belongs_to_another_commit(repo, tmp_path):
             "Bad\n\n```\n# fixes #1\nf([])\n```\n\nAdded a regression test.",
             "Bad\n\n```\n# fixes #1\nf([])\n```",
         ),
+        ("Fixes #12 which is caused by a loop", "Fixes #12 which is caused by a loop"),
         ("Bad sum - by :user:`ann`.", "Bad sum."),
         ("Bad {meth}`Till.pay` (#1_). {issue}`7` {pr}`9`", "Bad `Till.pay`."),
         ("``a`` breaks :class:`~shop.Till`. Thanks, Ann.", "`a` breaks `Till`."),
@@ -182,3 +183,18 @@ def test_a_bad_issue_file_is_refused_with_the_cause(repo, tmp_path, content, mes
         (tmp_path / "i.json").write_text(content)
     result = from_git(tmp_path / "out", repo.folder, "--issues", tmp_path / "i.json")
     assert result.exit_code and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Input `<!--` hangs, and `-->` too.", "An open <!-- hangs.\n\nSteps", "```\n<!-- a -->\n- [x] b\n```"],
+)
+def test_an_issue_keeps_the_markup_that_it_is_about(text):
+    assert clean_report(f"<!-- Say why -->\n- [x] I searched\n  for it\n{text}") == text
+
+
+def test_a_real_issue_outweighs_a_subject_that_reads_like_a_chore(repo, tmp_path):
+    repo.commit("Move fails when the cart exists (fixes #7)", cart(3))
+    (tmp_path / "i.json").write_text(json.dumps([ISSUE]))
+    assert newest(tmp_path, repo.folder)[0] == "commit"
+    assert newest(tmp_path, repo.folder, "--issues", tmp_path / "i.json")[0] == "issue"

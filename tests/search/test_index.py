@@ -152,3 +152,13 @@ def test_the_cache_goes_by_content_and_drops_the_least_recently_used(tmp_path, m
     assert names(Ranker(stale, "").search("bb", 1)) == ["a.py:bb"]
     look("one", "def bb(): ...")
     assert len(built) == 4
+
+
+@pytest.mark.parametrize(
+    "opening", ["## Description", "**Expected behavior**", "Traceback (most recent call last):", "<!-- Call us -->"]
+)
+def test_a_template_line_is_not_taken_for_the_title(tmp_path, opening):
+    decoy = "def describe():\n    return description, expected, behavior, traceback, call\n"
+    index = index_of(tmp_path, {"a.py": decoy, "b.py": "def refund():\n    return coupon, basket\n"})
+    issue = f"{opening}\n\nA refund loses the coupon of my basket.\nThe coupon is then gone."
+    assert Ranker(index, issue).best_guess().name == "refund"

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.tasks.shorten import CUT_MARK, code_names, shorten
 
 PROSE = "I have looked everywhere and it really is most annoying.\n" * 200
@@ -58,3 +60,29 @@ def test_a_huge_issue_is_shortened_quickly(unit):
     began = time.process_time()
     assert shorten("Title\nx" + unit * (2_000_000 // len(unit)) + "y", 200, len).startswith("Title\n")
     assert time.process_time() - began < 5
+
+
+GO = "panic: no slot\n\ngoroutine 1 [running]:\napp.(*node).get(0xc)\n\t/app/tree.go:451 +0x1d"
+RUST = "thread 'main' panicked at src/a.rs:1:5:\nno slot\nstack backtrace:\n" + "".join(
+    f"   0: f\n      at {place}\n" for place in [*["/rustc/abc/panicking.rs:64:5"] * 3, "./src/walk.rs:10:5"]
+)
+JAVA = "x.Full: no slot\n" + "".join(
+    f"\tat x.Foo.bar({place})\n" for place in ["Foo.java:10", "Native Method", "Unknown Source", "Main.java:9"]
+)
+PYTHON = 'File "b.py", line 2, in g\n    raise\nclick.exceptions.BadParameter: no slot'
+
+
+@pytest.mark.parametrize(
+    ("trace", "frame"), [(GO, "tree.go:451"), (RUST, "walk.rs:10"), (JAVA, "Foo.java:10"), (PYTHON, "line 2")]
+)
+def test_the_error_and_the_innermost_frame_of_the_program_are_kept(trace, frame):
+    kept = shorten(f"It stops\n{PROSE}{trace}", 30, count).partition(CUT_MARK)[2]
+    assert "no slot" in kept and frame in kept
+
+
+@pytest.mark.parametrize(("tokens", "is_cut"), [(100, False), (3000, False), (3900, True)])
+def test_by_default_only_an_issue_that_leaves_no_room_to_reply_is_cut(tokens, is_cut):
+    issue = "Title\n" + "so " * tokens
+    messages = [{"role": "user", "content": issue}]
+    shown = IssueLimit(RolloutSettings(context=4096), None).apply(messages, [], issue)
+    assert (CUT_MARK in shown[0]["content"]) == is_cut

@@ -4,7 +4,11 @@ import re
 
 _FLAGS = re.MULTILINE | re.IGNORECASE
 _FENCED = re.compile(r"(^```.*?^```[ ]*$)", re.MULTILINE | re.DOTALL)
-_TEMPLATE = re.compile(r"<!--(?s:.*?)(-->|\Z)|^ *[-*] \[[ x]\].*(\n(?![-*#\n]).*)*\n?", _FLAGS)
+_TEMPLATE = re.compile(
+    r"(?P<code>^```(?s:.*?)^```|`[^`\n]+`)"  # Matched first, so that nothing inside it is.
+    r"|<!--(?s:(?!<!--).)*?-->|^ *[-*] \[[ x]\].*(\n +\S.*)*\n?",
+    _FLAGS,
+)
 _HEADING = re.compile(r"#+ +.+|\*\*.{,60}\*\*:?|(Solution|Changes|Test\w*( plan)?):", _FLAGS)
 _ABOUT_THE_FIX = re.compile(
     r"\W*(the |proposed )?(fix|solution|(root )?cause|changes|approach|implementation|test"
@@ -41,7 +45,8 @@ _REWRITES = [
             "",
         ),
         (r"\s*--\s+by\s+@.*|\bby @[\w-]+", ""),
-        (rf"{_POINTER}{_REFERENCES}|(^|(?<=[.(\[])) *{_REFERENCES}(?=[ .]*$|[)\]])", ""),
+        (rf"{_POINTER}(?>{_REFERENCES})(?!,? (which|that|where)\b)", ""),
+        (rf"(^|(?<=[.(\[])) *{_REFERENCES}(?=[ .]*$|[)\]])", ""),
         # What those leave behind.
         (r"(?<![\w`)\]])[(\[][\s,;]*[)\]](?=[.,]?(\s|$))", ""),
         (r"(?<=[.,:]) +[.,](?=\s|$)|^[ .,:*-]+$", ""),
@@ -64,7 +69,7 @@ _SCOPE = re.compile(r"^([\w./`-]+(?:, ?[\w./`-]+)*): +")
 
 def clean_report(text: str) -> str:
     """An issue as its author wrote it, without the comments and check boxes of its template."""
-    return _tidy(_TEMPLATE.sub("", text.replace("\r\n", "\n")))
+    return _tidy(_TEMPLATE.sub(r"\g<code>", text.replace("\r\n", "\n")))
 
 
 def clean_message(message: str, paths: list[str]) -> str:

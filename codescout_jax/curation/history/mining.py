@@ -16,7 +16,7 @@ from codescout_jax.curation.history.commits import Commit
 from codescout_jax.curation.history.issues import CLOSING, Tracker
 from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.texts import Text, best_text, fault, usable_texts
-from codescout_jax.curation.history.wording import chore
+from codescout_jax.curation.history.wording import REVERT, chore
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.syntax.languages import is_source_file, is_test_file
 from codescout_jax.tasks.git import read_file
@@ -154,10 +154,12 @@ def _change(
     signs = [subject, *closings, entry.labelled_text if entry else ""]
     if not any(map(rules.fix.search, filter(None, signs))):
         raise UnusablePatchError("nothing in it matches the pattern of a fix")
-    if reason := chore(subject):
+    issues = history.issues.closed_by([message, *own]) if history.issues else []
+    reason = chore(subject)
+    # A real issue says more than the subject's wording. A revert may only quote the reference.
+    if reason and (not issues or reason == REVERT):
         raise UnusablePatchError(reason)
 
-    issues = history.issues.closed_by([message, *own]) if history.issues else []
     texts = [Text("issue", issue) for issue in issues]
     if commit.is_merge:
         texts.append(Text("pull_request", clean_message(message, paths)))

@@ -4,9 +4,10 @@ import re
 
 MAX_WORDS = 1000
 MIN_TELLING_WORDS = 5
+REVERT = "it is a revert"
 
 _CHORES = {
-    "it is a revert": r"^\W*(partial(ly)? )?(revert|back ?out|roll ?back)",
+    REVERT: r"^\W*(partial(ly)? )?(revert|back ?out|roll ?back)",
     "the subject is about typing": (
         r"\b(mypy|pyright|pytype|typing|type[- ]?(hint|check|ignore|stub|issue)\w*|typehints?)\b"
         r"|^\W*fix\w* (\w+ )?(types|(type )?annotations?)\b"
