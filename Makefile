@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 PYTEST := pytest -n 2 --dist loadgroup
-CORE_TESTS := tests/models tests/engines tests/kernels tests/training
+CORE_TESTS := tests/models tests/engines tests/models/kernels tests/training
 
 # Without bytecode, each of the many processes that the tests start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,7 +42,7 @@ test-integration: .venv/.installed-test .venv-clients/.installed programs
 
 # On Python 3.12 and the newest JAX that we allow: compile the recipes for H100 and TPU, and run the core tests again.
 test-accel: .venv-accel/.installed .venv-newest/.installed programs
-	.venv-accel/bin/$(PYTEST) -m accel tests/kernels tests/plan
+	.venv-accel/bin/$(PYTEST) -m accel tests/models/kernels tests/plan
 	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
 
 bench: install .venv-trl/.installed .venv-tunix/.installed

@@ -9,7 +9,16 @@ setup(
     packages=[*find_packages(include=["codescout_jax*", "sandboxes*"]), RECIPES],
     package_dir={"": ".", RECIPES: "configs"},
     package_data={
-        "": ["py.typed", "**/*.yaml", "**/*.jinja", "**/*.json", "**/*.js", "**/*.css", "**/*.html", "**/*.sh"],
+        "": [
+            "py.typed",
+            "**/*.yaml",
+            "**/*.jinja",
+            "**/*.json",
+            "**/*.js",
+            "**/*.css",
+            "**/*.html",
+            "**/*.sh",
+        ],
         "sandboxes": ["recipes/*"],
     },
 )

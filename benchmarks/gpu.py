@@ -18,18 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.losses import policy_objective
+from codescout_jax.learning.speed import speed_metrics, update_flops
+from codescout_jax.learning.updates import Update, policy_update
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.kernels.check import attention_errors, self_check
 from codescout_jax.models.load import abstract_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import policy_objective
-from codescout_jax.training.speed import speed_metrics, update_flops
-from codescout_jax.training.updates import Update, policy_update
 
 ROWS = 4
 TIMED_UPDATES = 3
@@ -61,7 +61,9 @@ class Case:
 
 
 CASES = (
-    Case("Qwen3-0.6B, full", _qwen3(1024, 3072, 28, 16), lora=False, tokens=16384, published=11_900),
+    Case(
+        "Qwen3-0.6B, full", _qwen3(1024, 3072, 28, 16), lora=False, tokens=16384, published=11_900
+    ),
     Case("Qwen3-4B, LoRA", _qwen3(2560, 9728, 36, 32), lora=True, tokens=16384, published=6_200),
 )
 _TOY = _qwen3(32, 64, 1, 2) | {"vocab_size": 64, "num_key_value_heads": 1, "head_dim": 16}
@@ -72,7 +74,9 @@ def random_model(source: ModelSource, mesh: Mesh) -> Decoder:
     model, weights = abstract_model(source, mesh), {}
     for index, (name, like) in enumerate(model.weights().items()):
         noise = 0.02 * jax.random.normal(jax.random.key(index), like.shape, like.dtype)
-        weights[name] = jax.device_put(jnp.ones_like(noise) if "norm" in name else noise, like.sharding)
+        weights[name] = jax.device_put(
+            jnp.ones_like(noise) if "norm" in name else noise, like.sharding
+        )
     return model.with_weights(weights)
 
 
@@ -109,7 +113,9 @@ def measure(case: Case, kernels: str) -> dict[str, Any]:
         metrics = learner.train(packed, config.optimizer.lr)
         seconds.append(time.perf_counter() - start)
         if metrics["train/skipped"]:
-            raise CodeScoutError(f"{case.name}: the gradient is not finite, so its timing would mean nothing.")
+            raise CodeScoutError(
+                f"{case.name}: the gradient is not finite, so its timing would mean nothing."
+            )
     flops = update_flops(learner.config, packed.forest, packed.tokens, frozen_base=case.lora)
     speed = speed_metrics(flops, packed.tokens, statistics.median(seconds[1:]), mesh)
     return {
@@ -134,7 +140,9 @@ def describe(result: dict[str, Any]) -> str:
     )
 
 
-@click.command(help="Check the fused kernels on one H100, then time whole RL updates at 16,384 tokens a row.")
+@click.command(
+    help="Check the fused kernels on one H100, then time whole RL updates at 16,384 tokens a row."
+)
 @click.option("--tiny", is_flag=True, help="Toy sizes on any device, to test this script.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON list.")
 def main(tiny: bool, as_json: bool) -> None:

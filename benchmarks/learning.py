@@ -20,7 +20,9 @@ MEASURES = ["reward", "f1/file", "f1/module", "f1/function", "valid"]
 
 
 def codescout(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "codescout_jax", *arguments], check=True, stdout=sys.stderr)
+    subprocess.run(
+        [sys.executable, "-m", "codescout_jax", *arguments], check=True, stdout=sys.stderr
+    )
 
 
 def train(run_dir: Path, *overrides: str) -> Run:
@@ -31,8 +33,12 @@ def train(run_dir: Path, *overrides: str) -> Run:
 
 def held_out(run: Run, step: int) -> pd.DataFrame:
     """An episode is valid if every tool call was well formed and it ended with an answer that keeps the rules."""
-    episodes = run.episodes().query("stage == 'eval' and step == @step").set_index("task_id").sort_index()
-    episodes["valid"] = (episodes["tools/invalid"] == 0) & (episodes["answer/given"] > episodes["answer/void"])
+    episodes = (
+        run.episodes().query("stage == 'eval' and step == @step").set_index("task_id").sort_index()
+    )
+    episodes["valid"] = (episodes["tools/invalid"] == 0) & (
+        episodes["answer/given"] > episodes["answer/void"]
+    )
     return episodes[MEASURES].astype(float)
 
 
@@ -46,13 +52,31 @@ def gain(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, Any]:
 
 def plot(steps: pd.DataFrame, scores: dict[str, pd.DataFrame], start: int) -> None:
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    axes.plot(steps["step"], steps["reward/mean"], color="C0", alpha=0.25, label="training, each step")
-    axes.plot(steps["step"], steps["reward/mean"].rolling(8, min_periods=1).mean(), color="C0", label="mean of 8 steps")
+    axes.plot(
+        steps["step"], steps["reward/mean"], color="C0", alpha=0.25, label="training, each step"
+    )
+    axes.plot(
+        steps["step"],
+        steps["reward/mean"].rolling(8, min_periods=1).mean(),
+        color="C0",
+        label="mean of 8 steps",
+    )
     last = steps["step"].max()
-    for name, step, style in (("sft", start, "oC1"), ("grpo", last, "oC2"), ("control", last, "sC7")):
+    for name, step, style in (
+        ("sft", start, "oC1"),
+        ("grpo", last, "oC2"),
+        ("control", last, "sC7"),
+    ):
         found = bootstrap(scores[name]["reward"].tolist())
         mean, low, high = (found[key] or 0 for key in ("mean", "low", "high"))
-        axes.errorbar(step, mean, [[mean - low], [high - mean]], fmt=style, capsize=3, label=f"held out: {name}")
+        axes.errorbar(
+            step,
+            mean,
+            [[mean - low], [high - mean]],
+            fmt=style,
+            capsize=3,
+            label=f"held out: {name}",
+        )
     axes.set(xlabel="step", ylabel="reward", ylim=(0, 3.1))
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(OUT / "learning.png", dpi=110)
@@ -69,11 +93,17 @@ def main(runs: Path) -> None:
 
     start, exported = len(warm_start), runs / "cpu_learning_sft"
     if not exported.exists():
-        codescout("export", str(run.path), f"--step={start}", f"--out={exported}", "--dtype=float32")
+        codescout(
+            "export", str(run.path), f"--step={start}", f"--out={exported}", "--dtype=float32"
+        )
     # As many tasks as GRPO had, for the number of passes that comes nearest to its time.
     tasks = int(steps["groups/count"].sum())
     epoch_seconds = median(warm_start["time/update"]) * tasks / sft.batch_size
-    more = [f"sft.epochs={round(seconds / epoch_seconds)}", f"sft.scripted_tasks={tasks}", "checkpoint.every=10000"]
+    more = [
+        f"sft.epochs={round(seconds / epoch_seconds)}",
+        f"sft.scripted_tasks={tasks}",
+        "checkpoint.every=10000",
+    ]
     control = train(runs / "cpu_learning_control", f"model.path={exported}", "steps=0", *more)
     more_sft = control.metrics.query("stage == 'sft'")
 
@@ -86,7 +116,11 @@ def main(runs: Path) -> None:
     results = {
         "tasks": len(scores["sft"]),
         "scores": {name: frame.mean().to_dict() for name, frame in scores.items()},
-        "grpo": {"updates": len(steps), "seconds": seconds, "gain": gain(scores["sft"], scores["grpo"])},
+        "grpo": {
+            "updates": len(steps),
+            "seconds": seconds,
+            "gain": gain(scores["sft"], scores["grpo"]),
+        },
         "control": {
             "updates": len(more_sft),
             "seconds": more_sft["time/update"].sum(),

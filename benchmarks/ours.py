@@ -13,30 +13,41 @@ import numpy as np
 
 from benchmarks import workloads
 from codescout_jax.config.rollout import Sampling
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.engine import BuiltinEngine
 from codescout_jax.engines.protocol import Request
 from codescout_jax.episodes.records import Call, Episode, Group
+from codescout_jax.learning.learner import Learner, Packed
+from codescout_jax.learning.losses import imitation, policy_objective
+from codescout_jax.learning.speed import update_flops
+from codescout_jax.learning.updates import Update, imitation_update, policy_update
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training.learner import Learner, Packed
-from codescout_jax.training.losses import imitation, policy_objective
-from codescout_jax.training.speed import update_flops
-from codescout_jax.training.updates import Update, imitation_update, policy_update
 
 TRAINER = {"row_tokens": 3072, "row_widths": 12, "remat": "keep_matmuls"}
 
 
 def _config(model: str, trainer: dict[str, Any] = TRAINER) -> Config:
-    sections = {"model": {"path": model}, "loss": {"kind": "grpo"}, "rollout": {"context": 1536}, "trainer": trainer}
+    sections = {
+        "model": {"path": model},
+        "loss": {"kind": "grpo"},
+        "rollout": {"context": 1536},
+        "trainer": trainer,
+    }
     return Config.model_validate({"run_dir": "unused", **sections})
 
 
 def _calls(sequence: workloads.Sequence) -> list[Call]:
-    ids, edges = np.array(sequence["ids"], np.int32), np.flatnonzero(np.diff([0, *sequence["mask"], 0]))
+    ids, edges = (
+        np.array(sequence["ids"], np.int32),
+        np.flatnonzero(np.diff([0, *sequence["mask"], 0])),
+    )
     zeros = np.zeros(len(ids), np.int32)
-    return [Call(ids[:a], ids[a:b], zeros[a:b].astype(np.float32), zeros[a:b]) for a, b in edges.reshape(-1, 2)]
+    return [
+        Call(ids[:a], ids[a:b], zeros[a:b].astype(np.float32), zeros[a:b])
+        for a, b in edges.reshape(-1, 2)
+    ]
 
 
 def _episodes(batch: workloads.Batch) -> list[Episode]:
@@ -45,8 +56,13 @@ def _episodes(batch: workloads.Batch) -> list[Episode]:
 
 def _pack_one_row_a_call(learner: Learner, update: Update) -> Packed:
     (episode,) = update.episodes
-    rows = [learner.pack(replace(update, episodes=[replace(episode, calls=[call])])) for call in episode.calls]
-    forest, terms = jax.tree.map(lambda *parts: np.concatenate(parts), *((row.forest, row.terms) for row in rows))
+    rows = [
+        learner.pack(replace(update, episodes=[replace(episode, calls=[call])]))
+        for call in episode.calls
+    ]
+    forest, terms = jax.tree.map(
+        lambda *parts: np.concatenate(parts), *((row.forest, row.terms) for row in rows)
+    )
     return Packed(update, forest, terms, sum(row.tokens for row in rows))
 
 
@@ -56,7 +72,10 @@ def _pack_side_by_side(learner: Learner, update: Update) -> Packed:
     A different extra token before each call keeps them apart in the packer, and is then hidden from attention.
     """
     (episode,) = update.episodes
-    calls = [replace(call, prompt=np.insert(call.prompt, 0, index)) for index, call in enumerate(episode.calls)]
+    calls = [
+        replace(call, prompt=np.insert(call.prompt, 0, index))
+        for index, call in enumerate(episode.calls)
+    ]
     packed = learner.pack(replace(update, episodes=[replace(episode, calls=calls)]))
     depths, ends = packed.forest.depths, packed.forest.ends
     ends[:] = np.where(depths == 0, np.arange(ends.shape[1]) + 1, ends)
@@ -79,11 +98,17 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
     learner.use(config.optimizer, policy_objective(config.loss) if kind == "grpo" else imitation)
     learner.reset_moments()
     if kind == "grpo":
-        updates = [policy_update([Group("g", _episodes(b))], config.loss, 512) for b in workloads.grpo_batches()]
+        updates = [
+            policy_update([Group("g", _episodes(b))], config.loss, 512)
+            for b in workloads.grpo_batches()
+        ]
     elif kind == "sft":
         updates = [imitation_update(_episodes(batch)) for batch in workloads.sft_batches()]
     else:
-        sessions = [[call for sequence in batch for call in _calls(sequence)] for batch in workloads.forked_batches()]
+        sessions = [
+            [call for sequence in batch for call in _calls(sequence)]
+            for batch in workloads.forked_batches()
+        ]
         updates = [imitation_update([Episode("session", calls)]) for calls in sessions]
 
     seconds: list[float] = []
@@ -106,14 +131,21 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
 
 def matmul_peak() -> dict[str, Any]:
     multiply = jax.jit(jnp.matmul)
-    return workloads.matmul_peak(lambda size: jnp.ones((size, size)), lambda a, b: multiply(a, b).block_until_ready())
+    return workloads.matmul_peak(
+        lambda size: jnp.ones((size, size)), lambda a, b: multiply(a, b).block_until_ready()
+    )
 
 
 async def _rollout(model: str) -> dict[str, Any]:
     config = _config(model)
     decoder = load_model(ModelSource.open(config.model), make_mesh(config.mesh))
     engine = BuiltinEngine(
-        config.engine, decoder.config, jax.devices(), jnp.dtype("float32"), context=640, lock_step=True
+        config.engine,
+        decoder.config,
+        jax.devices(),
+        jnp.dtype("float32"),
+        context=640,
+        lock_step=True,
     )
     await engine.start()
     await engine.update_weights(decoder, 0)
@@ -122,13 +154,21 @@ async def _rollout(model: str) -> dict[str, Any]:
         tokens: list[int] = []
         with engine.caller():
             for text, count in zip(episode["inputs"], episode["new_tokens"], strict=True):
-                request = Request(np.array(tokens + text, np.int32), count, (), Sampling(temperature=temperature), seed)
+                request = Request(
+                    np.array(tokens + text, np.int32),
+                    count,
+                    (),
+                    Sampling(temperature=temperature),
+                    seed,
+                )
                 tokens += text + (await engine.generate(request)).tokens.tolist()
         return tokens
 
     async def play_all(temperature: float) -> list[list[int]]:
         episodes = enumerate(workloads.rollout_episodes())
-        return await asyncio.gather(*(play(episode, seed, temperature) for seed, episode in episodes))
+        return await asyncio.gather(
+            *(play(episode, seed, temperature) for seed, episode in episodes)
+        )
 
     greedy = await play_all(0)  # the warm-up, and what both sides must agree on
     start = time.perf_counter()
@@ -139,4 +179,10 @@ async def _rollout(model: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    workloads.serve({"update": update, "rollout": lambda model: asyncio.run(_rollout(model)), "peak": matmul_peak})
+    workloads.serve(
+        {
+            "update": update,
+            "rollout": lambda model: asyncio.run(_rollout(model)),
+            "peak": matmul_peak,
+        }
+    )

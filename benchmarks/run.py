@@ -16,7 +16,10 @@ import click
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "benchmarks" / "out"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PYTHONS = {"torch_peers": ROOT / ".venv-trl/bin/python", "tunix_peer": ROOT / ".venv-tunix/bin/python"}
+PYTHONS = {
+    "torch_peers": ROOT / ".venv-trl/bin/python",
+    "tunix_peer": ROOT / ".venv-tunix/bin/python",
+}
 
 Result = dict[str, Any]
 
@@ -24,21 +27,46 @@ Result = dict[str, Any]
 @functools.cache
 def measure(side: str, job: str, **arguments: Any) -> Result:
     out, log = OUT / "last.json", OUT / "last.log"
-    command = [PYTHONS.get(side, sys.executable), "-m", f"benchmarks.{side}", job, json.dumps(arguments), out]
+    command = [
+        PYTHONS.get(side, sys.executable),
+        "-m",
+        f"benchmarks.{side}",
+        job,
+        json.dumps(arguments),
+        out,
+    ]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with log.open("w") as file:
-        if subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file, check=False).returncode:
+        if subprocess.run(
+            command, cwd=ROOT, env=environment, stdout=file, stderr=file, check=False
+        ).returncode:
             raise click.ClickException(f"{side} {job} failed. Its output is in {log}.")
     result = json.loads(out.read_text())
-    click.echo(f"  {side} {job} {arguments}: { {k: v for k, v in result.items() if 'check' not in k} }", err=True)
+    click.echo(
+        f"  {side} {job} {arguments}: { {k: v for k, v in result.items() if 'check' not in k} }",
+        err=True,
+    )
     return result
 
 
 def row(
-    name: str, ours: float, peer: float, peer_name: str, unit: str = "s", *, more_is_better: bool = False
+    name: str,
+    ours: float,
+    peer: float,
+    peer_name: str,
+    unit: str = "s",
+    *,
+    more_is_better: bool = False,
 ) -> Result:
     ratio = ours / peer if more_is_better else peer / ours
-    return {"name": name, "ours": ours, "peer": peer, "peer_name": peer_name, "unit": unit, "ratio": ratio}
+    return {
+        "name": name,
+        "ours": ours,
+        "peer": peer,
+        "peer_name": peer_name,
+        "unit": unit,
+        "ratio": ratio,
+    }
 
 
 def _same_norms(ours: list[float], theirs: list[float]) -> bool:
@@ -47,14 +75,21 @@ def _same_norms(ours: list[float], theirs: list[float]) -> bool:
 
 
 def against(
-    name: str, ours: Result, peers: dict[str, Result], same: Callable[[Any, Any], bool] = _same_norms
+    name: str,
+    ours: Result,
+    peers: dict[str, Result],
+    same: Callable[[Any, Any], bool] = _same_norms,
 ) -> Result:
     """Every setting of the peer must agree with us, and its fastest is the one that counts."""
     for peer_name, peer in peers.items():
         if not same(ours["check"], peer["check"]):
-            raise click.ClickException(f"{name}: {peer_name} computed {peer['check']}, and we {ours['check']}.")
+            raise click.ClickException(
+                f"{name}: {peer_name} computed {peer['check']}, and we {ours['check']}."
+            )
     if ours.get("late_compilations"):
-        raise click.ClickException(f"{name}: {ours['late_compilations']} programs compiled after the first update.")
+        raise click.ClickException(
+            f"{name}: {ours['late_compilations']} programs compiled after the first update."
+        )
     peer_name, peer = min(peers.items(), key=lambda item: item[1]["seconds"])
     return row(name, ours["seconds"], peer["seconds"], peer_name.format(**peer))
 
@@ -62,19 +97,36 @@ def against(
 def grpo_update() -> Iterator[Result]:
     ours = measure("ours", "update", model=MODEL, kind="grpo")
     peers = {
-        f"TRL {{version}}, micro-batch {size}": measure("torch_peers", "grpo", model=MODEL, micro_batch=size)
+        f"TRL {{version}}, micro-batch {size}": measure(
+            "torch_peers", "grpo", model=MODEL, micro_batch=size
+        )
         for size in (1, 2)
     }
     yield against("grpo_update", ours, peers)
-    peak, torch_peak = (measure(side, "peak")["flops_per_second"] for side in ("ours", "torch_peers"))
-    yield row("share_of_matmul_peak", 100 * ours["flops_per_second"] / peak, 70, "the aim", "%", more_is_better=True)
+    peak, torch_peak = (
+        measure(side, "peak")["flops_per_second"] for side in ("ours", "torch_peers")
+    )
+    yield row(
+        "share_of_matmul_peak",
+        100 * ours["flops_per_second"] / peak,
+        70,
+        "the aim",
+        "%",
+        more_is_better=True,
+    )
     yield row("matmul_peak", peak / 1e9, torch_peak / 1e9, "torch", "GFLOP/s", more_is_better=True)
 
 
 def sft_update() -> Iterator[Result]:
-    settings = {"micro-batch 1": (1, False), "micro-batch 2": (2, False), "packed in twos": (2, True)}
+    settings = {
+        "micro-batch 1": (1, False),
+        "micro-batch 2": (2, False),
+        "packed in twos": (2, True),
+    }
     peers = {
-        f"TRL {{version}}, {label}": measure("torch_peers", "sft", model=MODEL, micro_batch=size, packed=packed)
+        f"TRL {{version}}, {label}": measure(
+            "torch_peers", "sft", model=MODEL, micro_batch=size, packed=packed
+        )
         for label, (size, packed) in settings.items()
     }
     yield against("sft_update", measure("ours", "update", model=MODEL, kind="sft"), peers)
@@ -82,15 +134,23 @@ def sft_update() -> Iterator[Result]:
 
 def forked_update() -> Iterator[Result]:
     ours = measure("ours", "update", model=MODEL, kind="forked")
-    for name, layout in (("forked_update", "one row a call"), ("forked_update_packed", "calls side by side")):
+    for name, layout in (
+        ("forked_update", "one row a call"),
+        ("forked_update_packed", "calls side by side"),
+    ):
         peer = measure("ours", "update", model=MODEL, kind="forked", layout=layout)
         yield against(name, ours, {f"our step, {layout}": peer})
 
 
 def rollout() -> Iterator[Result]:
     peers = {
-        f"transformers {{version}}, {label}": measure("torch_peers", "rollout", model=MODEL, keep_cache=keep)
-        for label, keep in (("batched generate", False), ("batched generate with its cache kept", True))
+        f"transformers {{version}}, {label}": measure(
+            "torch_peers", "rollout", model=MODEL, keep_cache=keep
+        )
+        for label, keep in (
+            ("batched generate", False),
+            ("batched generate with its cache kept", True),
+        )
     }
     yield against("rollout", measure("ours", "rollout", model=MODEL), peers, same=list.__eq__)
 
@@ -99,7 +159,9 @@ def tunix_update() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as model:
         measure("torch_peers", "write_qwen3", folder=model)
         peers = {
-            f"Tunix {{version}}, micro-batch {size}": measure("tunix_peer", "grpo", model=model, micro_batch=size)
+            f"Tunix {{version}}, micro-batch {size}": measure(
+                "tunix_peer", "grpo", model=model, micro_batch=size
+            )
             for size in (1, 2)
         }
         yield against("tunix_update", measure("ours", "update", model=model, kind="grpo"), peers)
@@ -107,9 +169,16 @@ def tunix_update() -> Iterator[Result]:
 
 def sandbox_start() -> Iterator[Result]:
     found = measure("systems", "sandbox")
-    peers = {"git clone, checkout and apply": {"seconds": found["clone_seconds"], "check": found["clone_check"]}}
+    peers = {
+        "git clone, checkout and apply": {
+            "seconds": found["clone_seconds"],
+            "check": found["clone_check"],
+        }
+    }
     for name, key in (("sandbox_start", "new_seconds"), ("sandbox_start_cached", "cached_seconds")):
-        yield against(name, {"seconds": found[key], "check": found["check"]}, peers, same=str.__eq__)
+        yield against(
+            name, {"seconds": found[key], "check": found["check"]}, peers, same=str.__eq__
+        )
     yield row("sandbox_command", 1000 * found["command_seconds"], 10, "the limit", "ms")
 
 
@@ -157,7 +226,11 @@ def main(names: tuple[str, ...]) -> None:
     for name in names or BENCHMARKS:
         for result in BENCHMARKS[name]():
             results.append(result)
-            click.echo("{name}: {ours:.3g} {unit}, against {peer:.3g} ({peer_name}): {ratio:.2f}×".format(**result))
+            click.echo(
+                "{name}: {ours:.3g} {unit}, against {peer:.3g} ({peer_name}): {ratio:.2f}×".format(
+                    **result
+                )
+            )
             (OUT / "results.json").write_text(json.dumps(results, indent=2))
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from benchmarks import workloads
 from codescout_jax.chat.messages import Message, Reply, Tool
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.envs.protocol import Outcome
 from codescout_jax.episodes.records import Ending
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.tasks.task import Task
-from codescout_jax.training.run import train
+from codescout_jax.training.train import train
 
 STEPS, GROUPS = 20, 2
 
@@ -51,15 +51,39 @@ class _SlowSession:
 
 def run(staleness: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
-        tasks, row = Path(name, "tasks.jsonl"), {"problem_statement": "Go.", "repo": "a/b", "base_commit": "main"}
-        tasks.write_text("".join(json.dumps(row | {"instance_id": str(n)}) + "\n" for n in range(STEPS * GROUPS)))
-        rollout = {"groups_per_step": GROUPS, "context": 256, "max_new_tokens": 8, "max_staleness": staleness}
-        sections = {"model": {"path": "tiny-random"}, "env": {"kind": "benchmarks.staleness:SlowEnv"}}
-        config = {"run_dir": f"{name}/run", "steps": STEPS, "data": {"train": str(tasks)}, "rollout": rollout}
+        tasks, row = (
+            Path(name, "tasks.jsonl"),
+            {"problem_statement": "Go.", "repo": "a/b", "base_commit": "main"},
+        )
+        tasks.write_text(
+            "".join(json.dumps(row | {"instance_id": str(n)}) + "\n" for n in range(STEPS * GROUPS))
+        )
+        rollout = {
+            "groups_per_step": GROUPS,
+            "context": 256,
+            "max_new_tokens": 8,
+            "max_staleness": staleness,
+        }
+        sections = {
+            "model": {"path": "tiny-random"},
+            "env": {"kind": "benchmarks.staleness:SlowEnv"},
+        }
+        config = {
+            "run_dir": f"{name}/run",
+            "steps": STEPS,
+            "data": {"train": str(tasks)},
+            "rollout": rollout,
+        }
         lines = train(Config.model_validate(config | sections)).lines
-        trained = sorted(group.key for path in Path(name).glob("run/episodes/*") for group in read_groups(path))
+        trained = sorted(
+            group.key for path in Path(name).glob("run/episodes/*") for group in read_groups(path)
+        )
     oldest = max(line["policy/staleness_max"] for line in lines)
-    return {"seconds": sum(line["time/step"] for line in lines), "check": trained, "staleness_max": oldest}
+    return {
+        "seconds": sum(line["time/step"] for line in lines),
+        "check": trained,
+        "staleness_max": oldest,
+    }
 
 
 if __name__ == "__main__":

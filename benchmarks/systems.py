@@ -26,11 +26,11 @@ from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.forest import RowBudget, computed_places, pack
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import read_groups, write_groups
+from codescout_jax.learning.learner import row_budgets
 from codescout_jax.models.kernels.choose import FUSED_TILE
+from codescout_jax.runs.metrics import MetricsLog
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.task import Task
-from codescout_jax.training.learner import row_budgets
-from codescout_jax.training.metrics import MetricsLog
 from sandboxes.repositories import register_folder
 
 _LISTING = "find . -name .git -prune -o -type f -print0 | LC_ALL=C sort -z | xargs -0 cat | md5sum"
@@ -43,12 +43,17 @@ def _patch(text: str) -> str:
 def sandbox() -> dict[str, Any]:
     """The repository is the source of Python's standard library and of NumPy."""
     with tempfile.TemporaryDirectory() as name:
-        folder, skipped = Path(name), ignore_patterns("site-packages", "test", "__pycache__", "*.so", "*.a")
+        folder, skipped = (
+            Path(name),
+            ignore_patterns("site-packages", "test", "__pycache__", "*.so", "*.a"),
+        )
         copytree(sysconfig.get_path("stdlib"), folder / "source", ignore=skipped)
         copytree(Path(np.__file__).parent, folder / "source" / "numpy", ignore=skipped)
         repo, commit = register_folder(folder / "source", "", folder / "repos", folder / "cache")
         repos = RepoSettings(source=str(folder / "repos"), cache_dir=folder / "cache")
-        tasks = [Task(str(n), "?", repo, commit, _patch(f"bug = {n}"), use_patch=True) for n in range(4)]
+        tasks = [
+            Task(str(n), "?", repo, commit, _patch(f"bug = {n}"), use_patch=True) for n in range(4)
+        ]
         ours = asyncio.run(_start_episodes(Workspaces(repos, SandboxSettings()), tasks))
 
         seconds = []
@@ -56,11 +61,16 @@ def sandbox() -> dict[str, Any]:
             start = time.perf_counter()
             for episode in range(8):
                 clone = folder / f"clone-{task.instance_id}-{episode}"
-                subprocess.run(["git", "clone", "--quiet", "--no-checkout", folder / "repos" / repo, clone], check=True)
+                subprocess.run(
+                    ["git", "clone", "--quiet", "--no-checkout", folder / "repos" / repo, clone],
+                    check=True,
+                )
                 subprocess.run(["git", "checkout", "--quiet", commit], cwd=clone, check=True)
                 subprocess.run(["git", "apply"], input=task.patch, text=True, cwd=clone, check=True)
             seconds.append(time.perf_counter() - start)
-        listing = subprocess.run(["bash", "-c", _LISTING], cwd=clone, check=True, capture_output=True, text=True)
+        listing = subprocess.run(
+            ["bash", "-c", _LISTING], cwd=clone, check=True, capture_output=True, text=True
+        )
     return ours | {"clone_seconds": median(seconds), "clone_check": listing.stdout.strip()}
 
 
@@ -86,18 +96,31 @@ async def _start_episodes(workspaces: Workspaces, tasks: list[Task]) -> dict[str
             start = time.perf_counter()
             await shell.run("true")
             commands.append(time.perf_counter() - start)
-        files, listing = [(await shell.run(command)).output.strip() for command in ("find -type f | wc -l", _LISTING)]
-    times = {"new_seconds": median(new), "cached_seconds": median(cached), "command_seconds": median(commands)}
+        files, listing = [
+            (await shell.run(command)).output.strip()
+            for command in ("find -type f | wc -l", _LISTING)
+        ]
+    times = {
+        "new_seconds": median(new),
+        "cached_seconds": median(cached),
+        "command_seconds": median(commands),
+    }
     return times | {"files": int(files), "check": listing}
 
 
-def _group(random: np.random.Generator, prompt: int, lengths: list[int], turns: int) -> list[Episode]:
+def _group(
+    random: np.random.Generator, prompt: int, lengths: list[int], turns: int
+) -> list[Episode]:
     opening, episodes = random.integers(150_000, size=prompt, dtype=np.int32), []
     for length in lengths:
-        ids = np.concatenate([opening, random.integers(150_000, size=length - prompt, dtype=np.int32)])
+        ids = np.concatenate(
+            [opening, random.integers(150_000, size=length - prompt, dtype=np.int32)]
+        )
         reply = (length - prompt) // turns // 5
         starts = np.linspace(prompt, length - reply, turns, dtype=int)
-        episodes.append(Episode("task", [Call.demonstration(ids[:at], ids[at : at + reply]) for at in starts]))
+        episodes.append(
+            Episode("task", [Call.demonstration(ids[:at], ids[at : at + reply]) for at in starts])
+        )
     return episodes
 
 
@@ -126,8 +149,14 @@ def padding() -> dict[str, Any]:
         groups, size = (config.sft.batch_size, 1) if config.sft else rl
         real = total = 0
         for _ in range(20):
-            lengths = random.lognormal(np.log(config.context / 4), 0.6, (groups, size)).clip(2500, config.context)
-            episodes = [episode for row in lengths.astype(int) for episode in _group(random, 1500, row.tolist(), 4)]
+            lengths = random.lognormal(np.log(config.context / 4), 0.6, (groups, size)).clip(
+                2500, config.context
+            )
+            episodes = [
+                episode
+                for row in lengths.astype(int)
+                for episode in _group(random, 1500, row.tolist(), 4)
+            ]
             forest, tokens = pack(episodes, budgets, rows)
             real += tokens
             total += computed_places(forest, budgets, rows)
@@ -148,7 +177,9 @@ def _pack_and_store(folder: Path, scale: int) -> Callable[[], object]:
     groups = [Group("task", _group(random, 1500, [10_000] * 8, 4)) for _ in range(8 * scale)]
 
     def work() -> None:
-        pack([episode for group in groups for episode in group.episodes], [RowBudget(40_960, 40_960)])
+        pack(
+            [episode for group in groups for episode in group.episodes], [RowBudget(40_960, 40_960)]
+        )
         write_groups(folder / "e.parquet", groups)
         read_groups(folder / "e.parquet")
 
@@ -169,7 +200,11 @@ def _log_and_load(folder: Path, scale: int) -> Callable[[], object]:
 def growth() -> dict[str, Any]:
     """The best time of three, and Python's peak memory, at ten times the usual size over the same at the usual size."""
     factors = {}
-    for name, prepare in {"tasks": _read_tasks, "episodes": _pack_and_store, "steps": _log_and_load}.items():
+    for name, prepare in {
+        "tasks": _read_tasks,
+        "episodes": _pack_and_store,
+        "steps": _log_and_load,
+    }.items():
         costs = []
         for scale in (1, 10):
             with tempfile.TemporaryDirectory() as folder:

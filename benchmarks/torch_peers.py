@@ -70,9 +70,13 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
     def reward(given: list[float], **columns: Any) -> list[float]:
         return given
 
-    settings = trl.GRPOConfig(**_arguments(micro_batch, 8), num_generations=8, loss_type="grpo", scale_rewards="none")
+    settings = trl.GRPOConfig(
+        **_arguments(micro_batch, 8), num_generations=8, loss_type="grpo", scale_rewards="none"
+    )
     prompts = Dataset.from_dict({"prompt": ["?"] * len(batches)})
-    return _timed(trl.GRPOTrainer(_load(model), reward, settings, train_dataset=prompts, rollout_func=replay))
+    return _timed(
+        trl.GRPOTrainer(_load(model), reward, settings, train_dataset=prompts, rollout_func=replay)
+    )
 
 
 def sft(model: str, micro_batch: int, packed: bool = False) -> dict[str, Any]:
@@ -80,13 +84,18 @@ def sft(model: str, micro_batch: int, packed: bool = False) -> dict[str, Any]:
     rows = [
         {
             "input_ids": one["ids"],
-            "labels": [i if kept else -100 for i, kept in zip(one["ids"], one["mask"], strict=True)],
+            "labels": [
+                i if kept else -100 for i, kept in zip(one["ids"], one["mask"], strict=True)
+            ],
         }
         for batch in workloads.sft_batches()
         for one in batch
     ]
     settings = trl.SFTConfig(
-        **_arguments(micro_batch, 8), max_length=None, padding_free=packed, train_sampling_strategy="sequential"
+        **_arguments(micro_batch, 8),
+        max_length=None,
+        padding_free=packed,
+        train_sampling_strategy="sequential",
     )
     return _timed(trl.SFTTrainer(_load(model), settings, train_dataset=Dataset.from_list(rows)))
 
@@ -103,14 +112,22 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
         ids = mask = torch.zeros(len(episodes), 0, dtype=torch.long)
         cache = None
         for turn in range(3):
-            texts, counts = ([episode[key][turn] for episode in episodes] for key in ("inputs", "new_tokens"))
+            texts, counts = (
+                [episode[key][turn] for episode in episodes] for key in ("inputs", "new_tokens")
+            )
             tokens = [so_far + text for so_far, text in zip(tokens, texts, strict=True)]
             if not keep_cache:
                 ids, mask, cache, texts = ids[:, :0], mask[:, :0], None, tokens
             ids = torch.cat([ids, left_padded(texts)], 1)
             mask = torch.cat([mask, left_padded([[1] * len(text) for text in texts])], 1)
-            options = {"max_new_tokens": max(counts), "eos_token_id": None, "return_dict_in_generate": True}
-            out = network.generate(ids, attention_mask=mask, past_key_values=cache, **options, **sampling)
+            options = {
+                "max_new_tokens": max(counts),
+                "eos_token_id": None,
+                "return_dict_in_generate": True,
+            }
+            out = network.generate(
+                ids, attention_mask=mask, past_key_values=cache, **options, **sampling
+            )
             for row, count in enumerate(counts):
                 tokens[row] += out.sequences[row, ids.shape[1] :][:count].tolist()
             mask = torch.cat([mask, torch.arange(max(counts)) < torch.tensor(counts)[:, None]], 1)
@@ -120,7 +137,11 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
     greedy = play_all(do_sample=False)
     start = time.perf_counter()
     play_all(do_sample=True, temperature=1.0, top_k=0)
-    return {"seconds": time.perf_counter() - start, "check": greedy, "version": transformers.__version__}
+    return {
+        "seconds": time.perf_counter() - start,
+        "check": greedy,
+        "version": transformers.__version__,
+    }
 
 
 def matmul_peak() -> dict[str, Any]:
@@ -130,7 +151,12 @@ def matmul_peak() -> dict[str, Any]:
 def write_qwen3(folder: str) -> dict[str, Any]:
     """A random Qwen3 of SmolLM2-135M's size, since Tunix has no Llama of this shape to load."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "vocab_size": 49152,
+    }
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
     config = transformers.Qwen3Config(**sizes, **heads, tie_word_embeddings=True, rope_theta=1e6)
     transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
@@ -138,4 +164,12 @@ def write_qwen3(folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    workloads.serve({"grpo": grpo, "sft": sft, "rollout": rollout, "peak": matmul_peak, "write_qwen3": write_qwen3})
+    workloads.serve(
+        {
+            "grpo": grpo,
+            "sft": sft,
+            "rollout": rollout,
+            "peak": matmul_peak,
+            "write_qwen3": write_qwen3,
+        }
+    )

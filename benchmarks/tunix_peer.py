@@ -24,10 +24,19 @@ from benchmarks import workloads
 
 
 def _example(batch: workloads.Batch, width: int) -> TrainExample:
-    ids, mask = (np.array([np.pad(one[key], (0, width - len(one[key]))) for one in batch]) for key in ("ids", "mask"))
+    ids, mask = (
+        np.array([np.pad(one[key], (0, width - len(one[key]))) for one in batch])
+        for key in ("ids", "mask")
+    )
     rewards, cut = np.array([one["reward"] for one in batch]), workloads.PROMPT
     return TrainExample(
-        ids[:, :cut], ids[:, :cut] > 0, ids[:, cut:], mask[:, cut:], rewards - rewards.mean(), None, None
+        ids[:, :cut],
+        ids[:, :cut] > 0,
+        ids[:, cut:],
+        mask[:, cut:],
+        rewards - rewards.mean(),
+        None,
+        None,
     )
 
 
@@ -46,7 +55,9 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
         use_tied_embedding=True,
     )
     network = create_model_from_safe_tensors(model, config, dtype=jnp.float32)
-    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(workloads.LEARNING_RATE, weight_decay=0.0))
+    adamw = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(workloads.LEARNING_RATE, weight_decay=0.0)
+    )
     graph, weights = nnx.split(network)
     moments = adamw.init(weights)
     settings = GRPOConfig(beta=0.0, loss_agg_mode="sequence-mean-token-mean")
@@ -70,7 +81,9 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
         start = time.perf_counter()
         example, total = _example(batch, width), optax.tree.zeros_like(weights)
         for rows in np.arange(8).reshape(-1, micro_batch):
-            total = jax.block_until_ready(accumulate(total, weights, jax.tree.map(itemgetter(rows), example)))
+            total = jax.block_until_ready(
+                accumulate(total, weights, jax.tree.map(itemgetter(rows), example))
+            )
         weights, moments, norm = apply(weights, moments, total)
         norms.append(float(norm))
         seconds.append(time.perf_counter() - start)

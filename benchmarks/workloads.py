@@ -27,7 +27,11 @@ def _turns(rng: random.Random, opening: list[int], length: int, sampled_share: f
     """Three replies, with tool output between them."""
     reply, output = round(length * sampled_share / 3), round(length * (1 - sampled_share) / 2)
     mask = ([1] * reply + [0] * output) * 2 + [1] * reply
-    return {"ids": opening + _text(rng, len(mask)), "mask": [0] * len(opening) + mask, "reward": rng.uniform(0, 3)}
+    return {
+        "ids": opening + _text(rng, len(mask)),
+        "mask": [0] * len(opening) + mask,
+        "reward": rng.uniform(0, 3),
+    }
 
 
 def grpo_batches() -> list[Batch]:
@@ -35,14 +39,23 @@ def grpo_batches() -> list[Batch]:
     rng, batches = random.Random(0), []
     for _ in range(BATCHES):
         prompt, offsets = _text(rng, PROMPT), [rng.randrange(192) for _ in range(4)]
-        batches.append([_turns(rng, prompt, 256 + sign * offset, 0.2) for offset in offsets for sign in (1, -1)])
+        batches.append(
+            [
+                _turns(rng, prompt, 256 + sign * offset, 0.2)
+                for offset in offsets
+                for sign in (1, -1)
+            ]
+        )
     return batches
 
 
 def sft_batches() -> list[Batch]:
     """8 conversations of about 100 to 500 tokens, half of them the assistant's, with nothing shared."""
     rng = random.Random(1)
-    return [[_turns(rng, _text(rng, 32), rng.randrange(64, 480), 0.55) for _ in range(8)] for _ in range(BATCHES)]
+    return [
+        [_turns(rng, _text(rng, 32), rng.randrange(64, 480), 0.55) for _ in range(8)]
+        for _ in range(BATCHES)
+    ]
 
 
 def forked_batches() -> list[Batch]:
@@ -54,7 +67,9 @@ def forked_batches() -> list[Batch]:
         if turn == 10:
             history = system + _text(rng, 96)
         reply = _text(rng, 32)
-        calls.append({"ids": history + reply, "mask": [0] * len(history) + [1] * len(reply), "reward": 1.0})
+        calls.append(
+            {"ids": history + reply, "mask": [0] * len(history) + [1] * len(reply), "reward": 1.0}
+        )
         history = history + reply[8:] + _text(rng, 64)
     return [calls, calls]
 
@@ -73,7 +88,9 @@ def rollout_episodes() -> list[dict[str, Any]]:
     ]
 
 
-def matmul_peak(square: Callable[[int], Any], multiply: Callable[[Any, Any], Any]) -> dict[str, Any]:
+def matmul_peak(
+    square: Callable[[int], Any], multiply: Callable[[Any, Any], Any]
+) -> dict[str, Any]:
     """The best rate of a library's own float32 product, over a few sizes."""
     rates = []
     for matrix in map(square, (1024, 2048, 4096)):

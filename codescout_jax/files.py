@@ -52,12 +52,16 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in draft.iterdir():
-            written.chmod(draft.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+            written.chmod(
+                draft.stat().st_mode & 0o666
+            )  # safetensors makes files that only their owner can read
             with written.open("rb") as file:
                 os.fsync(file.fileno())
         if not path.exists():
             draft.rename(path)
-        elif not _exchange(draft, path):  # Then the folder is absent for an instant, but never partial.
+        elif not _exchange(
+            draft, path
+        ):  # Then the folder is absent for an instant, but never partial.
             path.rename(old)
             draft.rename(path)
             shutil.rmtree(old)
@@ -68,4 +72,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step. Linux can, on most local file systems."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+    return (
+        rename is not None
+        and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+    )

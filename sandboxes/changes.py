@@ -36,7 +36,9 @@ class PatchError(Exception):
     """The patch does not fit these files. That is its author's doing, not the machine's."""
 
 
-def find_changes(tree: Path, edited: Path, ignored: Collection[str] = ()) -> tuple[Changes, list[str]]:
+def find_changes(
+    tree: Path, edited: Path, ignored: Collection[str] = ()
+) -> tuple[Changes, list[str]]:
     """The changes, and the paths that had to be left out: too big, too many, unreadable, or not files at all.
 
     Caches, and new files that the snapshot's .gitignore names, are not changes.
@@ -44,13 +46,23 @@ def find_changes(tree: Path, edited: Path, ignored: Collection[str] = ()) -> tup
     left_out: list[str] = []
     before = _entries(tree, None, left_out)
     after = _entries(edited, before, left_out)
-    old, new = ({path for path, mode in side.items() if not stat.S_ISDIR(mode)} for side in (before, after))
+    old, new = (
+        {path for path, mode in side.items() if not stat.S_ISDIR(mode)} for side in (before, after)
+    )
     added = new - old - set(ignored)
     changes: dict[str, File | None] = {}
     room = MAX_PATCH_BYTES
-    for path in [*sorted(old & new), *sorted(old - new), *sorted(added - _git_ignores(tree, added))]:
+    for path in [
+        *sorted(old & new),
+        *sorted(old - new),
+        *sorted(added - _git_ignores(tree, added)),
+    ]:
         try:
-            sizes = [(top / path).lstat().st_size for top, side in ((tree, old), (edited, new)) if path in side]
+            sizes = [
+                (top / path).lstat().st_size
+                for top, side in ((tree, old), (edited, new))
+                if path in side
+            ]
             if path in new and not (stat.S_ISREG(after[path]) or stat.S_ISLNK(after[path])):
                 left_out.append(path)
             elif sizes[1:] == sizes[:1] and read_entry(edited / path) == read_entry(tree / path):
@@ -58,7 +70,10 @@ def find_changes(tree: Path, edited: Path, ignored: Collection[str] = ()) -> tup
             elif max(sizes) > min(MAX_FILE_BYTES, room):
                 left_out.append(path)
             else:
-                changes[path], room = read_entry(edited / path) if path in new else None, room - max(sizes)
+                changes[path], room = (
+                    read_entry(edited / path) if path in new else None,
+                    room - max(sizes),
+                )
         except PermissionError:
             left_out.append(path)
     return changes, sorted(left_out)
@@ -74,7 +89,11 @@ def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> N
         if file is None:
             continue
         target = _checked(folder, path)
-        made = [folder / parent for parent in PurePosixPath(path).parents if not (folder / parent).exists()]
+        made = [
+            folder / parent
+            for parent in PurePosixPath(path).parents
+            if not (folder / parent).exists()
+        ]
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
@@ -93,16 +112,27 @@ def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> N
 def to_patch(tree: Path, changes: Changes) -> str:
     """What `git diff --binary` would print. A file that is not UTF-8 counts as binary, so the patch is always text."""
     originals = _originals(tree, changes)
-    binary = {path for side in (originals, changes) for path, file in side.items() if file and not _is_utf8(file)}
+    binary = {
+        path
+        for side in (originals, changes)
+        for path, file in side.items()
+        if file and not _is_utf8(file)
+    }
     parts = []
     for paths, attribute in ((changes.keys() - binary, ""), (binary, "* -diff\n")):
         if paths:
             with _scratch(attribute) as (git_dir, folder):
                 sides = [
-                    _store(git_dir, folder / name, {path: file for path in paths if (file := side.get(path))})
+                    _store(
+                        git_dir,
+                        folder / name,
+                        {path: file for path in paths if (file := side.get(path))},
+                    )
                     for name, side in (("old", originals), ("new", changes))
                 ]
-                parts.append(git("--git-dir", git_dir, "diff-tree", "-p", "--binary", *sides, cwd=git_dir))
+                parts.append(
+                    git("--git-dir", git_dir, "diff-tree", "-p", "--binary", *sides, cwd=git_dir)
+                )
     return os.fsencode("".join(f"{part}\n" for part in parts if part)).decode(errors="replace")
 
 
@@ -134,7 +164,11 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
         write_changes(folder, originals)
         apply(*(["--reverse"] if reverse else []))
         results = _originals(folder, paths)
-    return {path: results.get(path) for path in sorted(paths) if results.get(path) != originals.get(path)}
+    return {
+        path: results.get(path)
+        for path in sorted(paths)
+        if results.get(path) != originals.get(path)
+    }
 
 
 def read_entry(path: Path) -> File:
@@ -167,11 +201,22 @@ def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str])
 
 
 def _git_ignores(tree: Path, paths: Collection[str]) -> set[str]:
-    asked = [f"./{path}" for path in paths if not _behind_link(tree, path)]  # With ./, no name is pathspec magic.
+    asked = [
+        f"./{path}" for path in paths if not _behind_link(tree, path)
+    ]  # With ./, no name is pathspec magic.
     if not asked:
         return set()
     with _scratch() as (git_dir, _):
-        options = ("--git-dir", git_dir, "--work-tree", tree, "check-ignore", "--no-index", "-z", "--stdin")
+        options = (
+            "--git-dir",
+            git_dir,
+            "--work-tree",
+            tree,
+            "check-ignore",
+            "--no-index",
+            "-z",
+            "--stdin",
+        )
         answer = git(*options, stdin=os.fsencode("\0".join(asked)), cwd=tree, also_fine=1)
     return {path.removeprefix("./") for path in answer.split("\0")}
 
@@ -179,12 +224,16 @@ def _git_ignores(tree: Path, paths: Collection[str]) -> set[str]:
 def _originals(tree: Path, paths: Collection[str]) -> dict[str, File]:
     reachable = (path for path in paths if not _behind_link(tree, path))
     return {
-        path: read_entry(tree / path) for path in reachable if (tree / path).is_symlink() or (tree / path).is_file()
+        path: read_entry(tree / path)
+        for path in reachable
+        if (tree / path).is_symlink() or (tree / path).is_file()
     }
 
 
 def _behind_link(folder: Path, path: str) -> bool:
-    return any((folder / parent).is_symlink() for parent in reversed(PurePosixPath(path).parents[:-1]))
+    return any(
+        (folder / parent).is_symlink() for parent in reversed(PurePosixPath(path).parents[:-1])
+    )
 
 
 def _checked(folder: Path, path: str) -> Path:
@@ -213,7 +262,10 @@ def _store(git_dir: Path, folder: Path, files: Mapping[str, File]) -> str:
     """The id of a git tree that holds these files."""
     folder.mkdir()
     write_changes(folder, files)
-    here, index = ("--git-dir", git_dir, "--work-tree", folder), {"GIT_INDEX_FILE": f"{folder}.index"}
+    here, index = (
+        ("--git-dir", git_dir, "--work-tree", folder),
+        {"GIT_INDEX_FILE": f"{folder}.index"},
+    )
     names = os.fsencode("".join(f"{path}\0" for path in files))
     git(*here, "update-index", "--add", "-z", "--stdin", stdin=names, cwd=folder, variables=index)
     return git(*here, "write-tree", cwd=folder, variables=index)

@@ -24,7 +24,9 @@ def source_files(folder: Path, skip: Path) -> Iterator[bytes]:
 def commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> str:
     init_verbatim(git_dir)
     here = ("--git-dir", git_dir, "--work-tree", folder)
-    git(*here, "update-index", "--add", "-z", "--stdin", stdin=b"\0".join(files) + b"\0", cwd=folder)
+    git(
+        *here, "update-index", "--add", "-z", "--stdin", stdin=b"\0".join(files) + b"\0", cwd=folder
+    )
     tree = git(*here, "write-tree")
     (git_dir / "index").unlink()
     if name:
@@ -32,7 +34,11 @@ def commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> 
         tree = git(*here, "write-tree")
         (git_dir / "index").unlink()
     identity = {"NAME": "codescout", "EMAIL": "", "DATE": f"{FILE_TIME} +0000"}
-    fixed = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in identity.items()}
+    fixed = {
+        f"GIT_{role}_{key}": value
+        for role in ("AUTHOR", "COMMITTER")
+        for key, value in identity.items()
+    }
     commit = git(*here, "commit-tree", "-m", "Import", tree, variables=fixed)
     git(*here, "update-ref", "HEAD", commit)
     return commit

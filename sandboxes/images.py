@@ -49,31 +49,64 @@ class Images:
             process = json.loads((place / "config.json").read_text())["process"]
             mounts: list[str] = []
             for entry in sorted(entry for entry in files.iterdir() if entry.name not in _OURS):
-                how = ("--symlink", str(entry.readlink())) if entry.is_symlink() else ("--ro-bind", str(entry))
+                how = (
+                    ("--symlink", str(entry.readlink()))
+                    if entry.is_symlink()
+                    else ("--ro-bind", str(entry))
+                )
                 mounts += [*how, f"/{entry.name}"]
         except OSError as error:
-            raise SandboxError(f"Can't use the image {name}: {error}. {self._folder} needs free space.") from error
+            raise SandboxError(
+                f"Can't use the image {name}: {error}. {self._folder} needs free space."
+            ) from error
         variables = dict(entry.partition("=")[::2] for entry in process.get("env", ()))
         folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
         programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
         ours = python_variables(tree)
         if theirs := variables.get("PYTHONPATH"):
             ours["PYTHONPATH"] += f":{theirs}"
-        prebuilt = {path: file for path, file in _build_products(files).items() if not os.path.lexists(tree / path)}
+        prebuilt = {
+            path: file
+            for path, file in _build_products(files).items()
+            if not os.path.lexists(tree / path)
+        }
         # Given a locale that it lacks, bash would put a warning before every output.
         locale = Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C"
-        return Root(mounts, programs, variables | ours, whole=True, prebuilt=prebuilt, locale=locale)
+        return Root(
+            mounts, programs, variables | ours, whole=True, prebuilt=prebuilt, locale=locale
+        )
 
     def _place(self, name: str) -> Path:
-        return self._folder / hashlib.sha256(self._source.replace("{image}", name).encode()).hexdigest()[:32]
+        return (
+            self._folder
+            / hashlib.sha256(self._source.replace("{image}", name).encode()).hexdigest()[:32]
+        )
 
     def _unpack(self, name: str, place: Path) -> None:
         address = self._source.replace("{image}", name)
         logger.info("Unpacking the image %s", address)
         with staged(place) as folder:
             # Relative, because both programs split these arguments at a colon.
-            _run(name, folder.parent, "skopeo", "copy", "--quiet", "--", _absolute(address), "oci:layout:image")
-            _run(name, folder.parent, "umoci", "unpack", "--rootless", "--image", "layout:image", "bundle")
+            _run(
+                name,
+                folder.parent,
+                "skopeo",
+                "copy",
+                "--quiet",
+                "--",
+                _absolute(address),
+                "oci:layout:image",
+            )
+            _run(
+                name,
+                folder.parent,
+                "umoci",
+                "unpack",
+                "--rootless",
+                "--image",
+                "layout:image",
+                "bundle",
+            )
             for part in ("rootfs", "config.json"):
                 (folder.parent / "bundle" / part).rename(folder / part)
 
@@ -86,7 +119,9 @@ def _absolute(address: str) -> str:
 
 def _run(image: str, folder: Path, program: str, *arguments: str) -> None:
     command = [str(find_program(program)), *arguments]
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022)
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022
+    )
     if done.returncode:
         raise SandboxError(
             f"{program} can't get the image {image} ({done.stderr.decode(errors='replace').strip()[-400:]}). "

@@ -22,7 +22,10 @@ class Files:
         self._areas, self._owner = areas, owner
 
     def read(self, path: str, limit: int) -> bytes:
-        with self._parent(path) as (folder, name), os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as file:
+        with (
+            self._parent(path) as (folder, name),
+            os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as file,
+        ):
             content = file.read(limit + 1)
         if len(content) > limit:
             raise OSError(errno.EFBIG, f"It is over {limit} bytes")
@@ -32,11 +35,16 @@ class Files:
         """Makes missing folders. On a full disk, the file stays as it was."""
         with self._parent(path, make=True) as (folder, name):
             mode = 0o644
-            with suppress(FileNotFoundError), os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as old:
+            with (
+                suppress(FileNotFoundError),
+                os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as old,
+            ):
                 mode = os.fstat(old.fileno()).st_mode & 0o777
             draft = f".edit-{os.urandom(8).hex()}"
             try:
-                with os.fdopen(self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                with os.fdopen(
+                    self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb"
+                ) as file:
                     os.fchmod(file.fileno(), mode)
                     self._hand_over(file.fileno())
                     file.write(content)
@@ -53,14 +61,19 @@ class Files:
         """Up to `limit` of a folder's entries, sorted. The name of a folder ends in a slash."""
         with self._parent(f"{path}/.") as (folder, _), os.scandir(folder) as listing:
             entries = zip(range(limit), listing, strict=False)
-            return sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for _, entry in entries)
+            return sorted(
+                entry.name + "/" * entry.is_dir(follow_symlinks=False) for _, entry in entries
+            )
 
     @contextmanager
     def _parent(self, path: str, make: bool = False) -> Iterator[tuple[int, str]]:
         """The open folder that holds the path's last name, which is no link. For a folder, that name is a dot."""
         if "\0" in path or len(path) > 4096 or path != path.encode(errors="replace").decode():
             raise OSError(errno.EINVAL, "That is not a valid path")
-        outside = OSError(errno.EACCES, f"Only paths in {' and '.join(f'/{area}' for area in self._areas)} are allowed")
+        outside = OSError(
+            errno.EACCES,
+            f"Only paths in {' and '.join(f'/{area}' for area in self._areas)} are allowed",
+        )
         pending = (path if path.startswith("/") else f"/testbed/{path}").split("/")
         trail: list[int] = []
         last, links = ".", 0
@@ -106,7 +119,9 @@ class Files:
         descriptor = os.open(name, flags | _SAFELY, 0o600, dir_fd=folder)
         if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
             os.close(descriptor)
-            raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "It is not a regular file")
+            raise OSError(
+                errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "It is not a regular file"
+            )
         return descriptor
 
     def _hand_over(self, descriptor: int) -> None:

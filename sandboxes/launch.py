@@ -29,7 +29,9 @@ _STATE = "/run/shell"
 _STATE_BYTES = 8 * 2**20
 _NOBODY = 65534
 _START_SECONDS = 60
-_SUPERVISOR, _SESSION = (files("sandboxes").joinpath(name).read_text() for name in ("supervisor.sh", "session.sh"))
+_SUPERVISOR, _SESSION = (
+    files("sandboxes").joinpath(name).read_text() for name in ("supervisor.sh", "session.sh")
+)
 _CURE = (
     "It needs bubblewrap 0.8 or later, and user namespaces: see `sysctl user.max_user_namespaces`; on Ubuntu 24.04, "
     "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`; in Docker, --security-opt seccomp=unconfined, "
@@ -61,7 +63,9 @@ class Sandbox:
                 os.kill(self.pid, number)
 
     def kill_commands(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):  # A supervisor that is deaf or dead gets restarted.
+        with suppress(
+            BlockingIOError, ConnectionError
+        ):  # A supervisor that is deaf or dead gets restarted.
             self.control.send(b"stop\n")
         self.send(signal.SIGUSR1)
 
@@ -77,9 +81,13 @@ class Sandbox:
         proc = Path(f"/proc/{self.pid}/root/proc" if self.isolated else "/proc")
         try:
             if self.isolated:
-                pids = [path.name for path in proc.iterdir() if path.name.isdigit() and path.name != "1"]
+                pids = [
+                    path.name for path in proc.iterdir() if path.name.isdigit() and path.name != "1"
+                ]
             else:
-                pids = [str(child.pid) for child in psutil.Process(self.pid).children(recursive=True)]
+                pids = [
+                    str(child.pid) for child in psutil.Process(self.pid).children(recursive=True)
+                ]
         except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
             return 0, 0
         threads = kilobytes = 0
@@ -87,12 +95,16 @@ class Sandbox:
             with suppress(FileNotFoundError, ProcessLookupError):
                 status = (proc / pid / "status").read_bytes()
                 threads += sum(map(int, re.findall(rb"^Threads:\s+(\d+)", status, re.MULTILINE)))
-                kilobytes += sum(map(int, re.findall(rb"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.MULTILINE)))
+                kilobytes += sum(
+                    map(int, re.findall(rb"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.MULTILINE))
+                )
         return threads, kilobytes * 1024
 
 
 @contextmanager
-def launch(tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None) -> Iterator[Sandbox]:
+def launch(
+    tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None
+) -> Iterator[Sandbox]:
     """A sandbox on `tree`. It dies with the calling thread; when the block ends, so have all its processes."""
     _allow_many_open_files()
     cure = _IMAGE_CURE if root.whole else _CURE if isolated else ""
@@ -121,21 +133,31 @@ def launch(tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer 
 
 def sandbox_user() -> int | None:
     """The host's id for an isolated sandbox's commands, if it is not ours."""
-    return _NOBODY if os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid") else None
+    return (
+        _NOBODY if os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid") else None
+    )
 
 
-def _open_for_writing(stack: ExitStack, sandbox: Sandbox, tree: Path, root: Root, layer: Layer) -> None:
+def _open_for_writing(
+    stack: ExitStack, sandbox: Sandbox, tree: Path, root: Root, layer: Layer
+) -> None:
     top = Path(f"/proc/{sandbox.pid}/root") if sandbox.isolated else Path(sandbox.workdir).parent
     if sandbox.isolated:
         fill_layer(sandbox.pid, tree, layer, sandbox.owner)
-    write_changes(top / "testbed", {path: read_entry(file) for path, file in root.prebuilt.items()}, sandbox.owner)
+    write_changes(
+        top / "testbed",
+        {path: read_entry(file) for path, file in root.prebuilt.items()},
+        sandbox.owner,
+    )
     for area in ("testbed", "tmp"):
         sandbox.areas[area] = os.open(top / area, os.O_DIRECTORY)
         stack.callback(os.close, sandbox.areas[area])
     stack.callback(sandbox.areas.clear)
 
 
-def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits, root: Root, layer: Layer | None) -> Sandbox:
+def _under_bubblewrap(
+    stack: ExitStack, tree: Path, limits: Limits, root: Root, layer: Layer | None
+) -> Sandbox:
     drop_root = sandbox_user() is not None
     programs = {name: find_program(name) for name in ("rg", *(["setpriv"] if drop_root else []))}
     # Before Linux 5.14 this limit counts all of a user's processes together, so only the watch on usage applies.
@@ -158,16 +180,35 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits, root: Root, 
             # Root ignores the process limit and owns the host's devices and sysctls, even with no capabilities. So we
             # map the ids ourselves, let bubblewrap mount as root, and become nobody before the first command.
             options += ["--userns-block-fd", str(their_gate.fileno())]
-            options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SYS_RESOURCE"]
+            options += [
+                "--cap-add",
+                "CAP_SETUID",
+                "--cap-add",
+                "CAP_SETGID",
+                "--cap-add",
+                "CAP_SYS_RESOURCE",
+            ]
             become = f"--reuid {_NOBODY} --regid {_NOBODY} --clear-groups --inh-caps -all --pdeathsig KILL"
-            script = (
-                f'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv {become} "$@" {their_gate.fileno()}>&-'
-            )
+            script = f'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv {become} "$@" {their_gate.fileno()}>&-'
             supervisor = ["bash", "--norc", "-c", script, "bash", *supervisor]
         else:
-            options += ["--disable-userns", "--uid", str(_NOBODY), "--gid", str(_NOBODY), "--remount-ro", "/proc"]
+            options += [
+                "--disable-userns",
+                "--uid",
+                str(_NOBODY),
+                "--gid",
+                str(_NOBODY),
+                "--remount-ro",
+                "/proc",
+            ]
         passed = [their_info.fileno(), *([their_gate.fileno()] if drop_root else [])]
-        sandbox = _spawn(stack, [str(find_program("bwrap")), *options, "--", *supervisor], {}, passed, isolated=True)
+        sandbox = _spawn(
+            stack,
+            [str(find_program("bwrap")), *options, "--", *supervisor],
+            {},
+            passed,
+            isolated=True,
+        )
         sandbox.owner = sandbox_user()
         their_info.close()
         info.settimeout(_START_SECONDS)
@@ -178,12 +219,16 @@ def _under_bubblewrap(stack: ExitStack, tree: Path, limits: Limits, root: Root, 
             sandbox.pid = json.loads(report)["child-pid"]
             if drop_root:
                 for kind in ("uid", "gid"):
-                    Path(f"/proc/{sandbox.pid}/{kind}_map").write_text(f"0 0 1\n{_NOBODY} {_NOBODY} 1\n")
+                    Path(f"/proc/{sandbox.pid}/{kind}_map").write_text(
+                        f"0 0 1\n{_NOBODY} {_NOBODY} 1\n"
+                    )
                 gate.send(b"1")
     return sandbox
 
 
-def _mounts(tree: Path, limits: Limits, programs: dict[str, Path], root: Root, layer: Layer | None) -> list[str]:
+def _mounts(
+    tree: Path, limits: Limits, programs: dict[str, Path], root: Root, layer: Layer | None
+) -> list[str]:
     def memory_folder(path: str, size: int, mode: str = "1777") -> list[str]:
         return ["--perms", mode, "--size", str(size), "--tmpfs", path]
 
@@ -192,10 +237,22 @@ def _mounts(tree: Path, limits: Limits, programs: dict[str, Path], root: Root, l
         *memory_folder("/", 4096, "0755"),
         *memory_folder("/tmp", limits.scratch_bytes),
         *("--dir", "/run", *memory_folder(_STATE, _STATE_BYTES)),
-        *("--proc", "/proc", "--dev", "/dev", *memory_folder("/dev/shm", _STATE_BYTES), "--remount-ro", "/dev"),
+        *(
+            "--proc",
+            "/proc",
+            "--dev",
+            "/dev",
+            *memory_folder("/dev/shm", _STATE_BYTES),
+            "--remount-ro",
+            "/dev",
+        ),
         *([] if root.whole else host_root(**programs)),
         *root.mounts,
-        *(layer_mounts(tree, layer, limits.disk_bytes) if layer else ("--ro-bind", str(tree), WORKDIR)),
+        *(
+            layer_mounts(tree, layer, limits.disk_bytes)
+            if layer
+            else ("--ro-bind", str(tree), WORKDIR)
+        ),
         *("--chdir", WORKDIR),
     ]
     for folder in ("/", "/run", *([] if root.whole else ["/etc", "/opt", TOOLS, "/usr"])):
@@ -212,7 +269,9 @@ def _on_host(stack: ExitStack, tree: Path, limits: Limits, root: Root) -> Sandbo
         (private / name).mkdir()
     (private / "bin" / "rg").symlink_to(find_program("rg"))
     variables = _variables(root, f"{private}/bin:/usr/bin:/bin", f"{private}/tmp", str(private))
-    variables |= {name: value.replace(WORKDIR, str(workdir)) for name, value in root.variables.items()}
+    variables |= {
+        name: value.replace(WORKDIR, str(workdir)) for name, value in root.variables.items()
+    }
     supervisor = _supervisor(str(private), limits, "", str(private))
     command = [str(find_program("setpriv")), "--pdeathsig", "TERM", *supervisor]
     sandbox = _spawn(stack, command, variables, [], isolated=False, cwd=workdir)
@@ -277,7 +336,9 @@ def _variables(root: Root, path: str, scratch: str, state: str) -> dict[str, str
 
 def _nobody_exists(kind: str) -> bool:
     """A rootless container may have no id but root's, which is then an ordinary user to the kernel."""
-    ranges = (map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
+    ranges = (
+        map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines()
+    )
     return any(first <= _NOBODY < first + count for first, _, count in ranges)
 
 

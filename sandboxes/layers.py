@@ -40,7 +40,9 @@ def fill_layer(pid: int, tree: Path, layer: Layer, owner: int | None) -> None:
         program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("mount_overlay.py"))]
         done = subprocess.run([*program, str(pid), _LOWER, WORKDIR], capture_output=True, text=True)
         if done.returncode:
-            raise OverlayError(done.stderr.strip() or f"the mount's exit code was {done.returncode}")
+            raise OverlayError(
+                done.stderr.strip() or f"the mount's exit code was {done.returncode}"
+            )
     else:
         shutil.copytree(tree, workdir, symlinks=True, dirs_exist_ok=True)
     if owner is not None:
@@ -51,4 +53,6 @@ def fill_layer(pid: int, tree: Path, layer: Layer, owner: int | None) -> None:
 
 
 def _all_under(folder: Path) -> list[Path]:
-    return [Path(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files]
+    return [
+        Path(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files
+    ]

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 MAX_COMMAND_BYTES = 100_000  # Linux passes at most 128 KiB in one argument.
-MAX_PRINTED_BYTES = 64 * 2**20  # A command that prints more is stopped, so that reading it can't starve other shells.
+MAX_PRINTED_BYTES = (
+    64 * 2**20
+)  # A command that prints more is stopped, so that reading it can't starve other shells.
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,19 @@ def main(pid: str, lower: str, target: str) -> None:
         os.mkdir(folder)  # noqa: PTH102 - pathlib would double the start-up
     try:
         os.setxattr(work, "user.probe", b"")
-    except OSError as error:  # The mount would succeed, but a deleted folder could not be made again.
+    except (
+        OSError
+    ) as error:  # The mount would succeed, but a deleted folder could not be made again.
         raise OSError("tmpfs has no extended attributes before Linux 6.6") from error
     options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
-    call("mount", b"overlay", target.encode(), b"overlay", ctypes.c_ulong(_NOSUID_NODEV), options.encode())
+    call(
+        "mount",
+        b"overlay",
+        target.encode(),
+        b"overlay",
+        ctypes.c_ulong(_NOSUID_NODEV),
+        options.encode(),
+    )
     call("umount2", lower.encode(), _MNT_DETACH)
 
 

@@ -14,7 +14,11 @@ TOOLS = "/opt/tools"
 _PACKAGES = {"bwrap": "bubblewrap", "rg": "ripgrep", "setpriv": "util-linux"}
 # Not all of /usr: /usr/local and /usr/src hold the machine owner's own code and data.
 _SYSTEM = (
-    *(f"{top}/{name}" for top in ("/usr", "") for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec")),
+    *(
+        f"{top}/{name}"
+        for top in ("/usr", "")
+        for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
+    ),
     "/usr/share",
     "/etc/alternatives",
     "/etc/ld.so.cache",
@@ -59,7 +63,9 @@ def _files_outside_system(program: Path) -> list[Path]:
     if in_system(program):
         return []
     # ldd fails on a static program, which needs no libraries.
-    listing = subprocess.run([find_program("ldd"), program], capture_output=True, text=True, env={"PATH": os.defpath})
+    listing = subprocess.run(
+        [find_program("ldd"), program], capture_output=True, text=True, env={"PATH": os.defpath}
+    )
     libraries = re.findall(r"^\s*(?:\S+ => )?(/.*) \(0x", listing.stdout, flags=re.MULTILINE)
     files = {program, *(Path(os.path.normpath(library)) for library in libraries)}
     return sorted(file for file in files if not in_system(file))

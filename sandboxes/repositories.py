@@ -51,11 +51,17 @@ class Repositories:
     def resolve(self, repo: str, commit: str | None) -> tuple[Path, str]:
         """The git dir and the full commit id. No commit means HEAD."""
         if commit and not _REVISION.fullmatch(commit):
-            raise SandboxError(f"{commit[:80]!r} is not a commit. Give a commit id, a tag or a branch.")
+            raise SandboxError(
+                f"{commit[:80]!r} is not a commit. Give a commit id, a tag or a branch."
+            )
         with self._repo_locks.setdefault(repo, threading.Lock()):
             git_dir, commit_in_name = self._locate(repo)
             revision = commit_in_name or commit or "HEAD"
-            found = self._commits.get((git_dir, revision)) or _find(git_dir, revision) or self._fetch(git_dir, revision)
+            found = (
+                self._commits.get((git_dir, revision))
+                or _find(git_dir, revision)
+                or self._fetch(git_dir, revision)
+            )
             if not found:
                 raise SandboxError(
                     f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
@@ -66,14 +72,18 @@ class Repositories:
             return git_dir, found
 
     @contextmanager
-    def snapshot(self, repo: str, commit: str | None, patch: str = "", owner: int | None = None) -> Iterator[Path]:
+    def snapshot(
+        self, repo: str, commit: str | None, patch: str = "", owner: int | None = None
+    ) -> Iterator[Path]:
         """The commit's files with the patch applied, without history. Shared, so never write to them.
 
         An overlay lets only a file's owner write to it, so they can be given to another `owner`.
         """
         with ExitStack() as stack:
             try:
-                tree = stack.enter_context(self._snapshots.lease(*self.resolve(repo, commit), patch, owner))
+                tree = stack.enter_context(
+                    self._snapshots.lease(*self.resolve(repo, commit), patch, owner)
+                )
             except OSError as error:
                 raise SandboxError(
                     f"Can't make a snapshot of {repo}: {error}. Set repos.cache_dir to a writable folder with space."
@@ -98,7 +108,9 @@ class Repositories:
 
     def _open(self, repo: str) -> Path:
         if not _REPO.fullmatch(repo):
-            raise SandboxError(f"{repo[:80]!r} is not a repository name. It must look like owner/name.")
+            raise SandboxError(
+                f"{repo[:80]!r} is not a repository name. It must look like owner/name."
+            )
         if repo.startswith("local/") and (self._cache / repo).is_dir():
             return self._cache / repo
         if "{repo}" not in self._source:
@@ -119,8 +131,25 @@ class Repositories:
                     logger.info("Mirroring %s", _without_password(url))
                     try:
                         with staged(git_dir) as folder:
-                            git("clone", "--quiet", "--bare", "--template=", "--", url, folder, remote=True)
-                            git("--git-dir", folder, "remote", "set-url", "origin", "--", _without_password(url))
+                            git(
+                                "clone",
+                                "--quiet",
+                                "--bare",
+                                "--template=",
+                                "--",
+                                url,
+                                folder,
+                                remote=True,
+                            )
+                            git(
+                                "--git-dir",
+                                folder,
+                                "remote",
+                                "set-url",
+                                "origin",
+                                "--",
+                                _without_password(url),
+                            )
                     except GitError as error:
                         raise SandboxError(
                             _without_password(f"Can't clone {url} ({error}). ")
@@ -140,7 +169,17 @@ class Repositories:
                 return found
             try:
                 # No clean-up: it would repack objects while snapshots are read from them.
-                git("--git-dir", git_dir, "fetch", "--quiet", "--no-auto-gc", "--", url, *wanted, remote=True)
+                git(
+                    "--git-dir",
+                    git_dir,
+                    "fetch",
+                    "--quiet",
+                    "--no-auto-gc",
+                    "--",
+                    url,
+                    *wanted,
+                    remote=True,
+                )
             except GitError as error:
                 raise SandboxError(
                     _without_password(f"Can't fetch commit {revision} from {url} ({error}). ")
@@ -153,10 +192,16 @@ class Repositories:
 
     def _mirrors(self) -> Path:
         """A folder for each source, since one name can mean different repositories on two hosts."""
-        return self._cache / "mirrors" / re.sub(r"[^\w.]+", "-", _without_password(self._source))[-200:]
+        return (
+            self._cache
+            / "mirrors"
+            / re.sub(r"[^\w.]+", "-", _without_password(self._source))[-200:]
+        )
 
 
-def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path | None) -> tuple[str, str]:
+def register_folder(
+    folder: Path, name: str, root: Path | None, cache_dir: Path | None
+) -> tuple[str, str]:
     """Commit a plain source folder, as the subfolder `name` ("" for the top), and return (repo, commit).
 
     The same files always give the same pair. The repository goes to `root/local/`, or with no root into the cache,
@@ -166,7 +211,9 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
     if not folder.is_dir():
         raise SandboxError(f"{folder} is not a folder. Name a folder of source files.")
     if name and any(part in ("", ".", "..", ".git") for part in name.split("/")):
-        raise SandboxError(f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package.")
+        raise SandboxError(
+            f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package."
+        )
     home = (root.expanduser().resolve() if root else cache_root(cache_dir)) / "local"
     files = sorted(source_files(folder, skip=home))
     if not files:
@@ -177,7 +224,9 @@ def register_folder(folder: Path, name: str, root: Path | None, cache_dir: Path 
         try:
             commit = commit_files(git_dir, folder, files, name)
         except GitError as error:
-            raise SandboxError(f"Can't commit {folder} ({error}). Check that its files are readable.") from error
+            raise SandboxError(
+                f"Can't commit {folder} ({error}). Check that its files are readable."
+            ) from error
         label = re.sub(r"[^A-Za-z0-9_]+", "-", name or folder.name).strip("-")[:80] or "folder"
         target = home / f"{label}-{commit[:12]}"
         try:
@@ -197,15 +246,27 @@ def _in_folder(source: Path, repo: str) -> Path:
         if (candidate / "HEAD").is_file() and (candidate / "objects").is_dir():
             return candidate
         if candidate.name == ".git" and candidate.is_file():  # A linked work tree or a submodule.
-            return candidate.parent / git("--git-dir", candidate, "rev-parse", "--git-common-dir", cwd=candidate.parent)
-    raise SandboxError(f"There is no git repository at {source / repo}. Clone it there, or change repos.source.")
+            return candidate.parent / git(
+                "--git-dir", candidate, "rev-parse", "--git-common-dir", cwd=candidate.parent
+            )
+    raise SandboxError(
+        f"There is no git repository at {source / repo}. Clone it there, or change repos.source."
+    )
 
 
 def _find(git_dir: Path, revision: str) -> str | None:
     try:
-        answer = git("--git-dir", git_dir, "cat-file", "--batch-check", stdin=f"{revision}^{{commit}}\n".encode())
+        answer = git(
+            "--git-dir",
+            git_dir,
+            "cat-file",
+            "--batch-check",
+            stdin=f"{revision}^{{commit}}\n".encode(),
+        )
     except GitError as error:
-        raise SandboxError(f"Can't read the repository {git_dir} ({error}). Delete it and clone it again.") from error
+        raise SandboxError(
+            f"Can't read the repository {git_dir} ({error}). Delete it and clone it again."
+        ) from error
     found, kind, *_ = answer.split()
     return found if kind == "commit" else None
 

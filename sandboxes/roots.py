@@ -51,7 +51,9 @@ class PythonEnvironment:
 
     def __init__(self, interpreter: Path) -> None:
         try:
-            done = subprocess.run([interpreter, "-I", "-c", _DESCRIBE], capture_output=True, check=True, timeout=120)
+            done = subprocess.run(
+                [interpreter, "-I", "-c", _DESCRIBE], capture_output=True, check=True, timeout=120
+            )
             *places, path = json.loads(done.stdout.splitlines()[-1])
         except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
             raise SandboxError(
@@ -59,7 +61,10 @@ class PythonEnvironment:
                 "Name an environment's interpreter, such as .venv/bin/python."
             ) from error
         self._executable, prefix, base, base_executable = map(Path, places)
-        if prefix == base and self._executable.with_name("python3").resolve() != self._executable.resolve():
+        if (
+            prefix == base
+            and self._executable.with_name("python3").resolve() != self._executable.resolve()
+        ):
             raise SandboxError(
                 f"Tests run as python3, which beside {interpreter} is another Python. Make a venv of it."
             )
@@ -67,25 +72,47 @@ class PythonEnvironment:
         wanted = [top / name for top in (prefix, base, base.resolve()) for name in ("lib", "lib64")]
         wanted += [prefix / name for name in ("bin", "share/zoneinfo", "pyvenv.cfg")]
         sites = [Path(entry) for entry in path if entry.endswith("-packages")]
-        elsewhere = [site for site in sites if site.is_dir() and not any(map(site.is_relative_to, wanted))]
+        elsewhere = [
+            site for site in sites if site.is_dir() and not any(map(site.is_relative_to, wanted))
+        ]
         wanted += elsewhere
-        self._shown = [place for place in dict.fromkeys(wanted) if place.exists() and not in_system(place)]
+        self._shown = [
+            place for place in dict.fromkeys(wanted) if place.exists() and not in_system(place)
+        ]
         self._mounts = [word for place in self._shown for word in _bind(place)]
         self._mounts += self._interpreter_mounts([self._executable, base_executable])
 
         used = {Path(entry).resolve() for entry in path}
-        libraries = [place for place in self._shown if place.name in ("lib", "lib64")] + [Path("/usr/lib")]
+        libraries = [place for place in self._shown if place.name in ("lib", "lib64")] + [
+            Path("/usr/lib")
+        ]
         found = [folder for place in libraries for folder in place.glob("python3*/*-packages")]
         unused = [folder for folder in found if folder.resolve() not in used]
         self._mounts += [word for folder in unused for word in _mask(folder)]
-        standard = [folder for place in libraries for folder in place.glob("python3*") if folder.resolve() in used]
-        self._import_folders = [*standard, *elsewhere, *(folder for folder in found if folder not in unused)]
-        self._import_folders += [folder for site in self._import_folders for folder in site.glob("*/_vendor")]
+        standard = [
+            folder
+            for place in libraries
+            for folder in place.glob("python3*")
+            if folder.resolve() in used
+        ]
+        self._import_folders = [
+            *standard,
+            *elsewhere,
+            *(folder for folder in found if folder not in unused),
+        ]
+        self._import_folders += [
+            folder for site in self._import_folders for folder in site.glob("*/_vendor")
+        ]
 
     def root(self, tree: Path) -> Root:
         """Installed copies of the tree's packages are hidden: they hold the fix, and the tests might import them."""
         sources = [tree / folder for folder in source_folders(tree)]
-        copies = {copy for source in sources for site in self._import_folders for copy in _copies(source, site)}
+        copies = {
+            copy
+            for source in sources
+            for site in self._import_folders
+            for copy in _copies(source, site)
+        }
         outermost = sorted(copy for copy in copies if copies.isdisjoint(copy.parents))
         hidden = [word for copy in outermost for word in _mask(copy)]
         return Root([*self._mounts, *hidden], str(self._executable.parent), python_variables(tree))
@@ -100,7 +127,11 @@ class PythonEnvironment:
             if step.exists():
                 mounts[step] = _bind(step)
         mounts[real] = _bind(real)
-        unseen = [path for path in mounts if not in_system(path) and not any(map(path.is_relative_to, self._shown))]
+        unseen = [
+            path
+            for path in mounts
+            if not in_system(path) and not any(map(path.is_relative_to, self._shown))
+        ]
         return [word for path in unseen for word in mounts[path]]
 
 
@@ -108,7 +139,11 @@ def _copies(source: Path, site: Path) -> Iterator[Path]:
     for entry in source.iterdir():
         if entry.suffix == ".py" and (site / entry.name).is_file():
             yield site / entry.name
-            yield from (path for path in (site / "__pycache__").glob("*.pyc") if path.name.split(".")[0] == entry.stem)
+            yield from (
+                path
+                for path in (site / "__pycache__").glob("*.pyc")
+                if path.name.split(".")[0] == entry.stem
+            )
         elif entry.is_dir() and not entry.is_symlink() and (site / entry.name).is_dir():
             if (entry / "__init__.py").exists():
                 yield site / entry.name

@@ -32,7 +32,12 @@ _RESTARTED = "the shell was restarted; its folder, variables and /tmp are reset"
 
 @asynccontextmanager
 async def open_shell(
-    tree: Path, limits: Limits, *, isolated: bool = True, root: Root | None = None, layer: Layer | None = None
+    tree: Path,
+    limits: Limits,
+    *,
+    isolated: bool = True,
+    root: Root | None = None,
+    layer: Layer | None = None,
 ) -> AsyncIterator["Shell"]:
     """A shell with `tree` at /testbed, read-only unless it has a `layer`. None of its processes outlives the block."""
     shell = Shell(tree, limits, isolated, root or Root(), layer)
@@ -46,8 +51,16 @@ async def open_shell(
 class Shell:
     """Runs commands one at a time, keeping the folder, variables and functions. Made by `open_shell`."""
 
-    def __init__(self, tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None) -> None:
-        self.tree, self._limits, self._isolated, self._root, self._layer = tree, limits, isolated, root, layer
+    def __init__(
+        self, tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None
+    ) -> None:
+        self.tree, self._limits, self._isolated, self._root, self._layer = (
+            tree,
+            limits,
+            isolated,
+            root,
+            layer,
+        )
         self._lifetime = AsyncExitStack()
         self._sandbox: Sandbox
         self._turn = asyncio.Lock()
@@ -62,8 +75,13 @@ class Shell:
             raise SandboxError("This shell is closed. Run commands inside its `async with` block.")
         if "\0" in command:
             return CommandResult("", None, note="not run: the command holds a NUL byte")
-        if len(command) > MAX_COMMAND_BYTES or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
-            return CommandResult("", None, note=f"not run: the command is over {MAX_COMMAND_BYTES} bytes")
+        if (
+            len(command) > MAX_COMMAND_BYTES
+            or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES
+        ):
+            return CommandResult(
+                "", None, note=f"not run: the command is over {MAX_COMMAND_BYTES} bytes"
+            )
         # In a task of its own, so that a cancelled command is still killed and its reply is not left for the next.
         cancelled = asyncio.Event()
         running = asyncio.create_task(self._run_in_turn(command, cancelled))
@@ -95,10 +113,14 @@ class Shell:
         if self._watcher and self._watcher.cancel():
             await asyncio.wait([self._watcher])
         await call_in_thread(self._sandbox.halt, "leave")
-        return await self._with_testbed(lambda testbed: find_changes(self.tree, testbed, self._root.prebuilt))
+        return await self._with_testbed(
+            lambda testbed: find_changes(self.tree, testbed, self._root.prebuilt)
+        )
 
     async def _with_testbed(self, work: Callable[[Path], T]) -> T:
-        descriptor = os.dup(self._sandbox.areas["testbed"])  # The thread's own, in case we are cancelled.
+        descriptor = os.dup(
+            self._sandbox.areas["testbed"]
+        )  # The thread's own, in case we are cancelled.
 
         def work_and_close() -> T:
             try:
@@ -114,7 +136,9 @@ class Shell:
         async with self._turn:
             if cancelled.is_set():
                 return CommandResult("", None, note="cancelled")
-            notes = [f"background jobs were killed: {self._stopped_for}"] if self._stopped_for else []
+            notes = (
+                [f"background jobs were killed: {self._stopped_for}"] if self._stopped_for else []
+            )
             self._stopped_for = ""
             if self._sandbox.process.poll() is not None:
                 notes.append(await self._restart())
@@ -131,14 +155,24 @@ class Shell:
                 notes.append(await self._restart())
             timed_out = stopped_for == self._timeout_reason
             return CommandResult(
-                text, None if stopped_for else exit_code, timed_out, output.truncated, "; ".join(notes)
+                text,
+                None if stopped_for else exit_code,
+                timed_out,
+                output.truncated,
+                "; ".join(notes),
             )
 
-    async def _exchange(self, command: str, output: HeadAndTail, cancelled: asyncio.Event) -> int | None:
+    async def _exchange(
+        self, command: str, output: HeadAndTail, cancelled: asyncio.Event
+    ) -> int | None:
         """Send a command and collect its output. None if the supervisor is dead or deaf."""
         loop, sandbox = asyncio.get_running_loop(), self._sandbox
-        if sandbox.workdir != WORKDIR:  # With no isolation there are no mounts, but prompts still say /testbed.
-            command = re.sub(rf"(?<![\w./-]){WORKDIR}(?![\w.-])", lambda _: sandbox.workdir, command)
+        if (
+            sandbox.workdir != WORKDIR
+        ):  # With no isolation there are no mounts, but prompts still say /testbed.
+            command = re.sub(
+                rf"(?<![\w./-]){WORKDIR}(?![\w.-])", lambda _: sandbox.workdir, command
+            )
         payload = command.encode(errors="replace") or b":"
         pipe_bytes = fcntl.fcntl(sandbox.output, fcntl.F_GETPIPE_SZ)
 
@@ -165,7 +199,9 @@ class Shell:
             while not (reply.done() or self._stopped_for):
                 if cancelled.is_set() or loop.time() >= deadline:
                     self._stop("cancelled" if cancelled.is_set() else self._timeout_reason)
-                await asyncio.wait([reply], timeout=min(_WATCH_SECONDS, max(0, deadline - loop.time())))
+                await asyncio.wait(
+                    [reply], timeout=min(_WATCH_SECONDS, max(0, deadline - loop.time()))
+                )
             # Counted in rounds, so that a stalled event loop is not taken for a deaf supervisor.
             for _ in range(int(_KILL_SECONDS / _WATCH_SECONDS)):
                 await asyncio.wait([reply], timeout=_WATCH_SECONDS)
@@ -173,7 +209,9 @@ class Shell:
                     break
                 sandbox.kill_commands()
             read()  # All that the command wrote is in the pipe by now. Background jobs are not waited for.
-            return int(reply.result()) if reply.done() and reply.result().strip().isdigit() else None
+            return (
+                int(reply.result()) if reply.done() and reply.result().strip().isdigit() else None
+            )
         finally:
             loop.remove_reader(sandbox.output)
             if reply.cancel():
@@ -204,7 +242,10 @@ class Shell:
         self._sandbox.kill_commands()
 
     async def _start(self) -> None:
-        starting = in_thread(lambda: launch(self.tree, self._limits, self._isolated, self._root, self._layer), "launch")
+        starting = in_thread(
+            lambda: launch(self.tree, self._limits, self._isolated, self._root, self._layer),
+            "launch",
+        )
         self._sandbox = await self._lifetime.enter_async_context(starting)
 
     async def _restart(self) -> str:

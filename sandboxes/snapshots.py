@@ -25,7 +25,9 @@ class Snapshots:
         self._over_cap = False
 
     @contextmanager
-    def lease(self, git_dir: Path, commit: str, patch: str, owner: int | None = None) -> Iterator[Path]:
+    def lease(
+        self, git_dir: Path, commit: str, patch: str, owner: int | None = None
+    ) -> Iterator[Path]:
         patch_bytes = _encode(patch)
         key = commit if owner is None else f"{commit} {owner}"
         entry = self._folder / hashlib.sha256(key.encode() + b"\0" + patch_bytes).hexdigest()[:32]
@@ -39,7 +41,9 @@ class Snapshots:
             if self._over_cap:
                 self._evict()
 
-    def _build(self, entry: Path, git_dir: Path, commit: str, patch: bytes, owner: int | None) -> bool:
+    def _build(
+        self, entry: Path, git_dir: Path, commit: str, patch: bytes, owner: int | None
+    ) -> bool:
         """False if someone else built it meanwhile."""
         with locked(entry.with_suffix(".build")):
             if entry.exists():
@@ -91,7 +95,9 @@ def _encode(patch: str) -> bytes:
     try:
         return (patch if patch.endswith("\n") else patch + "\n").encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
-        raise SandboxError(f"The task's patch is not valid Unicode ({error}). Mend or drop the task.") from error
+        raise SandboxError(
+            f"The task's patch is not valid Unicode ({error}). Mend or drop the task."
+        ) from error
 
 
 def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
@@ -102,7 +108,9 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
     """
     scratch, tree = folder / "git", folder / "tree"
     init_verbatim(scratch, "sha256" if len(commit) == 64 else "sha1")
-    (scratch / "objects" / "info" / "alternates").write_bytes(os.fsencode(git_dir / "objects") + b"\n")
+    (scratch / "objects" / "info" / "alternates").write_bytes(
+        os.fsencode(git_dir / "objects") + b"\n"
+    )
     tree.mkdir()
     tree.chmod(0o755)
     here = ("--git-dir", scratch, "--work-tree", tree)
@@ -127,7 +135,9 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
 def _fix_times_and_measure(tree: Path, owner: int | None) -> int:
     total = 0
     for _, folders, files, parent in os.fwalk(tree):
-        for name in sorted(folders + files):  # Setting a time sets the change time, so the order must mean nothing.
+        for name in sorted(
+            folders + files
+        ):  # Setting a time sets the change time, so the order must mean nothing.
             total += os.stat(name, dir_fd=parent, follow_symlinks=False).st_blocks * 512
             if owner is not None:
                 os.chown(name, owner, owner, dir_fd=parent, follow_symlinks=False)

@@ -22,7 +22,9 @@ async def call_in_thread(function: Callable[[], T], pool: str) -> T:
 
 
 @asynccontextmanager
-async def in_thread(manager: Callable[[], AbstractContextManager[T]], pool: str) -> AsyncIterator[T]:
+async def in_thread(
+    manager: Callable[[], AbstractContextManager[T]], pool: str
+) -> AsyncIterator[T]:
     """Enter and leave a blocking context manager on a named pool. Slow clones then can't hold up anything else."""
     stack = ExitStack()
     leaving = _pool("leave", os.getpid())

@@ -27,7 +27,17 @@ def test_smoke_runs_from_an_installed_package(tmp_path, route):
     run("git", "clone", "--quiet", ROOT, source)
     requirement = f"git+{source.as_uri()}"
     if route == "wheel":
-        run(UV, "build", "--quiet", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, source)
+        run(
+            UV,
+            "build",
+            "--quiet",
+            "--wheel",
+            "--python",
+            sys.executable,
+            "--out-dir",
+            tmp_path,
+            source,
+        )
         (requirement,) = tmp_path.glob("*.whl")
     run(UV, "venv", "--quiet", "--python", sys.executable, venv)
     run(
@@ -40,11 +50,18 @@ def test_smoke_runs_from_an_installed_package(tmp_path, route):
     shutil.rmtree(source)
 
     environment = {
-        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
     }
-    output = run(venv / "bin/codescout", "train", "--config", "smoke", cwd=tmp_path, env=environment)
+    output = run(
+        venv / "bin/codescout", "train", "--config", "smoke", cwd=tmp_path, env=environment
+    )
     assert "tensorboard --logdir runs/smoke/tensorboard" in output
-    lines = [json.loads(line) for line in (tmp_path / "runs/smoke/metrics.jsonl").read_text().splitlines()]
+    lines = [
+        json.loads(line)
+        for line in (tmp_path / "runs/smoke/metrics.jsonl").read_text().splitlines()
+    ]
     for stage in ("sft", "rl"):
         assert min(line["train/grad_norm"] for line in lines if line["stage"] == stage) > 0
     assert max(line.get("policy/logprob_gap", 0) for line in lines) < 1e-3

@@ -5,4 +5,13 @@ from codescout_jax.analysis.diagnoses import Finding, diagnose
 from codescout_jax.analysis.report import write_report
 from codescout_jax.analysis.runs import Run, config_differences, load_run, load_runs
 
-__all__ = ["Finding", "Run", "config_differences", "diagnose", "load_run", "load_runs", "plot_curves", "write_report"]
+__all__ = [
+    "Finding",
+    "Run",
+    "config_differences",
+    "diagnose",
+    "load_run",
+    "load_runs",
+    "plot_curves",
+    "write_report",
+]

@@ -34,12 +34,22 @@ def plot_curves(
 
     runs = [runs] if isinstance(runs, Run) else runs
     if all(run.curve(metric, stage).empty and run.curve(metric, "eval").empty for run in runs):
-        known = sorted({name for run in runs for name in run.metrics.columns.drop(["stage", "step"])})
-        hint = "try another `stage`." if metric in known else suggest(metric, known) if known else "nothing is logged."
+        known = sorted(
+            {name for run in runs for name in run.metrics.columns.drop(["stage", "step"])}
+        )
+        hint = (
+            "try another `stage`."
+            if metric in known
+            else suggest(metric, known)
+            if known
+            else "nothing is logged."
+        )
         raise CodeScoutError(f"No run has {metric} in its {stage} stage; {hint}")
     if window is not None and window < 1:
         raise CodeScoutError(f"The window is a number of steps, 1 or more, not {window}.")
-    window = 1 if metric == BEST_SO_FAR or stage == "eval" else window or default_window(runs, stage)
+    window = (
+        1 if metric == BEST_SO_FAR or stage == "eval" else window or default_window(runs, stage)
+    )
     ax = ax or pyplot.subplots(figsize=(8, 4), layout="constrained")[1]
     for index, run in enumerate(runs):
         raw, colour = run.curve(metric, stage), COLOURS[index % len(COLOURS)]
@@ -48,7 +58,9 @@ def plot_curves(
         ax.plot(raw, color=colour, linewidth=1, alpha=0.25)
         held_out = pd.Series() if metric == BEST_SO_FAR else run.curve(metric, "eval")
         if len(held_out):
-            ax.plot(held_out, "o", color=colour, markerfacecolor="white", label=f"{name}, validation")
+            ax.plot(
+                held_out, "o", color=colour, markerfacecolor="white", label=f"{name}, validation"
+            )
     ax.set(xlabel="step", title=metric + (f" (mean of {window} steps)" if window > 1 else ""))
     ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.spines[["top", "right"]].set_visible(False)

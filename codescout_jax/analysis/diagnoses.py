@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import pandas as pd
 
 from codescout_jax.analysis.runs import Run
-from codescout_jax.analysis.trends import WINDOW, find_fall, flat_gain, last_good_checkpoint, surely_above
+from codescout_jax.analysis.trends import (
+    WINDOW,
+    find_fall,
+    flat_gain,
+    last_good_checkpoint,
+    surely_above,
+)
 from codescout_jax.analysis.turn_budget import turn_conflict
 
 _DROPPED = "tokens/dropped/"
@@ -41,8 +47,15 @@ class Finding:
 def diagnose(run: Run) -> list[Finding]:
     """At most one finding for each code. A check whose metrics were not logged finds nothing."""
     findings = [_tool_failures(run), _logprob_gap(run), _wrong_paths(run), _turn_budget(run)]
-    if not (run.config and getattr(run.config.env, "frozen", False)):  # a control arm is meant not to learn
-        findings = [_collapse(run) or _flat_reward(run), _untrained_turns(run), _no_advantage(run), *findings]
+    if not (
+        run.config and getattr(run.config.env, "frozen", False)
+    ):  # a control arm is meant not to learn
+        findings = [
+            _collapse(run) or _flat_reward(run),
+            _untrained_turns(run),
+            _no_advantage(run),
+            *findings,
+        ]
     return [finding for finding in findings if finding]
 
 
@@ -78,9 +91,7 @@ def _flat_reward(run: Run) -> Finding | None:
         return None
     if 0.8 * best <= curve.mean() < best - 1e-6:
         return None  # it began near the top, as after a good warm start
-    cure = (
-        "Mend any other finding first, and check in the episodes that good answers earn more. Then raise optimizer.lr."
-    )
+    cure = "Mend any other finding first, and check in the episodes that good answers earn more. Then raise optimizer.lr."
     if run.config and not run.config.optimizer.lr:
         cure = "optimizer.lr is 0, so the policy is frozen. Raise it, unless this run is a control."
     return Finding(
@@ -94,7 +105,12 @@ def _flat_reward(run: Run) -> Finding | None:
 def _tool_failures(run: Run) -> Finding | None:
     """Anywhere in the run: a machine that lacked a program for a while has taught the policy something."""
     rows = _rows(run, "tools/calls", "tools/not_found", "tools/timeout")
-    sums = rows.mul(rows["episodes"], axis=0).assign(episodes=rows["episodes"]).rolling(WINDOW, min_periods=1).sum()
+    sums = (
+        rows.mul(rows["episodes"], axis=0)
+        .assign(episodes=rows["episodes"])
+        .rolling(WINDOW, min_periods=1)
+        .sum()
+    )
     share = (sums["tools/not_found"] + sums["tools/timeout"]) / sums["tools/calls"]
     trials = sums[["tools/calls", "episodes"]].min(axis=1)  # the calls of one episode fail together
     failing = share[[surely_above(*pair, 0.1) for pair in zip(share, trials, strict=True)]]
@@ -117,7 +133,9 @@ def _untrained_turns(run: Run) -> Finding | None:
     reasons = [name for name in run.metrics if name.startswith(_DROPPED)]
     for stage in ("rl", "sft"):
         rows = _rows(run, "tokens/sampled", "tokens/trained", *reasons, stage=stage)
-        rows = rows[rows.index.isin(run.curve("tokens/trained", stage).index) & (rows["tokens/sampled"] > 0)]
+        rows = rows[
+            rows.index.isin(run.curve("tokens/trained", stage).index) & (rows["tokens/sampled"] > 0)
+        ]
         if rows.empty:
             continue
         lost = 1 - rows[["tokens/trained", *reasons]].sum(axis=1) / rows["tokens/sampled"]
@@ -130,7 +148,9 @@ def _untrained_turns(run: Run) -> Finding | None:
                 int(lost.index[0]),
             )
         rows = rows.tail(WINDOW) if stage == "rl" else rows
-        shares = (rows[reasons].sum() / rows["tokens/sampled"].sum()).rename(lambda name: name.removeprefix(_DROPPED))
+        shares = (rows[reasons].sum() / rows["tokens/sampled"].sum()).rename(
+            lambda name: name.removeprefix(_DROPPED)
+        )
         shares, trials = shares.drop(_DROPPED_ON_PURPOSE, errors="ignore"), rows["episodes"].sum()
         # A young policy often runs out of turns, so that reason has the higher limit.
         if surely_above(shares.sum(), trials, 0.5) or surely_above(
@@ -140,7 +160,9 @@ def _untrained_turns(run: Run) -> Finding | None:
                 "untrained_turns",
                 f"In {stage} {_span(rows)}, {shares.sum():.0%} of the sampled tokens never reached the loss, most of "
                 f"them for the reason `{shares.idxmax()}`.",
-                _CURES_FOR_DROPS.get(shares.idxmax(), "Look at the episodes that were dropped for that reason."),
+                _CURES_FOR_DROPS.get(
+                    shares.idxmax(), "Look at the episodes that were dropped for that reason."
+                ),
             )
     return None
 
@@ -150,7 +172,9 @@ def _no_advantage(run: Run) -> Finding | None:
     rows = every_row.tail(2 * WINDOW)
     flat, groups = rows["groups/no_advantage"].sum(), rows["groups/count"].sum()
     never_any = (
-        len(every_row) >= 3 and groups >= 6 and every_row["groups/no_advantage"].equals(every_row["groups/count"])
+        len(every_row) >= 3
+        and groups >= 6
+        and every_row["groups/no_advantage"].equals(every_row["groups/count"])
     )
     if not (never_any or (groups and surely_above(flat / groups, groups, 0.7))):
         return None
@@ -181,7 +205,9 @@ def _logprob_gap(run: Run) -> Finding | None:
 
 def _wrong_paths(run: Run) -> Finding | None:
     rows = _rows(run, "answer/wrong_paths", "answer/given").tail(WINDOW)
-    wrong, given = (rows[name] @ rows["episodes"] for name in ("answer/wrong_paths", "answer/given"))
+    wrong, given = (
+        rows[name] @ rows["episodes"] for name in ("answer/wrong_paths", "answer/given")
+    )
     if not (given and surely_above(wrong / given, given, 0.4)):
         return None
     return Finding(
@@ -194,14 +220,18 @@ def _wrong_paths(run: Run) -> Finding | None:
 
 def _turn_budget(run: Run) -> Finding | None:
     cut_off = run.curve("endings/turn_limit").tail(WINDOW)
-    conflict = turn_conflict(run.config, cut_off.mean() if len(cut_off) else 0) if run.config else None
+    conflict = (
+        turn_conflict(run.config, cut_off.mean() if len(cut_off) else 0) if run.config else None
+    )
     return Finding("turn_budget", *conflict) if conflict else None
 
 
 def _rows(run: Run, *names: str, stage: str = "rl") -> pd.DataFrame:
     """These metrics by step, 0 where absent, and `episodes`: how many the step's means are over (8 if not logged)."""
     rows = run.metrics[run.metrics["stage"] == stage].set_index("step")
-    counts = rows.reindex(columns=["episodes/count" if stage == "rl" else "rows/count", "episodes/failed"])
+    counts = rows.reindex(
+        columns=["episodes/count" if stage == "rl" else "rows/count", "episodes/failed"]
+    )
     episodes = counts.iloc[:, 0].fillna(8) - counts["episodes/failed"].fillna(0)
     return rows.reindex(columns=list(names)).fillna(0).assign(episodes=episodes)
 

@@ -17,7 +17,9 @@ def event_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if "tfevents" in path.name else []
     folder = path / "tensorboard" if (path / "tensorboard").is_dir() else path
-    return [file for stage in (".", *STAGES) for file in sorted((folder / stage).glob("*tfevents*"))]
+    return [
+        file for stage in (".", *STAGES) for file in sorted((folder / stage).glob("*tfevents*"))
+    ]
 
 
 def read_events(files: list[Path]) -> list[dict[str, Any]]:
@@ -27,11 +29,23 @@ def read_events(files: list[Path]) -> list[dict[str, Any]]:
     for folder, events in sorted(sessions, key=lambda session: session[1][0].wall_time):
         stage = folder if folder in STAGES else "rl"
         for event in events:
-            if event.session_log.status == event.session_log.START:  # a resumed run takes these steps again
-                lines = {key: line for key, line in lines.items() if key[0] != stage or key[1] < event.step}
-            scalars = {value.tag: value.simple_value for value in event.summary.value if value.HasField("simple_value")}
+            if (
+                event.session_log.status == event.session_log.START
+            ):  # a resumed run takes these steps again
+                lines = {
+                    key: line
+                    for key, line in lines.items()
+                    if key[0] != stage or key[1] < event.step
+                }
+            scalars = {
+                value.tag: value.simple_value
+                for value in event.summary.value
+                if value.HasField("simple_value")
+            }
             if scalars:
-                lines.setdefault((stage, event.step), {"stage": stage, "step": event.step}).update(scalars)
+                lines.setdefault((stage, event.step), {"stage": stage, "step": event.step}).update(
+                    scalars
+                )
     return sorted(lines.values(), key=lambda line: (line["step"], STAGES.index(line["stage"])))
 
 
@@ -48,5 +62,7 @@ def _events(file: Path) -> Iterator[Any]:
         try:
             yield Event.FromString(data[start:end])
         except DecodeError as error:
-            raise CodeScoutError(f"{file} is damaged at byte {start}. Move it away to read the others.") from error
+            raise CodeScoutError(
+                f"{file} is damaged at byte {start}. Move it away to read the others."
+            ) from error
         start = end + _CHECKSUM + _HEADER.size

@@ -22,44 +22,68 @@ _EPISODE_CHARACTERS = 3_000_000
 """Shared by the runs of a page."""
 
 
-def write_report(runs: Run | Sequence[Run], out: str | Path, *, steps: Collection[int] = ()) -> Path:
+def write_report(
+    runs: Run | Sequence[Run], out: str | Path, *, steps: Collection[int] = ()
+) -> Path:
     """The page has a sample of each run's episodes, and all the episodes of `steps`."""
     runs, out = [runs] if isinstance(runs, Run) else runs, Path(out).expanduser()
     if not runs or out.is_dir():
-        raise CodeScoutError(f"A report needs at least one run, and a file to write, such as {out / 'report.html'}.")
+        raise CodeScoutError(
+            f"A report needs at least one run, and a file to write, such as {out / 'report.html'}."
+        )
     if absent := set(steps) - {step for run in runs for _, step in episode_files(run)}:
-        raise CodeScoutError(f"No run has episodes for step {min(absent)}. See the files in its episodes/ folder.")
+        raise CodeScoutError(
+            f"No run has episodes for step {min(absent)}. See the files in its episodes/ folder."
+        )
     differences = config_differences(runs)
     data = {
-        "runs": [_describe(run, index, steps, _EPISODE_CHARACTERS // len(runs)) for index, run in enumerate(runs)],
+        "runs": [
+            _describe(run, index, steps, _EPISODE_CHARACTERS // len(runs))
+            for index, run in enumerate(runs)
+        ],
         "window": default_window(runs, "rl" if any(len(run.curve()) for run in runs) else "sft"),
         "differences": [
             ["Setting", *differences.columns],
             *([key, *map(json.dumps, values)] for key, *values in differences.itertuples()),
         ],
     }
-    script = "\n".join((_PAGE / name).read_text("utf-8") for name in ("dom.js", "charts.js", "episodes.js", "main.js"))
+    script = "\n".join(
+        (_PAGE / name).read_text("utf-8")
+        for name in ("dom.js", "charts.js", "episodes.js", "main.js")
+    )
     finite = json.loads(json.dumps(data), parse_constant=lambda _: None)  # browsers read no NaN
     page = Template((_PAGE / "page.html").read_text("utf-8")).substitute(
         style=(_PAGE / "page.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(finite, separators=(",", ":")).replace("<", "\\u003c"),  # so nothing can end its element
+        data=json.dumps(finite, separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),  # so nothing can end its element
     )
     with replacing(out) as draft:
         draft.write_text(page, "utf-8")
     return out
 
 
-def _describe(run: Run, index: int, whole_steps: Collection[int], characters: int) -> dict[str, Any]:
+def _describe(
+    run: Run, index: int, whole_steps: Collection[int], characters: int
+) -> dict[str, Any]:
     findings = diagnose(run)
     curves: dict[str, dict[str, Any]] = {}
     for metric in (*run.metrics.columns.drop(["stage", "step"]), BEST_SO_FAR):
         for stage in ("rl",) if metric == BEST_SO_FAR else STAGES:
             if len(curve := run.curve(metric, stage)):
                 values = [float(f"{value:.5g}") for value in curve]
-                curves.setdefault(metric, {})[stage] = {"steps": curve.index.tolist(), "values": values}
-    marked = {finding.step + offset for finding in findings if finding.step is not None for offset in (0, 5)}
+                curves.setdefault(metric, {})[stage] = {
+                    "steps": curve.index.tolist(),
+                    "values": values,
+                }
+    marked = {
+        finding.step + offset
+        for finding in findings
+        if finding.step is not None
+        for offset in (0, 5)
+    }
     return {
         "name": run.name,
         "colour": COLOURS[index % len(COLOURS)],

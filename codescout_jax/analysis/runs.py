@@ -11,13 +11,22 @@ import pandas as pd
 
 from codescout_jax.analysis.events import STAGES, event_files, read_events
 from codescout_jax.config.load import PROVENANCE, flatten, load_config, read_yaml
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.episodes.records import Group
 from codescout_jax.episodes.store import read_groups, read_table
 from codescout_jax.errors import CodeScoutError
 
 BEST_SO_FAR = "reward/best_so_far"
-_EPISODE_COLUMNS = ["group", "group_key", "task_id", "ending", "reward", "untrained", "turns", "sampled_tokens"]
+_EPISODE_COLUMNS = [
+    "group",
+    "group_key",
+    "task_id",
+    "ending",
+    "reward",
+    "untrained",
+    "turns",
+    "sampled_tokens",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +51,25 @@ class Run:
         """A row for each episode: how it ended, its reward and the parts of it, its advantage and its counts."""
         rows = []
         for (stage, step), path in episode_files(self).items():
-            for row in read_table(path, [*_EPISODE_COLUMNS, "reward_parts", "stats", "info"]).to_pylist():
-                parts, stats, info = (json.loads(row.pop(column)) for column in ("reward_parts", "stats", "info"))
+            for row in read_table(
+                path, [*_EPISODE_COLUMNS, "reward_parts", "stats", "info"]
+            ).to_pylist():
+                parts, stats, info = (
+                    json.loads(row.pop(column)) for column in ("reward_parts", "stats", "info")
+                )
                 row |= {"advantage": info.get("advantage", math.nan)}
                 row |= {f"reward/{name}": value for name, value in parts.items()}
                 rows.append({"stage": stage, "step": step, **row, **stats})
-        return pd.DataFrame(rows, columns=None if rows else ["stage", "step", *_EPISODE_COLUMNS, "advantage"])
+        return pd.DataFrame(
+            rows, columns=None if rows else ["stage", "step", *_EPISODE_COLUMNS, "advantage"]
+        )
 
     def groups(self, step: int, stage: str = "rl") -> list[Group]:
         """The whole episodes of one step, with their messages and tokens."""
         if (stage, step) not in (files := episode_files(self)):
-            raise CodeScoutError(f"{self.path} has no {stage} episodes for step {step}. episodes() lists what it has.")
+            raise CodeScoutError(
+                f"{self.path} has no {stage} episodes for step {step}. episodes() lists what it has."
+            )
         return read_groups(files[stage, step])
 
 
@@ -60,17 +77,32 @@ def load_run(path: str | Path, name: str | None = None) -> Run:
     """From a run folder, or from TensorBoard's event files if there is no metrics.jsonl."""
     path = Path(path).expanduser()
     config_file, metrics_file = path / "config.yaml", path / "metrics.jsonl"
-    config = load_config(config_file) if config_file.is_file() else None  # first: it refuses a newer format
+    config = (
+        load_config(config_file) if config_file.is_file() else None
+    )  # first: it refuses a newer format
     lines = _read_lines(metrics_file) if metrics_file.is_file() else read_events(event_files(path))
     if not (lines or config or metrics_file.is_file()):
         inside = ", ".join(str(file.parent) for file in sorted(path.glob("*/metrics.jsonl"))[:3])
         raise CodeScoutError(
             f"{path} has no metrics.jsonl and no TensorBoard scalars. "
-            + (f"Name a run inside it, such as {inside}." if inside else "Name the run_dir of a run.")
+            + (
+                f"Name a run inside it, such as {inside}."
+                if inside
+                else "Name the run_dir of a run."
+            )
         )
-    checkpoints = sorted(int(folder.name) for folder in path.glob("checkpoints/*") if folder.name.isdecimal())
+    checkpoints = sorted(
+        int(folder.name) for folder in path.glob("checkpoints/*") if folder.name.isdecimal()
+    )
     provenance = read_yaml(config_file).get(PROVENANCE, {}) if config else {}
-    return Run(name or path.resolve().name, path, metrics_frame(lines), config, tuple(checkpoints), provenance)
+    return Run(
+        name or path.resolve().name,
+        path,
+        metrics_frame(lines),
+        config,
+        tuple(checkpoints),
+        provenance,
+    )
 
 
 def load_runs(paths: Iterable[str | Path]) -> list[Run]:
@@ -83,13 +115,23 @@ def load_runs(paths: Iterable[str | Path]) -> list[Run]:
 def config_differences(runs: Sequence[Run]) -> pd.DataFrame:
     """A row for each setting or package version on which the runs that have a config disagree."""
     settings = {
-        run.name: flatten(run.config.model_dump(mode="json", exclude={"run_dir"}) | {PROVENANCE: run.provenance})
+        run.name: flatten(
+            run.config.model_dump(mode="json", exclude={"run_dir"}) | {PROVENANCE: run.provenance}
+        )
         for run in runs
         if run.config
     }
-    rows = {key: [own.get(key) for own in settings.values()] for keys in settings.values() for key in keys}
-    differing = {key: values for key, values in rows.items() if any(value != values[0] for value in values)}
-    return pd.DataFrame(list(differing.values()), index=list(differing), columns=list(settings), dtype=object)
+    rows = {
+        key: [own.get(key) for own in settings.values()]
+        for keys in settings.values()
+        for key in keys
+    }
+    differing = {
+        key: values for key, values in rows.items() if any(value != values[0] for value in values)
+    }
+    return pd.DataFrame(
+        list(differing.values()), index=list(differing), columns=list(settings), dtype=object
+    )
 
 
 def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
@@ -101,7 +143,9 @@ def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
 
 def episode_files(run: Run) -> dict[tuple[str, int], Path]:
     """By stage and step, in order of step."""
-    named = [(path.stem.rpartition("-"), path) for path in run.path.glob("episodes/[!.]*-*.parquet")]
+    named = [
+        (path.stem.rpartition("-"), path) for path in run.path.glob("episodes/[!.]*-*.parquet")
+    ]
     files = {(stage, int(step)): path for (stage, _, step), path in named if step.isdecimal()}
     return dict(sorted(files.items(), key=lambda item: (item[0][1], item[0][0] == "eval")))
 
@@ -129,5 +173,7 @@ def _is_metrics(line: Any) -> bool:
         isinstance(line, dict)
         and line.get("stage") in STAGES
         and isinstance(line.get("step"), int)
-        and all(isinstance(value, int | float | None) for name, value in line.items() if name != "stage")
+        and all(
+            isinstance(value, int | float | None) for name, value in line.items() if name != "stage"
+        )
     )

@@ -33,11 +33,23 @@ def sample_episodes(
     shown = []
     for (stage, step), path in files.items():
         if (stage, step) in chosen:
-            unused = "validation" if stage == "eval" else "nonfinite_gradient" if skipped.get(step) else None
+            unused = (
+                "validation"
+                if stage == "eval"
+                else "nonfinite_gradient"
+                if skipped.get(step)
+                else None
+            )
             groups = read_groups(path, None if step in whole else _telling_groups(path))
             episodes = [episode for group in groups for episode in group.episodes]
             for episode in episodes if step in whole else episodes[: 2 * _EPISODES_A_STEP]:
-                shown.append({"stage": stage, "step": step, **_describe(episode, episode.untrained or unused)})
+                shown.append(
+                    {
+                        "stage": stage,
+                        "step": step,
+                        **_describe(episode, episode.untrained or unused),
+                    }
+                )
     _shorten([block for episode in shown for block in episode["blocks"]], characters)
     return shown
 
@@ -65,10 +77,16 @@ def _describe(episode: Episode, untrained: str | None) -> dict[str, Any]:
 
 def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
     """Only a call's own text is marked as sampled. It stands in for its message when the two are sure to match."""
-    calls = [{"role": "assistant", "text": call.text, "sampled": len(call.sampled)} for call in episode.calls]
-    replies = [message.get("content") for message in episode.messages if message.get("role") == "assistant"]
+    calls = [
+        {"role": "assistant", "text": call.text, "sampled": len(call.sampled)}
+        for call in episode.calls
+    ]
+    replies = [
+        message.get("content") for message in episode.messages if message.get("role") == "assistant"
+    ]
     one_chain = len(calls) - len(replies) in (0, 1) and all(
-        common_prefix(before.prompt, after.prompt) == len(before.prompt) for before, after in pairwise(episode.calls)
+        common_prefix(before.prompt, after.prompt) == len(before.prompt)
+        for before, after in pairwise(episode.calls)
     )
     paired = one_chain or replies == [call.text for call in episode.calls]
     for message in episode.messages:
@@ -76,7 +94,9 @@ def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
             yield calls.pop(0)
         else:
             parts = (message.get(key) for key in ("reasoning_content", "content", "tool_calls"))
-            text = "\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
+            text = "\n".join(
+                part if isinstance(part, str) else json.dumps(part) for part in parts if part
+            )
             yield {"role": str(message.get("role")), "text": text}
     yield from calls  # one that the context cut short, or those of an agent that rewrote its history
     if info := {key: value for key, value in episode.info.items() if key != "advantage"}:

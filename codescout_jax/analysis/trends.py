@@ -38,7 +38,9 @@ def find_fall(curve: pd.Series) -> Fall | None:
         start = int(np.convolve(rewards[:-window], np.ones(window), "valid").argmax())
         best, latest = rewards[start : start + window], rewards[-window:]
         variance = sum(max(part.var(ddof=1), _noise(rewards) ** 2) for part in (best, latest))
-        if best.mean() - latest.mean() > max(abs(best.mean()) / 3, 5.5 * math.sqrt(variance / window)):
+        if best.mean() - latest.mean() > max(
+            abs(best.mean()) / 3, 5.5 * math.sqrt(variance / window)
+        ):
             steps = int(curve.index[start]), int(curve.index[start + window - 1])
             return Fall(best.mean(), steps, latest.mean(), window, int(_good_steps(curve)[-1]))
     return None
@@ -54,10 +56,17 @@ def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] |
     if count < _FLAT_AFTER:
         return None
     noise = max(_noise(rewards), 1e-9)
-    for early in (2**power for power in range(1, count.bit_length() - 1)):  # a quick rise hardly tilts a long line
-        if rewards[early:].mean() - rewards[:early].mean() > 2.5 * noise * math.sqrt(1 / early + 1 / (count - early)):
+    for early in (
+        2**power for power in range(1, count.bit_length() - 1)
+    ):  # a quick rise hardly tilts a long line
+        if rewards[early:].mean() - rewards[:early].mean() > 2.5 * noise * math.sqrt(
+            1 / early + 1 / (count - early)
+        ):
             return None
-    gain, margin = np.polyfit(np.linspace(0, 1, count), rewards, 1)[0], 2.5 * noise * math.sqrt(12 / count)
+    gain, margin = (
+        np.polyfit(np.linspace(0, 1, count), rewards, 1)[0],
+        2.5 * noise * math.sqrt(12 / count),
+    )
     useful = max(abs(rewards.mean()) / 4, min(1.5 * noise, best / 6)) * min(1, count / _RISEN_BY)
     return (float(gain), margin) if gain + margin < useful or np.ptp(rewards) == 0 else None
 
@@ -71,7 +80,10 @@ def last_good_checkpoint(curve: pd.Series, checkpoints: Sequence[int], lag: int 
         return None
     good = _good_steps(curve)
     of_rl = [step for step in checkpoints if step >= curve.index[0] - 1]
-    return max((step for step in of_rl if ((step + lag < good) & (good <= step + lag + WINDOW)).any()), default=None)
+    return max(
+        (step for step in of_rl if ((step + lag < good) & (good <= step + lag + WINDOW)).any()),
+        default=None,
+    )
 
 
 def checkpoints_to_keep(curve: pd.Series, checkpoints: Sequence[int], lag: int = 0) -> set[int]:

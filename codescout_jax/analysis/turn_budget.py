@@ -4,7 +4,7 @@ A harness that allows more turns than the prompt states harms nobody: the publis
 """
 
 from codescout_jax.config.env import ExternalSettings, LocalizationSettings, RepairSettings
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 
 
 def turn_conflict(config: Config, cut_off: float) -> tuple[str, str] | None:
@@ -12,9 +12,16 @@ def turn_conflict(config: Config, cut_off: float) -> tuple[str, str] | None:
     if not config.plays_episodes or isinstance(config.env, ExternalSettings):
         return None
     limit, stated = config.rollout.max_turns, _stated_turns(config, cut_off)
-    for setting, allowed in (("rollout.max_turns", limit), ("validation.max_turns", config.validation.max_turns)):
+    for setting, allowed in (
+        ("rollout.max_turns", limit),
+        ("validation.max_turns", config.validation.max_turns),
+    ):
         if stated and allowed and stated > allowed:
-            seen = f" In the latest steps, {cut_off:.0%} of episodes ran out of turns." if cut_off else ""
+            seen = (
+                f" In the latest steps, {cut_off:.0%} of episodes ran out of turns."
+                if cut_off
+                else ""
+            )
             return (
                 f"The prompt promises {stated} turns, but {setting} allows {allowed}: an agent that takes them all "
                 f"never gets to answer.{seen}",
@@ -23,7 +30,10 @@ def turn_conflict(config: Config, cut_off: float) -> tuple[str, str] | None:
     for reward in config.rewards:
         if reward.fn != "multiturn_reward" or reward.weight <= 0:
             continue
-        fewest, most = int(reward.args.get("minimal_turns", 1)), int(reward.args.get("maximal_turns", 5))
+        fewest, most = (
+            int(reward.args.get("minimal_turns", 1)),
+            int(reward.args.get("maximal_turns", 5)),
+        )
         if fewest > limit:
             return (
                 f"multiturn_reward asks for {fewest} turns or more, but rollout.max_turns allows {limit}.",

@@ -35,10 +35,15 @@ def normalize_tools(raw: Any) -> list[Tool]:
     for number, item in enumerate(_parsed(raw, list, "`tools`"), 1):
         tool = _parsed(item, dict, f"Tool {number}")
         if tool.get("function") is None:
-            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+            tool = {
+                "type": "function",
+                "function": {key: value for key, value in tool.items() if key != "type"},
+            }
         function = _function(tool["function"], f"Tool {number}")
         if function.get("parameters") is not None:
-            function = function | {"parameters": _parsed(function["parameters"], dict, f"Tool {number}'s `parameters`")}
+            function = function | {
+                "parameters": _parsed(function["parameters"], dict, f"Tool {number}'s `parameters`")
+            }
             if not isinstance(function["parameters"].get("properties", {}), dict):
                 raise CodeScoutError(f"Tool {number}'s `parameters.properties` must be an object.")
         tools.append(tool | {"function": function})
@@ -53,15 +58,21 @@ def _message(raw: Any, place: str) -> Message:
         problem = f"has the role {spelled!r:.40}" if spelled else "has no `role` (or `from`)"
         raise CodeScoutError(f"{place} {problem}. Use system, user, assistant or tool.")
     role, content = _ROLES[spelled], fields.get("content", fields.get("value"))
-    calls = fields.get("tool_calls") or ([fields["function_call"]] if fields.get("function_call") else [])
+    calls = fields.get("tool_calls") or (
+        [fields["function_call"]] if fields.get("function_call") else []
+    )
     if spelled == "function_call":  # ShareGPT: the text is one call, or a list of them
         value = _parsed(content, (dict, list), place)
         content, calls = None, [value] if isinstance(value, dict) else value
     elif not calls and not {"content", "value", "reasoning_content", "reasoning"} & given.keys():
-        raise CodeScoutError(f"{place} has no `content` (or `value`). Its fields are {', '.join(fields)}.")
+        raise CodeScoutError(
+            f"{place} has no `content` (or `value`). Its fields are {', '.join(fields)}."
+        )
 
     if role == "assistant" and fields.get("weight", 1) != 1:
-        raise CodeScoutError(f"{place} has a `weight`, but every assistant turn counts alike. Remove the field.")
+        raise CodeScoutError(
+            f"{place} has a `weight`, but every assistant turn counts alike. Remove the field."
+        )
 
     text, thought = _text(content, place)
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or thought
@@ -71,9 +82,13 @@ def _message(raw: Any, place: str) -> Message:
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls := _parsed(calls, list, f"{place}'s `tool_calls`"):
-        message["tool_calls"] = [_call(call, f"{place}, tool call {number}") for number, call in enumerate(calls, 1)]
+        message["tool_calls"] = [
+            _call(call, f"{place}, tool call {number}") for number, call in enumerate(calls, 1)
+        ]
     if role != "assistant" and (reasoning or calls):
-        raise CodeScoutError(f"{place} has reasoning or tool calls, but its role is {role}, not assistant.")
+        raise CodeScoutError(
+            f"{place} has reasoning or tool calls, but its role is {role}, not assistant."
+        )
     return message
 
 
@@ -82,14 +97,18 @@ def _text(content: Any, place: str) -> tuple[str, str]:
     if content is None or isinstance(content, str):
         return content or "", ""
     if not isinstance(content, list):
-        raise CodeScoutError(f"{place}'s content must be a string, a list of parts or null, not {_shown(content)}.")
+        raise CodeScoutError(
+            f"{place}'s content must be a string, a list of parts or null, not {_shown(content)}."
+        )
     text: list[str] = []
     reasoning: list[str] = []
     for part in content:
         fields = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type") or "text"
         if kind not in _TEXT_PARTS + _REASONING_PARTS:
-            raise CodeScoutError(f"{place} has a part of type {kind!r:.40}. Only text is supported.")
+            raise CodeScoutError(
+                f"{place} has a part of type {kind!r:.40}. Only text is supported."
+            )
         value = fields.get("text") if fields.get(kind) is None else fields[kind]
         if not isinstance(value, str):
             raise CodeScoutError(f"{place} has a part with no `text`: {_shown(part)}.")
@@ -100,8 +119,12 @@ def _text(content: Any, place: str) -> tuple[str, str]:
 def _call(raw: Any, place: str) -> dict[str, Any]:
     call = _parsed(raw, dict, place)
     function = _function(call.get("function") or call, place)
-    given = function.get("parameters") if function.get("arguments") is None else function["arguments"]
-    arguments = {} if given is None or given == "" else _parsed(given, dict, f"{place}: `arguments`")
+    given = (
+        function.get("parameters") if function.get("arguments") is None else function["arguments"]
+    )
+    arguments = (
+        {} if given is None or given == "" else _parsed(given, dict, f"{place}: `arguments`")
+    )
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -119,7 +142,9 @@ def _parsed(value: Any, kind: type | tuple[type, ...], place: str) -> Any:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
-            raise CodeScoutError(f"{place} must be {wanted} or its JSON, not {_shown(value)} ({error}).") from error
+            raise CodeScoutError(
+                f"{place} must be {wanted} or its JSON, not {_shown(value)} ({error})."
+            ) from error
     if not isinstance(value, kind):
         raise CodeScoutError(f"{place} must be {wanted}, not {_shown(value)}.")
     return value

@@ -30,26 +30,36 @@ class Encoder:
         self._added_ids = {token.content: index for index, token in added.items()}
         self._added = _any_of(self._added_ids)
         self.special = _any_of(token.content for token in added.values() if token.special)
-        self._markup = _any_of(token.content for token in added.values() if token.special or token.content[0] == "<")
+        self._markup = _any_of(
+            token.content for token in added.values() if token.special or token.content[0] == "<"
+        )
         initials = sorted({content[0] for content in self._added_ids})
         self._shields = {initial: chr(0xD800 + index) for index, initial in enumerate(initials)}
-        self._unshield = str.maketrans({shield: initial for initial, shield in self._shields.items()})
+        self._unshield = str.maketrans(
+            {shield: initial for initial, shield in self._shields.items()}
+        )
 
     def shield(self, text: str, *, tags: bool = False) -> str:
         """Disarm special tokens such as `<|im_end|>`; with `tags`, also `<tool_call>` and its like."""
         pattern = self._markup if tags else self.special
-        return pattern.sub(lambda match: self._shields[match[0][0]] + match[0][1:], _SURROGATES.sub("\ufffd", text))
+        return pattern.sub(
+            lambda match: self._shields[match[0][0]] + match[0][1:], _SURROGATES.sub("\ufffd", text)
+        )
 
     def encode(self, text: str) -> NDArray[np.int32]:
         if _SURROGATES.search(text):
             return self.encode_with_offsets(text)[0]
-        return np.array(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+        return np.array(
+            self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32
+        )
 
     def encode_with_offsets(self, text: str) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """The ids, and the character at which each one starts. Without shields, exactly the tokenizer's own ids."""
         if not _SURROGATES.search(text):
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
-            return np.array(encoding.ids, np.int32), np.array([start for start, _ in encoding.offsets], np.int64)
+            return np.array(encoding.ids, np.int32), np.array(
+                [start for start, _ in encoding.offsets], np.int64
+            )
         ids, starts, done = [], [], 0
         for match in [*self._added.finditer(text), None]:
             between = text[done : match.start() if match else None].translate(self._unshield)
@@ -70,4 +80,6 @@ class Encoder:
 
     @cached_property
     def _plain(self) -> Tokenizer:
-        return Tokenizer.from_str(json.dumps(json.loads(self._tokenizer.to_str()) | {"added_tokens": []}))
+        return Tokenizer.from_str(
+            json.dumps(json.loads(self._tokenizer.to_str()) | {"added_tokens": []})
+        )

@@ -30,7 +30,10 @@ class Reply:
     """Any text after the first tool call that is not itself a call, stripped."""
 
     def message(self) -> Message:
-        message: Message = {"role": "assistant", "content": "\n".join(filter(None, (self.content, self.trailing)))}
+        message: Message = {
+            "role": "assistant",
+            "content": "\n".join(filter(None, (self.content, self.trailing))),
+        }
         if self.reasoning is not None:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:

@@ -26,7 +26,12 @@ def parse_reply(text: str, read_call: CallReader, tools: Sequence[Tool]) -> Repl
         between, opened, rest = rest.partition(OPEN)
         calls.append(call)
         stray.append(between.strip())
-    return Reply(content.rstrip() if calls else content, tuple(calls), reasoning, "\n".join(filter(None, stray)))
+    return Reply(
+        content.rstrip() if calls else content,
+        tuple(calls),
+        reasoning,
+        "\n".join(filter(None, stray)),
+    )
 
 
 def _unreadable(text: str, why: str) -> tuple[ToolCall, str]:
@@ -54,12 +59,16 @@ def read_hermes_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, str]:
         return _unreadable(rest, 'A tool call is a JSON object with a "name" and "arguments".')
     arguments = value.get("arguments", {})
     if not isinstance(arguments, dict):
-        return ToolCall(value["name"], {}, 'The "arguments" must be a JSON object.'), rest.removeprefix(CLOSE)
+        return ToolCall(
+            value["name"], {}, 'The "arguments" must be a JSON object.'
+        ), rest.removeprefix(CLOSE)
     return ToolCall(value["name"], arguments), rest.removeprefix(CLOSE)
 
 
 def write_hermes_call(function: dict[str, Any]) -> str:
-    body = json.dumps({"name": function["name"], "arguments": function["arguments"]}, ensure_ascii=False)
+    body = json.dumps(
+        {"name": function["name"], "arguments": function["arguments"]}, ensure_ascii=False
+    )
     return f"{OPEN}\n{body}\n{CLOSE}"
 
 
@@ -74,20 +83,32 @@ def read_qwen3_coder_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, s
     if not function:
         return _unreadable(text, "A tool call starts with <function=NAME>.")
     name, place = function[1], function.end()
-    schema = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
+    schema = next(
+        (tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name),
+        None,
+    )
     arguments = {}
     while parameter := _PARAMETER.match(text, place):
-        arguments[parameter[1]] = _typed(parameter[2], (schema or {}).get("properties", {}).get(parameter[1], {}))
+        arguments[parameter[1]] = _typed(
+            parameter[2], (schema or {}).get("properties", {}).get(parameter[1], {})
+        )
         place = parameter.end()
     if end := _FUNCTION_END.match(text, place):
         return ToolCall(name, arguments), text[end.end() :]
-    return _unreadable(text[place:], f"Close each <parameter=KEY> with </parameter>, then write </function>{CLOSE}.")
+    return _unreadable(
+        text[place:],
+        f"Close each <parameter=KEY> with </parameter>, then write </function>{CLOSE}.",
+    )
 
 
 def _typed(value: str, schema: Any) -> Any:
-    others = schema.get("anyOf") if isinstance(schema, dict) else None  # a client's schema may hold anything
+    others = (
+        schema.get("anyOf") if isinstance(schema, dict) else None
+    )  # a client's schema may hold anything
     options = [schema, *others] if isinstance(others, list) else [schema]
-    kinds = [str(option["type"]) for option in options if isinstance(option, dict) and option.get("type")]
+    kinds = [
+        str(option["type"]) for option in options if isinstance(option, dict) and option.get("type")
+    ]
     if not kinds or any("string" in kind for kind in kinds):
         return value
     # The stock template writes values with Python's str(), so models produce both spellings.

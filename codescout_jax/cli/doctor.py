@@ -20,7 +20,9 @@ from sandboxes.errors import SandboxError
 Check = Callable[[], str]
 """Says what it found, or raises CodeScoutError with the cause and the cure."""
 
-_LIST_DEVICES = "import jax; d = jax.devices(); print(jax.__version__, len(d), d[0].platform, d[0].device_kind)"
+_LIST_DEVICES = (
+    "import jax; d = jax.devices(); print(jax.__version__, len(d), d[0].platform, d[0].device_kind)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,12 @@ class Finding:
 
 
 @click.command("doctor")
-@click.option("--config", "name", metavar="NAME_OR_FILE", help="Also check the servers and memory that it needs.")
+@click.option(
+    "--config",
+    "name",
+    metavar="NAME_OR_FILE",
+    help="Also check the servers and memory that it needs.",
+)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def command(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
@@ -95,9 +102,14 @@ def _sandbox() -> str:
 
 def _devices() -> str:
     # In another process: a broken driver can abort it, and it lets go of the devices when it ends.
-    listing = _output([sys.executable, "-c", _LIST_DEVICES], cure="Check JAX_PLATFORMS, the driver and JAX's install.")
+    listing = _output(
+        [sys.executable, "-c", _LIST_DEVICES],
+        cure="Check JAX_PLATFORMS, the driver and JAX's install.",
+    )
     version, count, platform, kind = listing.splitlines()[-1].split(maxsplit=3)
-    chose_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    chose_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get(
+        "CUDA_VISIBLE_DEVICES"
+    ) in ("", "-1")
     if platform == "cpu" and not chose_cpu and _has_nvidia_gpu():
         raise CodeScoutError(
             "This machine has an NVIDIA GPU, but JAX sees only the CPU. "
@@ -115,12 +127,18 @@ def _has_nvidia_gpu() -> bool:
 def _output(arguments: list[str], cure: str) -> str:
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # A run may be using the GPU.
     try:
-        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=env, timeout=120)
+        done = subprocess.run(
+            arguments, capture_output=True, text=True, errors="replace", env=env, timeout=120
+        )
     except subprocess.TimeoutExpired as error:
         raise CodeScoutError(f"No answer in {error.timeout:g} s. {cure}") from error
     except OSError as error:
         raise CodeScoutError(f"{error}. {cure}") from error
     if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "Error" in line] or done.stderr.strip().splitlines()
-        raise CodeScoutError(f"{errors[-1] if errors else f'It exited with {done.returncode}'}. {cure}")
+        errors = [
+            line for line in done.stderr.splitlines() if "Error" in line
+        ] or done.stderr.strip().splitlines()
+        raise CodeScoutError(
+            f"{errors[-1] if errors else f'It exited with {done.returncode}'}. {cure}"
+        )
     return done.stdout.strip()

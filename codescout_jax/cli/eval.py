@@ -7,11 +7,28 @@ import click
 
 
 @click.command()
-@click.option("--config", "name", metavar="NAME_OR_FILE", help="A YAML file, a recipe's name, or a run's config.yaml.")
-@click.option("--compare", nargs=2, metavar="FIRST SECOND", help="Compare two finished evaluations, task by task.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object; with eval.checkpoint=all, a list.")
+@click.option(
+    "--config",
+    "name",
+    metavar="NAME_OR_FILE",
+    help="A YAML file, a recipe's name, or a run's config.yaml.",
+)
+@click.option(
+    "--compare",
+    nargs=2,
+    metavar="FIRST SECOND",
+    help="Compare two finished evaluations, task by task.",
+)
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print one JSON object; with eval.checkpoint=all, a list.",
+)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(name: str | None, compare: tuple[str, str] | None, as_json: bool, overrides: tuple[str, ...]) -> None:
+def command(
+    name: str | None, compare: tuple[str, str] | None, as_json: bool, overrides: tuple[str, ...]
+) -> None:
     """Run a model on tasks and score it. The same command resumes."""
     if compare and not (name or overrides):
         _compare(*compare, as_json)
@@ -23,11 +40,11 @@ def command(name: str | None, compare: tuple[str, str] | None, as_json: bool, ov
 
 def _evaluate(name: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from codescout_jax.config.load import load_config
-    from codescout_jax.evaluation.run import evaluate
+    from codescout_jax.evaluation.evaluate import evaluate
+    from codescout_jax.evaluation.subjects import find_subjects, prepare_jax
     from codescout_jax.evaluation.tables import describe_result, describe_steps
-    from codescout_jax.rollout.background import StoppedError
-    from codescout_jax.training.signals import StopRequest
-    from codescout_jax.training.subjects import find_subjects, prepare_jax
+    from codescout_jax.runtime.background import StoppedError
+    from codescout_jax.runtime.signals import StopRequest
 
     config = load_config(name, overrides)
     prepare_jax(config)

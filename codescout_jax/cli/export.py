@@ -10,11 +10,28 @@ from codescout_jax.errors import CodeScoutError
 
 @click.command()
 @click.argument("run_dir", type=click.Path(path_type=Path))
-@click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder, or an export to replace.")
-@click.option("--step", type=click.IntRange(min=1), help="The checkpoint to export. By default, the latest.")
-@click.option("--adapter/--merged", default=None, help="For a LoRA run. By default, as its export.adapter says.")
-@click.option("--dtype", type=click.Choice(["bfloat16", "float32"]), help="By default, the run's export.dtype.")
-def command(run_dir: Path, out: Path, step: int | None, adapter: bool | None, dtype: str | None) -> None:
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A new folder, or an export to replace.",
+)
+@click.option(
+    "--step", type=click.IntRange(min=1), help="The checkpoint to export. By default, the latest."
+)
+@click.option(
+    "--adapter/--merged",
+    default=None,
+    help="For a LoRA run. By default, as its export.adapter says.",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float32"]),
+    help="By default, the run's export.dtype.",
+)
+def command(
+    run_dir: Path, out: Path, step: int | None, adapter: bool | None, dtype: str | None
+) -> None:
     """Write a checkpoint as a Hugging Face model folder or a PEFT adapter."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The run may still hold the accelerators.
 
@@ -22,13 +39,19 @@ def command(run_dir: Path, out: Path, step: int | None, adapter: bool | None, dt
 
     from codescout_jax.config.model import MeshSettings
     from codescout_jax.models.sharding import make_mesh
-    from codescout_jax.training.export import Exporter
-    from codescout_jax.training.restore import load_checkpoint, saved_step
+    from codescout_jax.runs.exporter import Exporter
+    from codescout_jax.runs.restore import load_checkpoint, saved_step
 
     step = saved_step(run_dir, step)
-    config, source, model = load_checkpoint(run_dir, step, make_mesh(MeshSettings(), jax.devices()[:1]))
+    config, source, model = load_checkpoint(
+        run_dir, step, make_mesh(MeshSettings(), jax.devices()[:1])
+    )
     if adapter and not config.model.lora:
-        raise CodeScoutError(f"{run_dir} trained the whole model, so it has no adapter. Leave out --adapter.")
-    chosen = {key: value for key, value in (("adapter", adapter), ("dtype", dtype)) if value is not None}
+        raise CodeScoutError(
+            f"{run_dir} trained the whole model, so it has no adapter. Leave out --adapter."
+        )
+    chosen = {
+        key: value for key, value in (("adapter", adapter), ("dtype", dtype)) if value is not None
+    }
     config = config.model_copy(update={"export": config.export.model_copy(update=chosen)})
     Exporter(config, source).write(model, step, out)

@@ -29,7 +29,9 @@ _OPTIONS = (
         show_default=True,
         help="The time for one run of a task's tests, beside 0.05 s for each test.",
     ),
-    click.option("--workers", type=click.IntRange(min=1), help="Test runs at once. By default, one a core."),
+    click.option(
+        "--workers", type=click.IntRange(min=1), help="Test runs at once. By default, one a core."
+    ),
     click.option(
         "--sandbox",
         "limits",
@@ -62,11 +64,19 @@ def make_grader(
     from codescout_jax.envs.repair.grading import Grader
     from codescout_jax.envs.workspace import Workspaces
 
-    values: dict[str, Any] = {"python": python} | ({"images": None if images == "none" else images} if images else {})
+    values: dict[str, Any] = {"python": python} | (
+        {"images": None if images == "none" else images} if images else {}
+    )
     try:
-        sandbox = SandboxSettings.model_validate(values | dict(limit.partition("=")[::2] for limit in limits))
+        sandbox = SandboxSettings.model_validate(
+            values | dict(limit.partition("=")[::2] for limit in limits)
+        )
         settings = RepairSettings(test_seconds=test_seconds)
     except ValidationError as error:
         problem = error.errors()[0]
         raise click.UsageError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from error
-    return Grader(Workspaces(RepoSettings(source=repos) if repos else RepoSettings(), sandbox), settings, workers)
+    return Grader(
+        Workspaces(RepoSettings(source=repos) if repos else RepoSettings(), sandbox),
+        settings,
+        workers,
+    )

@@ -18,18 +18,31 @@ _NO_ANSWER = {
 
 
 @click.command()
-@click.option("--model", required=True, help="A hub name, a model's folder, a run's folder, or bm25.")
-@click.option("--repo", required=True, metavar="DIR", help="The code to search, as it is now. It is only read.")
-@click.option("--issue", required=True, type=click.File("rb"), help="A text file, or - for standard input.")
+@click.option(
+    "--model", required=True, help="A hub name, a model's folder, a run's folder, or bm25."
+)
+@click.option(
+    "--repo",
+    required=True,
+    metavar="DIR",
+    help="The code to search, as it is now. It is only read.",
+)
+@click.option(
+    "--issue", required=True, type=click.File("rb"), help="A text file, or - for standard input."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(model: str, repo: str, issue: BinaryIO, as_json: bool, overrides: tuple[str, ...]) -> None:
+def command(
+    model: str, repo: str, issue: BinaryIO, as_json: bool, overrides: tuple[str, ...]
+) -> None:
     """Find the code that an issue is about, with line numbers."""
     from codescout_jax.api import locate_with
-    from codescout_jax.training.subjects import prepare_jax
+    from codescout_jax.evaluation.subjects import prepare_jax
 
     text = _read_issue(issue)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the copy is removed
+    previous = signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that the copy is removed
     try:
         answer = locate_with(model, repo, text, overrides, prepare_jax)
     finally:
@@ -44,7 +57,9 @@ def command(model: str, repo: str, issue: BinaryIO, as_json: bool, overrides: tu
         name = ".".join(filter(None, (place.class_name, place.function_name)))
         note = place.note and f"({'DOES NOT EXIST: ' if place.exists is False else ''}{place.note})"
         line = "  ".join(filter(None, (place.file + lines, name, note)))
-        click.echo(line if line.isprintable() else ascii(line))  # A model wrote it, and a terminal obeys escapes.
+        click.echo(
+            line if line.isprintable() else ascii(line)
+        )  # A model wrote it, and a terminal obeys escapes.
 
 
 def _read_issue(file: BinaryIO) -> str:
@@ -52,9 +67,15 @@ def _read_issue(file: BinaryIO) -> str:
 
     data = file.read(4 * MAX_ISSUE_CHARS + 4)
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
     except UnicodeError as error:
-        raise click.ClickException(f"The issue is not UTF-8 text ({error}). Save it as UTF-8.") from error
+        raise click.ClickException(
+            f"The issue is not UTF-8 text ({error}). Save it as UTF-8."
+        ) from error
     if "\0" in text:
-        raise click.ClickException("The issue holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        raise click.ClickException(
+            "The issue holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -12,7 +12,19 @@ from codescout_jax import console
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
 
-COMMANDS = ("train", "eval", "locate", "score", "tasks", "sandbox", "inspect", "export", "report", "plan", "doctor")
+COMMANDS = (
+    "train",
+    "eval",
+    "locate",
+    "score",
+    "tasks",
+    "sandbox",
+    "inspect",
+    "export",
+    "report",
+    "plan",
+    "doctor",
+)
 
 
 class _LazyGroup(click.Group):
@@ -20,7 +32,11 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"codescout_jax.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return (
+            importlib.import_module(f"codescout_jax.cli.{cmd_name}").command
+            if cmd_name in COMMANDS
+            else None
+        )
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -30,7 +46,9 @@ class _LazyGroup(click.Group):
         except OSError as error:
             if error.errno in (None, errno.EPIPE):  # click ends quietly on a closed pipe
                 raise
-            raise click.ClickException(f"{error.filename or 'The system reports'}: {error.strerror}") from error
+            raise click.ClickException(
+                f"{error.filename or 'The system reports'}: {error.strerror}"
+            ) from error
         except RuntimeError as error:  # JAX's own class can't be named without importing it
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -40,13 +58,18 @@ class _LazyGroup(click.Group):
             ) from error
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 @click.version_option(package_name="codescout-jax")
 def main() -> None:
     """Train, evaluate and use agents that work in code repositories."""
     handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty():
-        handler = RichHandler(console=console.stderr, show_path=False, show_time=False, show_level=False)
+        handler = RichHandler(
+            console=console.stderr, show_path=False, show_time=False, show_level=False
+        )
     for package in ("codescout_jax", "sandboxes"):
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)

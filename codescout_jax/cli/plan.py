@@ -9,33 +9,44 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from codescout_jax.training.plan.planner import Plan
+    from codescout_jax.plan.planner import Plan
 
 
 @click.command()
-@click.option("--config", "name", required=True, metavar="NAME_OR_FILE", help="A YAML file, or a recipe's name.")
+@click.option(
+    "--config",
+    "name",
+    required=True,
+    metavar="NAME_OR_FILE",
+    help="A YAML file, or a recipe's name.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def command(name: str, as_json: bool, overrides: tuple[str, ...]) -> None:
     """Compile the train step for the config's hardware, with none attached, and say whether it fits."""
     from codescout_jax.config.load import load_config
-    from codescout_jax.training.plan.hardware import detached_devices, trainer_device_count
+    from codescout_jax.plan.hardware import detached_devices, trainer_device_count
 
     config = load_config(name, overrides)
     with detached_devices(config.hardware, trainer_device_count(config)) as devices:
-        from codescout_jax.training.plan.planner import make_plan
+        from codescout_jax.plan.planner import make_plan
 
         plan = make_plan(config, devices)
     click.echo(json.dumps(asdict(plan)) if as_json else "\n".join(describe(plan)))
 
 
 def describe(plan: "Plan") -> Iterator[str]:
-    mesh = " × ".join(f"{axis} {size}" for axis, size in plan.mesh.items() if size > 1) or "one device"
+    mesh = (
+        " × ".join(f"{axis} {size}" for axis, size in plan.mesh.items() if size > 1) or "one device"
+    )
     yield f"The trainer has {plan.devices} × {plan.device} ({mesh}). The context is {plan.context:,} tokens."
     yield f"Kernels: {plan.kernels}. Fused attention is {'' if plan.fused_kernel else 'not '}in the compiled programs."
 
     titles = [f"{phase.stage} {phase.name}" for phase in plan.phases]
-    table = {part.replace("_", " "): [phase.memory[part] for phase in plan.phases] for part in plan.phases[0].memory}
+    table = {
+        part.replace("_", " "): [phase.memory[part] for phase in plan.phases]
+        for part in plan.phases[0].memory
+    }
     table["total"] = [sum(phase.memory.values()) for phase in plan.phases]
     yield f"\n{'GiB a device':<16}" + "".join(f"  {title}" for title in titles)
     for part, sizes in table.items():

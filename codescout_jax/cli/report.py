@@ -18,9 +18,22 @@ if TYPE_CHECKING:
     type=click.Path(dir_okay=False, path_type=Path),
     help="The page to write. By default report.html, in the run's folder or, for several runs, in this one.",
 )
-@click.option("--step", "steps", type=int, multiple=True, help="Show every episode of this step. May be repeated.")
-@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON. A page is written only with --out.")
-def command(run_dirs: tuple[str, ...], out: Path | None, steps: tuple[int, ...], as_json: bool) -> None:
+@click.option(
+    "--step",
+    "steps",
+    type=int,
+    multiple=True,
+    help="Show every episode of this step. May be repeated.",
+)
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print the findings as JSON. A page is written only with --out.",
+)
+def command(
+    run_dirs: tuple[str, ...], out: Path | None, steps: tuple[int, ...], as_json: bool
+) -> None:
     """Write curves, diagnoses and episodes as one HTML page. The runs may still be going."""
     from codescout_jax.analysis import diagnose, load_runs, write_report
 
@@ -31,7 +44,10 @@ def command(run_dirs: tuple[str, ...], out: Path | None, steps: tuple[int, ...],
     findings = [(given, diagnose(run)) for given, run in zip(run_dirs, runs, strict=True)]
     if as_json:
         described = [
-            {"run": given, "findings": [asdict(finding) | {"message": finding.message} for finding in own]}
+            {
+                "run": given,
+                "findings": [asdict(finding) | {"message": finding.message} for finding in own],
+            }
             for given, own in findings
         ]
         click.echo(json.dumps(described))

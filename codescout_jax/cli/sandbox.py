@@ -7,9 +7,17 @@ import click
 
 
 @click.command("sandbox")
-@click.option("--tasks", "source", required=True, metavar="F", help="A parquet or JSON Lines file, or a hub data set.")
+@click.option(
+    "--tasks",
+    "source",
+    required=True,
+    metavar="F",
+    help="A parquet or JSON Lines file, or a hub data set.",
+)
 @click.option("--id", "instance_id", required=True, metavar="ID", help="The task's instance_id.")
-@click.option("--repos", metavar="SRC", help="A URL pattern or a folder of repositories.  [default: GitHub]")
+@click.option(
+    "--repos", metavar="SRC", help="A URL pattern or a folder of repositories.  [default: GitHub]"
+)
 @click.option(
     "--isolation",
     type=click.Choice(["bubblewrap", "none"]),
@@ -17,7 +25,11 @@ import click
     show_default=True,
     help="`none` runs the command on this machine, as you.",
 )
-@click.option("--writable", is_flag=True, help="The repair environment's sandbox, with Python or the task's image.")
+@click.option(
+    "--writable",
+    is_flag=True,
+    help="The repair environment's sandbox, with Python or the task's image.",
+)
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND")
 def command(
     source: str,
@@ -41,9 +53,12 @@ def command(
 
     tasks = {task.instance_id: task for task in read_tasks(source)}
     if instance_id not in tasks:
-        raise click.ClickException(f"{source} has no task '{instance_id}'. {_hint(instance_id, list(tasks))}")
+        raise click.ClickException(
+            f"{source} has no task '{instance_id}'. {_hint(instance_id, list(tasks))}"
+        )
     workspaces = Workspaces(
-        RepoSettings(source=repos) if repos else RepoSettings(), SandboxSettings(isolation=isolation)
+        RepoSettings(source=repos) if repos else RepoSettings(),
+        SandboxSettings(isolation=isolation),
     )
     workspaces.check()
 
@@ -51,7 +66,9 @@ def command(
         async with workspaces.shell(tasks[instance_id], writable=writable) as shell:
             return (await shell.run(words[0] if len(words) == 1 else shlex.join(words))).render()
 
-    click.echo(asyncio.run(run()), color=True)  # Without `color`, click would strip escape codes that the agent sees.
+    click.echo(
+        asyncio.run(run()), color=True
+    )  # Without `color`, click would strip escape codes that the agent sees.
 
 
 def _hint(wanted: str, known: list[str]) -> str:

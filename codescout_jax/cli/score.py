@@ -16,13 +16,17 @@ _UNPAIRED = {
 
 
 @click.command()
-@click.option("--tasks", required=True, help="A task file, folder or hub data set, with labels or tests.")
+@click.option(
+    "--tasks", required=True, help="A task file, folder or hub data set, with labels or tests."
+)
 @click.option(
     "--predictions",
     required=True,
     help="JSON Lines: instance_id, and locations, LocAgent's found_* lists, or model_patch.",
 )
-@click.option("--repos", help="A URL pattern or a folder of repositories. Locations are scored without it.")
+@click.option(
+    "--repos", help="A URL pattern or a folder of repositories. Locations are scored without it."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @IMAGES
 @grading_options
@@ -43,13 +47,17 @@ def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **gr
         result = score_predictions(known, read_predictions(predictions))
     for key, meaning in _UNPAIRED.items():
         if ids := result.get(key):
-            click.echo(f"{len(ids)} {meaning}: {', '.join(ids[:5])}{', …' if ids[5:] else ''}", err=True)
+            click.echo(
+                f"{len(ids)} {meaning}: {', '.join(ids[:5])}{', …' if ids[5:] else ''}", err=True
+            )
     if as_json:
         click.echo(json.dumps(result))
         return
     if "resolved" in result:
         reward = sum(result["rewards"].values()) / result["tasks"]
-        click.echo(f"{result['tasks']} tasks: {result['resolved']:.1%} resolved, mean reward {reward:.4f}")
+        click.echo(
+            f"{result['tasks']} tasks: {result['resolved']:.1%} resolved, mean reward {reward:.4f}"
+        )
         return
     click.echo(f"{result['tasks']} tasks".ljust(12) + f"{'precision':>11}{'recall':>11}{'F1':>11}")
     for level in LEVELS:

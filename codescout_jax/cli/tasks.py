@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     from codescout_jax.curation.history.rewriting import Rewriter
     from sandboxes.repositories import Repositories
 
-_REPOS = click.option("--repos", help="A URL pattern with {repo}, or a folder of repositories. By default, GitHub.")
-_OUT = click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="A .jsonl file.")
+_REPOS = click.option(
+    "--repos", help="A URL pattern with {repo}, or a folder of repositories. By default, GitHub."
+)
+_OUT = click.option(
+    "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="A .jsonl file."
+)
 
 
 @click.group()
@@ -29,17 +33,31 @@ def command() -> None:
 @command.command()
 @click.argument("sources", nargs=-1, required=True)
 @_OUT
-@click.option("--count", type=click.IntRange(min=1), default=64, show_default=True, help="Tasks to make.")
-@click.option("--seed", type=int, default=0, show_default=True, help="The same seed and source give the same tasks.")
 @click.option(
-    "--name-function/--no-name-function", default=True, help="Name the function, or only quote its docstring."
+    "--count", type=click.IntRange(min=1), default=64, show_default=True, help="Tasks to make."
+)
+@click.option(
+    "--seed",
+    type=int,
+    default=0,
+    show_default=True,
+    help="The same seed and source give the same tasks.",
+)
+@click.option(
+    "--name-function/--no-name-function",
+    default=True,
+    help="Name the function, or only quote its docstring.",
 )
 @click.option(
     "--repos",
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the repositories in this folder, to use as repos.source on any machine. By default, in the cache.",
 )
-@click.option("--find-tests", is_flag=True, help="Run the source's tests and keep bugs that break some: repair tasks.")
+@click.option(
+    "--find-tests",
+    is_flag=True,
+    help="Run the source's tests and keep bugs that break some: repair tasks.",
+)
 @grading_options
 def inject(
     sources: tuple[str, ...],
@@ -56,11 +74,18 @@ def inject(
     from codescout_jax.curation.inject import inject_rows
     from codescout_jax.tasks.rows import write_rows
 
-    settings = InjectSettings(inject=sources, count=count, name_function=name_function, find_tests=find_tests)
+    settings = InjectSettings(
+        inject=sources, count=count, name_function=name_function, find_tests=find_tests
+    )
     grader = make_grader(str(repos) if repos else None, **grading) if find_tests else None
     _check_output(out)
-    written = write_rows(inject_rows(settings, seed, cache_dir=None, store=repos, grader=grader), out)
-    click.echo(f"Wrote {written} tasks. Train with data.train={out}" + (f" repos.source={repos}" if repos else ""))
+    written = write_rows(
+        inject_rows(settings, seed, cache_dir=None, store=repos, grader=grader), out
+    )
+    click.echo(
+        f"Wrote {written} tasks. Train with data.train={out}"
+        + (f" repos.source={repos}" if repos else "")
+    )
 
 
 @command.command()
@@ -82,11 +107,19 @@ def label(tasks: str, out: Path, repos: str | None) -> None:
 
 
 @command.command()
-@click.option("--tasks", required=True, help="A task file, folder or hub data set, with FAIL_TO_PASS and PASS_TO_PASS.")
+@click.option(
+    "--tasks",
+    required=True,
+    help="A task file, folder or hub data set, with FAIL_TO_PASS and PASS_TO_PASS.",
+)
 @_OUT
 @_REPOS
 @click.option(
-    "--repeats", type=click.IntRange(min=1), default=3, show_default=True, help="Runs with the bug, and runs without."
+    "--repeats",
+    type=click.IntRange(min=1),
+    default=3,
+    show_default=True,
+    help="Runs with the bug, and runs without.",
 )
 @IMAGES
 @grading_options
@@ -103,19 +136,28 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     from codescout_jax.tasks.rows import write_rows
 
     _check_output(out, tasks)
-    candidates, grader, log = read_tasks(tasks), make_grader(repos, **grading), out.with_name(f"{out.name}.log")
+    candidates, grader, log = (
+        read_tasks(tasks),
+        make_grader(repos, **grading),
+        out.with_name(f"{out.name}.log"),
+    )
     grader.workspaces.check_writable(candidates)
     setup = repr(sorted((name, value) for name, value in grading.items() if name != "workers"))
     decisions = asyncio.run(check_tasks(candidates, grader, repeats, log, setup))
     drops = Drops()
     for decision in decisions:
         if decision.reason:
-            drops.add(decision.reason, f"{decision.instance_id} {decision.detail and f'({decision.detail})'}".strip())
+            drops.add(
+                decision.reason,
+                f"{decision.instance_id} {decision.detail and f'({decision.detail})'}".strip(),
+            )
     for line in drops.lines():
         click.echo(line, err=True)
     if all(decision.reason == UNCHECKED for decision in decisions):
         raise click.ClickException("No task could be set up, so nothing was written.")
-    kept = write_rows((task.row for task, made in zip(candidates, decisions, strict=True) if not made.reason), out)
+    kept = write_rows(
+        (task.row for task, made in zip(candidates, decisions, strict=True) if not made.reason), out
+    )
     click.echo(f"Kept {kept} of {len(candidates)} tasks in {out}. Each decision is in {log}")
 
 
@@ -128,7 +170,12 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     help="A folder for train.jsonl and validation.jsonl.",
 )
 @_REPOS
-@click.option("--revision", default="HEAD", show_default=True, help="The branch, tag or commit whose history is read.")
+@click.option(
+    "--revision",
+    default="HEAD",
+    show_default=True,
+    help="The branch, tag or commit whose history is read.",
+)
 @click.option(
     "--pattern",
     default=FIX_PATTERN,
@@ -136,7 +183,9 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     help="Matches the subject, the `Fixes #N` or the changelog entry of a fix, in any letter case.",
 )
 @click.option(
-    "--count", type=click.IntRange(min=2), help="Stop at this many tasks, the newest, shared evenly among repositories."
+    "--count",
+    type=click.IntRange(min=2),
+    help="Stop at this many tasks, the newest, shared evenly among repositories.",
 )
 @click.option(
     "--validation-from",
@@ -144,7 +193,11 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     help="Fixes from this day on (UTC) are for validation. By default, the newest tenth.",
 )
 @click.option(
-    "--min-words", type=click.IntRange(min=1), default=MIN_WORDS, show_default=True, help="A shorter text is too vague."
+    "--min-words",
+    type=click.IntRange(min=1),
+    default=MIN_WORDS,
+    show_default=True,
+    help="A shorter text is too vague.",
 )
 @click.option(
     "--issues",
@@ -157,7 +210,9 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     metavar="URL",
     help="An OpenAI-compatible base URL. Its model is sent each fix's patch, and rewrites it as a symptom report.",
 )
-@click.option("--model", help="The name of the endpoint's model. A key goes in CODESCOUT_ENDPOINT_KEY.")
+@click.option(
+    "--model", help="The name of the endpoint's model. A key goes in CODESCOUT_ENDPOINT_KEY."
+)
 def from_git(
     repositories: tuple[str, ...],
     out: Path,
@@ -183,15 +238,20 @@ def from_git(
     from codescout_jax.tasks.rows import write_rows
 
     try:
-        rules = Rules(re.compile(pattern, re.IGNORECASE), min_words, will_rewrite=endpoint is not None)
+        rules = Rules(
+            re.compile(pattern, re.IGNORECASE), min_words, will_rewrite=endpoint is not None
+        )
     except re.error as error:
-        raise click.BadParameter(f"not a regular expression: {error}", param_hint="--pattern") from error
+        raise click.BadParameter(
+            f"not a regular expression: {error}", param_hint="--pattern"
+        ) from error
     drops = Drops()
     rewriter = _rewriter(endpoint, model, out, min_words, drops)
     found = [locate(repository, repos, revision, out) for repository in repositories]
     source = common_source(found, out)
     trackers = {
-        each.repo: Tracker({name.lower() for name in (each.repo, *origin_names(each.git_dir))}) for each in found
+        each.repo: Tracker({name.lower() for name in (each.repo, *origin_names(each.git_dir))})
+        for each in found
     }
     read_issues(issues, trackers, drops)
 
@@ -208,22 +268,33 @@ def from_git(
     for line in describe(rows, list(trackers)):
         click.echo(line, err=True)
     if issues and all(row["text_source"] != "issue" for row in rows):
-        click.echo("No task has a text from --issues. gh lists closed issues only with --state all.", err=True)
+        click.echo(
+            "No task has a text from --issues. gh lists closed issues only with --state all.",
+            err=True,
+        )
 
     overrides = [f"repos.source={source}"] if source else []
-    for name, split in zip(("train", "validation"), split_by_date(rows, validation_from), strict=True):
+    for name, split in zip(
+        ("train", "validation"), split_by_date(rows, validation_from), strict=True
+    ):
         path = out / f"{name}.jsonl"
         write_rows(split, path)
-        click.echo(f"{name}: {len(split)} tasks, {split[0]['created_at'][:10]} to {split[-1]['created_at'][:10]}")
+        click.echo(
+            f"{name}: {len(split)} tasks, {split[0]['created_at'][:10]} to {split[-1]['created_at'][:10]}"
+        )
         overrides.append(f"data.{name}={path}")
     click.echo(f"Train with {shlex.join(overrides)}")
 
 
-def _rewriter(url: str | None, model: str | None, out: Path, min_words: int, drops: "Drops") -> "Rewriter | None":
+def _rewriter(
+    url: str | None, model: str | None, out: Path, min_words: int, drops: "Drops"
+) -> "Rewriter | None":
     if url is None and model is None:
         return None
     if not url or not model:
-        raise click.UsageError("--endpoint and --model go together: the server's URL, and the name of its model.")
+        raise click.UsageError(
+            "--endpoint and --model go together: the server's URL, and the name of its model."
+        )
     from pydantic import ValidationError
 
     from codescout_jax.config.evaluation import EvalSettings
@@ -232,16 +303,22 @@ def _rewriter(url: str | None, model: str | None, out: Path, min_words: int, dro
     try:
         checked = EvalSettings(endpoint=url).endpoint
     except ValidationError as error:  # Its own message would repeat a password in the URL.
-        raise click.BadParameter(str(error.errors()[0]["ctx"]["error"]), param_hint="--endpoint") from None
+        raise click.BadParameter(
+            str(error.errors()[0]["ctx"]["error"]), param_hint="--endpoint"
+        ) from None
     return Rewriter(str(checked), model, out, min_words, drops)
 
 
 def _check_output(out: Path, tasks: str = "") -> None:
     """Before the work, which can take hours."""
     if out.suffix not in (".jsonl", ".ndjson"):
-        raise click.ClickException(f"The output is JSON Lines: name it {out.stem}.jsonl, not {out.name}.")
+        raise click.ClickException(
+            f"The output is JSON Lines: name it {out.stem}.jsonl, not {out.name}."
+        )
     if tasks and Path(tasks).exists() and out.exists() and out.samefile(tasks):
-        raise click.UsageError("--out is the input, and the rows that are dropped would be lost. Name a new file.")
+        raise click.UsageError(
+            "--out is the input, and the rows that are dropped would be lost. Name a new file."
+        )
 
 
 def _repositories(source: str | None) -> "Repositories":
@@ -249,4 +326,6 @@ def _repositories(source: str | None) -> "Repositories":
     from sandboxes.repositories import Repositories
 
     defaults = RepoSettings()
-    return Repositories(source or defaults.source, defaults.cache_dir, int(defaults.cache_gb * 2**30))
+    return Repositories(
+        source or defaults.source, defaults.cache_dir, int(defaults.cache_gb * 2**30)
+    )

@@ -18,27 +18,38 @@ _COLUMNS = {
 
 
 @click.command()
-@click.option("--config", "name", required=True, metavar="NAME_OR_FILE", help="A YAML file, or a recipe's name.")
+@click.option(
+    "--config",
+    "name",
+    required=True,
+    metavar="NAME_OR_FILE",
+    help="A YAML file, or a recipe's name.",
+)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def command(name: str, overrides: tuple[str, ...]) -> None:
     """Train with SFT, RL or both. The same command resumes an interrupted run."""
     from codescout_jax.config.load import load_config
-    from codescout_jax.training.launcher import start_jax
-    from codescout_jax.training.signals import StopRequest
+    from codescout_jax.runtime.devices import start_jax
+    from codescout_jax.runtime.signals import StopRequest
 
     config = load_config(name, overrides)
     start_jax(config)
 
-    from codescout_jax.training.run import train
+    from codescout_jax.training.train import train
 
     with StopRequest() as stop:
         result = train(config, stop)
     if not result.finished:
-        click.echo(f"Stopped after step {result.step}. The same command resumes from there.", err=True)
+        click.echo(
+            f"Stopped after step {result.step}. The same command resumes from there.", err=True
+        )
         sys.exit(128 + (stop.signal or 0))
     _print_validations([line for line in result.lines if line["stage"] == "eval"])
     click.echo(f"Finished at step {result.step}. To see the curves:")
-    click.echo("  " + shlex.join([_program("tensorboard"), "--logdir", str(config.run_dir / "tensorboard")]))
+    click.echo(
+        "  "
+        + shlex.join([_program("tensorboard"), "--logdir", str(config.run_dir / "tensorboard")])
+    )
 
 
 def _print_validations(lines: list[dict[str, Any]]) -> None:

@@ -12,7 +12,9 @@ from codescout_jax.errors import CodeScoutError
 class Settings(BaseModel):
     """A section of a config. The docstring under each field is its entry in the config reference."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -46,4 +48,6 @@ def resolve(name: str, built_in: dict[str, Any], what: str) -> Any:
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
-        raise CodeScoutError(f"Can't load the {what} '{name}': {error}. Is its folder on PYTHONPATH?") from error
+        raise CodeScoutError(
+            f"Can't load the {what} '{name}': {error}. Is its folder on PYTHONPATH?"
+        ) from error

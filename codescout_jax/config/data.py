@@ -4,7 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, field_validator, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from codescout_jax.config.base import Settings
 from codescout_jax.config.fixes import MIN_WORDS
@@ -37,7 +45,9 @@ class GitSettings(Settings):
     @classmethod
     def _check_names(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"[\w.-]+/[\w.-]+(@[^@:\s]+)?", source) for source in sources):
-            raise ValueError("each must be owner/name or owner/name@COMMIT; a folder or host goes in repos.source")
+            raise ValueError(
+                "each must be owner/name or owner/name@COMMIT; a folder or host goes in repos.source"
+            )
         if len({source.partition("@")[0] for source in sources}) < len(sources):
             raise ValueError("it names a repository twice")
         return sources
@@ -50,7 +60,9 @@ def _source_kind(value: Any) -> str:
 
 
 TaskSource = Annotated[
-    Annotated[str, Tag("name")] | Annotated[InjectSettings, Tag("mapping")] | Annotated[GitSettings, Tag("history")],
+    Annotated[str, Tag("name")]
+    | Annotated[InjectSettings, Tag("mapping")]
+    | Annotated[GitSettings, Tag("history")],
     Discriminator(_source_kind),
 ]
 
@@ -67,7 +79,9 @@ class DataSettings(Settings):
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:
         if self.holdout and self.validation is not None:
-            raise ValueError("`holdout` and `validation` both give validation tasks; set one of them to null")
+            raise ValueError(
+                "`holdout` and `validation` both give validation tasks; set one of them to null"
+            )
         return self
 
 

@@ -61,7 +61,9 @@ class EngineSettings(Settings):
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError("each URL must look like http://HOST:PORT")
             if parts.username or parts.password or parts.query or parts.fragment:
-                raise ValueError("a URL holds no credentials or query; a key goes in SGLANG_ADMIN_API_KEY")
+                raise ValueError(
+                    "a URL holds no credentials or query; a key goes in SGLANG_ADMIN_API_KEY"
+                )
         urls = tuple(url.rstrip("/") for url in urls)
         if len(set(urls)) < len(urls):
             raise ValueError("a server is listed twice")

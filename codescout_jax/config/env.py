@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from codescout_jax.config.base import Settings
 
@@ -86,7 +94,11 @@ class RewardSettings(Settings):
 
 
 def _kind(value: Any) -> str:
-    kind = str(value.get("kind", "localization") if isinstance(value, dict) else getattr(value, "kind", None))
+    kind = str(
+        value.get("kind", "localization")
+        if isinstance(value, dict)
+        else getattr(value, "kind", None)
+    )
     return "custom" if ":" in kind else kind
 
 

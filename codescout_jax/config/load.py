@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from codescout_jax.config.base import Settings, UnknownKeyError, suggest
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
 
 RUN_FORMAT = 1
@@ -27,21 +27,29 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
+)
 
 
 def load_config(name_or_file: str | Path, overrides: Sequence[str] = ()) -> Config:
     path = find_config(name_or_file)
     values = read_yaml(path)
     if PROVENANCE in values and path.with_name("checkpoints").is_dir():
-        values["run_dir"] = str(path.parent)  # a run's own config means that run, wherever it has been moved
+        values["run_dir"] = str(
+            path.parent
+        )  # a run's own config means that run, wherever it has been moved
     if (found := values.pop(PROVENANCE, {}).get("format", RUN_FORMAT)) > RUN_FORMAT:
-        raise CodeScoutError(f"{path} belongs to a run of format {found}. Upgrade codescout-jax to read it.")
+        raise CodeScoutError(
+            f"{path} belongs to a run of format {found}. Upgrade codescout-jax to read it."
+        )
     for override in overrides:
         _apply(values, override)
     _refuse_placeholders(values)
@@ -64,7 +72,9 @@ def find_config(name_or_file: str | Path) -> Path:
         return path
     if str(name_or_file) in (known := recipes()):
         return known[str(name_or_file)]
-    raise CodeScoutError(f"'{name_or_file}' is no file and no recipe; {suggest(path.stem, list(known))}")
+    raise CodeScoutError(
+        f"'{name_or_file}' is no file and no recipe; {suggest(path.stem, list(known))}"
+    )
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -76,14 +86,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise CodeScoutError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(values, dict):
-        raise CodeScoutError(f"{path} must be a mapping of settings, with lines such as `run_dir: runs/first`.")
+        raise CodeScoutError(
+            f"{path} must be a mapping of settings, with lines such as `run_dir: runs/first`."
+        )
     return values
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise CodeScoutError(f"'{override}' is not an override. Write key=value, such as rollout.group_size=4.")
+        raise CodeScoutError(
+            f"'{override}' is not an override. Write key=value, such as rollout.group_size=4."
+        )
     try:
         value = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -106,7 +120,9 @@ def _refuse_placeholders(values: dict[str, Any], prefix: str = "") -> None:
         if isinstance(value, dict) and key not in ("args", "env"):
             _refuse_placeholders(value, f"{prefix}{key}.")
         elif isinstance(value, str) and "${" in value:
-            raise CodeScoutError(f"{prefix}{key} holds '{value}', but ${{…}} is not expanded. Give the value itself.")
+            raise CodeScoutError(
+                f"{prefix}{key} holds '{value}', but ${{…}} is not expanded. Give the value itself."
+            )
 
 
 def _slot(holder: Any, part: str, key: str) -> Any:
@@ -114,7 +130,9 @@ def _slot(holder: Any, part: str, key: str) -> Any:
         return part
     if isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
         return int(part)
-    raise CodeScoutError(f"Can't set {key}: the config has {holder!r} there, which has no '{part}'.")
+    raise CodeScoutError(
+        f"Can't set {key}: the config has {holder!r} there, which has no '{part}'."
+    )
 
 
 def sections(annotation: Any) -> list[type[Settings]]:
@@ -127,20 +145,30 @@ def sections(annotation: Any) -> list[type[Settings]]:
 def _all_keys(section: type[Settings]) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield name
-        yield from (f"{name}.{key}" for inner in sections(field.annotation) for key in _all_keys(inner))
+        yield from (
+            f"{name}.{key}" for inner in sections(field.annotation) for key in _all_keys(inner)
+        )
 
 
 def _explain(problem: Any) -> str:
     known = list(dict.fromkeys(_all_keys(Config)))
     names = {part for key in known for part in key.split(".")}
-    place = [str(part) for part in problem["loc"] if part in names or isinstance(part, int)]  # without union tags
+    place = [
+        str(part) for part in problem["loc"] if part in names or isinstance(part, int)
+    ]  # without union tags
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         elsewhere = [key for key in known if key.rpartition(".")[2] == cause.key]
-        nearest = [".".join([*place, key]) for key in difflib.get_close_matches(cause.key, cause.known)]
+        nearest = [
+            ".".join([*place, key]) for key in difflib.get_close_matches(cause.key, cause.known)
+        ]
         anywhere = difflib.get_close_matches(".".join([*place, cause.key]), known, n=1, cutoff=0.7)
         guesses = nearest[:1] or elsewhere or anywhere
-        hint = f"did you mean {' or '.join(guesses)}?" if guesses else f"the keys there are {', '.join(cause.known)}"
+        hint = (
+            f"did you mean {' or '.join(guesses)}?"
+            if guesses
+            else f"the keys there are {', '.join(cause.known)}"
+        )
         return f"unknown key {'.'.join([*place, cause.key])}; {hint}"
     if problem["input"] is None:
         return f"{'.'.join(place)} is empty. Give it a value, or remove the key."
@@ -151,5 +179,9 @@ def _explain(problem: Any) -> str:
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= (
+            flatten(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else {f"{prefix}{key}": value}
+        )
     return flat

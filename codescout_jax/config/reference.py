@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from codescout_jax.config.base import Settings
 from codescout_jax.config.load import sections
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 
 _INTRODUCTION = """\
 # Config reference
@@ -57,7 +57,9 @@ def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[st
             default = default.model_dump(exclude_defaults=True)
             if not default and not field.description:
                 continue  # it has a table of its own
-        shown = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(default))}`"
+        shown = (
+            "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(default))}`"
+        )
         meaning = re.sub(r"\s+", " ", field.description or "See below.").replace("|", r"\|")
         yield f"| `{name}` | {_type_name(field.annotation)} | {shown} | {meaning} |"
     for name, field in section.model_fields.items():

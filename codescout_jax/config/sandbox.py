@@ -34,5 +34,7 @@ class SandboxSettings(Settings):
     @classmethod
     def _check_images(cls, pattern: str | None) -> str | None:
         if pattern is not None and "{image}" not in pattern:
-            raise ValueError("it needs {image} where the name goes, as in docker://{image} or oci:/data/images:{image}")
+            raise ValueError(
+                "it needs {image} where the name goes, as in docker://{image} or oci:/data/images:{image}"
+            )
         return pattern

@@ -36,7 +36,9 @@ class SftSettings(Settings):
     @model_validator(mode="after")
     def _check_filters(self) -> Self:
         if self.source != "conversations" and (self.rows or self.min_reward is not None):
-            raise ValueError(f"`rows` and `min_reward` choose among conversations; source={self.source} reads none")
+            raise ValueError(
+                f"`rows` and `min_reward` choose among conversations; source={self.source} reads none"
+            )
         if self.reward_part and self.min_reward is None:
             raise ValueError("`reward_part` needs `min_reward`")
         return self

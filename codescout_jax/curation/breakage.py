@@ -17,26 +17,36 @@ from codescout_jax.tasks.task import Task
 logger = logging.getLogger(__name__)
 
 
-async def with_broken_tests(bugs: Iterator[dict[str, Any]], count: int, grader: Grader) -> list[dict[str, Any]]:
+async def with_broken_tests(
+    bugs: Iterator[dict[str, Any]], count: int, grader: Grader
+) -> list[dict[str, Any]]:
     """The first `count` bugs that break a test, with FAIL_TO_PASS and PASS_TO_PASS."""
     rows: list[dict[str, Any]] = []
     sound_tests: dict[str, set[str]] = {}
     drops = Drops()
     while batch := list(itertools.islice(bugs, min(grader.workers, count - len(rows)))):
-        tasks = [replace(parse_task(Row(bug, bug["instance_id"])), use_patch=False) for bug in batch]
+        tasks = [
+            replace(parse_task(Row(bug, bug["instance_id"])), use_patch=False) for bug in batch
+        ]
         for task in tasks:
             if task.repo not in sound_tests:
                 sound_tests[task.repo] = await _passing_without_bugs(task, grader)
-        reports = await together(grader.run(task, task.patch, sound_tests[task.repo]) for task in tasks)
+        reports = await together(
+            grader.run(task, task.patch, sound_tests[task.repo]) for task in tasks
+        )
         for bug, task, report in zip(batch, tasks, reports, strict=True):
             sound = sound_tests[task.repo]
             passing = report.passing(sound)
             if reason := _flaw(report, passing, sound):
                 drops.add(reason, task.instance_id)
             else:
-                rows.append(bug | {"FAIL_TO_PASS": sorted(sound - passing), "PASS_TO_PASS": sorted(passing)})
+                rows.append(
+                    bug | {"FAIL_TO_PASS": sorted(sound - passing), "PASS_TO_PASS": sorted(passing)}
+                )
     if drops.by_reason and not rows:
-        raise CodeScoutError("\n".join(["No bug makes a repair task. Give source with more tests.", *drops.lines()]))
+        raise CodeScoutError(
+            "\n".join(["No bug makes a repair task. Give source with more tests.", *drops.lines()])
+        )
     for line in drops.lines():
         logger.info(line)
     return rows
@@ -55,7 +65,9 @@ async def _passing_without_bugs(task: Task, grader: Grader) -> set[str]:
             f"No test of {task.repo} passes even without a bug. The source must hold its tests, and what they import "
             f"must be installed in the Python environment. pytest said:\n{first.output}"
         )
-    logger.info("%s: %d of %d tests pass without a bug.", task.repo, len(passing), len(first.outcomes))
+    logger.info(
+        "%s: %d of %d tests pass without a bug.", task.repo, len(passing), len(first.outcomes)
+    )
     return passing
 
 

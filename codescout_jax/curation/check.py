@@ -29,21 +29,31 @@ class Decision:
     detail: str = ""
 
 
-async def check_tasks(tasks: Sequence[Task], grader: Grader, repeats: int, log: Path, setup: str) -> list[Decision]:
+async def check_tasks(
+    tasks: Sequence[Task], grader: Grader, repeats: int, log: Path, setup: str
+) -> list[Decision]:
     """Each decision is appended to `log` at once, and holds until its row, `repeats` or `setup` changes."""
     keys = [_key(task, f"{repeats} {setup}") for task in tasks]
     decisions = _read_log(log)
     waiting = [(key, task) for key, task in zip(keys, tasks, strict=True) if key not in decisions]
     if len(waiting) < len(tasks):
-        logger.info("%d of %d tasks are already decided in %s.", len(tasks) - len(waiting), len(tasks), log)
+        logger.info(
+            "%d of %d tasks are already decided in %s.", len(tasks) - len(waiting), len(tasks), log
+        )
     queue = iter(enumerate(waiting, 1))
 
     async def work() -> None:
         for number, (key, task) in queue:
-            decisions[key] = decision = Decision(task.instance_id, *await _find_fault(task, grader, repeats))
+            decisions[key] = decision = Decision(
+                task.instance_id, *await _find_fault(task, grader, repeats)
+            )
             with log.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"format": LOG_FORMAT, **asdict(decision), "key": key}) + "\n")
-            logger.info("[%d/%d] %s: %s", number, len(waiting), task.instance_id, decision.reason or "kept")
+                file.write(
+                    json.dumps({"format": LOG_FORMAT, **asdict(decision), "key": key}) + "\n"
+                )
+            logger.info(
+                "[%d/%d] %s: %s", number, len(waiting), task.instance_id, decision.reason or "kept"
+            )
 
     await together(work() for _ in range(grader.workers))
     return [decisions[key] for key in keys]
@@ -65,7 +75,10 @@ async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | N
         for _ in range(repeats):
             # The fix goes in as an agent's patch would, so a task that is kept can be resolved.
             pair = await together(
-                [grader.run(task, "", names), grader.run(task, task.patch, names, reverse=task.use_patch)]
+                [
+                    grader.run(task, "", names),
+                    grader.run(task, task.patch, names, reverse=task.use_patch),
+                ]
             )
             for report in pair:
                 if report.void:
@@ -81,24 +94,35 @@ async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | N
 
 def _judge(tests: TaskTests, buggy: list[Report], fixed: list[Report]) -> tuple[str | None, str]:
     before, after = (
-        [report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True) for report in side]
+        [
+            report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True)
+            for report in side
+        ]
         for side in (buggy, fixed)
     )
     faults = {
-        "tests are flaky": {test for side in (before, after) for run in side for test in run ^ side[0]},
+        "tests are flaky": {
+            test for side in (before, after) for run in side for test in run ^ side[0]
+        },
         "FAIL_TO_PASS tests pass despite the bug": tests.to_fix & before[0],
         "tests fail without the bug": (tests.to_fix | tests.to_keep) - after[0],
         "PASS_TO_PASS tests fail with the bug": tests.to_keep - before[0],
     }
     for reason, names in faults.items():
         if names:
-            never_ran = "" if fixed[0].outcomes else f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
+            never_ran = (
+                ""
+                if fixed[0].outcomes
+                else f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
+            )
             return reason, f"{len(names)}: {', '.join(sorted(names)[:5])}{never_ran}"
     return None, ""
 
 
 def _key(task: Task, setup: str) -> str:
-    return hashlib.sha256(json.dumps([task.row, setup], sort_keys=True, default=str).encode()).hexdigest()[:32]
+    return hashlib.sha256(
+        json.dumps([task.row, setup], sort_keys=True, default=str).encode()
+    ).hexdigest()[:32]
 
 
 def _read_log(log: Path) -> dict[str, Decision]:
@@ -110,11 +134,17 @@ def _read_log(log: Path) -> dict[str, Decision]:
         try:
             entry = json.loads(line)
             if entry["format"] > LOG_FORMAT:
-                raise CodeScoutError(f"{log} has format {entry['format']}. Upgrade codescout-jax to read it.")
+                raise CodeScoutError(
+                    f"{log} has format {entry['format']}. Upgrade codescout-jax to read it."
+                )
             if entry["reason"] != UNCHECKED:
-                decisions[entry["key"]] = Decision(entry["instance_id"], entry["reason"], entry["detail"])
+                decisions[entry["key"]] = Decision(
+                    entry["instance_id"], entry["reason"], entry["detail"]
+                )
         except (ValueError, KeyError, TypeError) as error:
-            raise CodeScoutError(f"{log}, line {number}: not a decision. Delete the file to start over.") from error
+            raise CodeScoutError(
+                f"{log}, line {number}: not a decision. Delete the file to start over."
+            ) from error
     if torn:  # A run was killed in the middle of this line.
         os.truncate(log, len(whole + newline))
     return decisions

@@ -12,4 +12,7 @@ class Drops:
 
     def lines(self) -> list[str]:
         ordered = sorted(self.by_reason.items(), key=lambda item: -len(item[1]))
-        return [f"Dropped {len(examples)}: {reason}. First: {examples[0]}" for reason, examples in ordered]
+        return [
+            f"Dropped {len(examples)}: {reason}. First: {examples[0]}"
+            for reason, examples in ordered
+        ]

@@ -44,7 +44,11 @@ class Bug:
 
 
 def inject_rows(
-    settings: InjectSettings, seed: int, cache_dir: Path | None, store: Path | None = None, grader: Grader | None = None
+    settings: InjectSettings,
+    seed: int,
+    cache_dir: Path | None,
+    store: Path | None = None,
+    grader: Grader | None = None,
 ) -> list[dict[str, Any]]:
     """Rows in CodeScout's schema, taken from the sources in turn.
 
@@ -88,8 +92,12 @@ def find_source(name: str) -> tuple[Path, str]:
     for location in (spec and spec.submodule_search_locations) or ():
         if (folder := Path(location, *rest)).is_dir():
             return folder, name.replace(".", "/")
-    problem = "is a single module" if spec and not spec.submodule_search_locations else "was not found"
-    raise CodeScoutError(f"'{name}' {problem}. Give a folder of Python source, or the name of an installed package.")
+    problem = (
+        "is a single module" if spec and not spec.submodule_search_locations else "was not found"
+    )
+    raise CodeScoutError(
+        f"'{name}' {problem}. Give a folder of Python source, or the name of an installed package."
+    )
 
 
 def find_bugs(
@@ -97,7 +105,9 @@ def find_bugs(
 ) -> Iterator[Bug]:
     """One bug for each function that can take one, in random order. Files are parsed only as they are needed."""
     defined = [
-        (name.decode(), path) for path in sorted(files) for name in re.findall(rb"def[ \t]+(\w+)\b", files[path])
+        (name.decode(), path)
+        for path in sorted(files)
+        for name in re.findall(rb"def[ \t]+(\w+)\b", files[path])
     ]
     counts = Counter(name for name, _ in defined)
     candidates = [
@@ -113,16 +123,27 @@ def find_bugs(
             continue
         qualified_name, function = functions_in(path)[name]
         subject = f"`{name}`" if name_function else _described(function)
-        options = [m for m in mutations_of(function) if subject and not _gives_away(f"{subject} {m.symptom}", path)]
+        options = [
+            m
+            for m in mutations_of(function)
+            if subject and not _gives_away(f"{subject} {m.symptom}", path)
+        ]
         if options := [option for option in options if symptom in option.symptom]:
-            kind = rng.choice(sorted({option.kind for option in options}))  # Or most bugs would be in an `if`.
+            kind = rng.choice(
+                sorted({option.kind for option in options})
+            )  # Or most bugs would be in an `if`.
             mutation = rng.choice([option for option in options if option.kind == kind])
             patch = _diff(path, files[path], mutation.apply(files[path]))
             yield Bug(mutation.kind, path, qualified_name, f"{subject} {mutation.symptom}.", patch)
 
 
 def _rows_of(
-    folder: Path, root: str, seed: int, settings: InjectSettings, cache_dir: Path | None, store: Path | None
+    folder: Path,
+    root: str,
+    seed: int,
+    settings: InjectSettings,
+    cache_dir: Path | None,
+    store: Path | None,
 ) -> Iterator[dict[str, Any]]:
     name = root.replace("/", ".") or folder.name
     repo, commit = register_folder(folder, root, store, cache_dir)
@@ -154,12 +175,17 @@ def _public_functions(path: str, source: bytes) -> dict[str, tuple[str, Function
         logger.warning("No bugs go into %s: %s", path, error)
         return {}
     scopes = [("", tree.body)]
-    scopes += [(f"{c.name}.", c.body) for c in tree.body if isinstance(c, ast.ClassDef) and not c.name.startswith("_")]
+    scopes += [
+        (f"{c.name}.", c.body)
+        for c in tree.body
+        if isinstance(c, ast.ClassDef) and not c.name.startswith("_")
+    ]
     return {
         node.name: (prefix + node.name, node)
         for prefix, body in scopes
         for node in body
-        if isinstance(node, Function) and all(ast.unparse(d) in _PLAIN_DECORATORS for d in node.decorator_list)
+        if isinstance(node, Function)
+        and all(ast.unparse(d) in _PLAIN_DECORATORS for d in node.decorator_list)
     }
 
 
@@ -175,7 +201,11 @@ def _gives_away(issue: str, path: str) -> bool:
     """Whether a folder's or the module's name is among the issue's words, even inside a longer name."""
 
     def words(text: str) -> str:
-        return " " + " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", text)).lower() + " "
+        return (
+            " "
+            + " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", text)).lower()
+            + " "
+        )
 
     return any(words(part) in words(issue) for part in PurePosixPath(path).with_suffix("").parts)
 
@@ -183,5 +213,7 @@ def _gives_away(issue: str, path: str) -> bool:
 def _diff(path: str, before: bytes, after: bytes) -> str:
     old, new = (split_lines(text.decode()) for text in (before, after))
     lines = difflib.unified_diff(old, new, f"a/{path}", f"b/{path}")
-    body = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    body = "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
+    )
     return f"diff --git a/{path} b/{path}\n{body}"

@@ -18,9 +18,13 @@ from sandboxes.repositories import Repositories
 logger = logging.getLogger(__name__)
 
 
-def label_rows(rows: Iterable[Row], repositories: Repositories, drops: Drops) -> Iterator[dict[str, Any]]:
+def label_rows(
+    rows: Iterable[Row], repositories: Repositories, drops: Drops
+) -> Iterator[dict[str, Any]]:
     """Every other column is kept. Labels that a row came with are never read."""
-    unreachable: dict[str, SandboxError] = {}  # A clone that failed is not tried again for each of its rows.
+    unreachable: dict[
+        str, SandboxError
+    ] = {}  # A clone that failed is not tried again for each of its rows.
     labelled_files: set[str] = set()
     mixed = []
     for row in rows:
@@ -31,7 +35,9 @@ def label_rows(rows: Iterable[Row], repositories: Repositories, drops: Drops) ->
         except SandboxError as error:
             unreachable[task.repo] = error
         if task.repo in unreachable:
-            drops.add("the repository is not available", f"{task.instance_id}: {unreachable[task.repo]}")
+            drops.add(
+                "the repository is not available", f"{task.instance_id}: {unreachable[task.repo]}"
+            )
             continue
         try:
             read = partial(read_file, *repositories.resolve(task.repo, task.base_commit))
@@ -47,7 +53,9 @@ def label_rows(rows: Iterable[Row], repositories: Repositories, drops: Drops) ->
                 mixed.append(f"{task.instance_id} ({left_out[0]})")
             yield row.values | {"file_changes": file_changes}
     if not labelled_files:
-        raise CodeScoutError("\n".join(["No row could be labelled, so nothing was written.", *drops.lines()]))
+        raise CodeScoutError(
+            "\n".join(["No row could be labelled, so nothing was written.", *drops.lines()])
+        )
     note = file_level_note(labelled_files)
     if note:
         logger.warning(note)

@@ -26,7 +26,13 @@ def build_engine(
 ) -> Engine:
     dtype = compute_dtype(source.settings, devices[0].platform)
     if settings.kind == "sglang":
-        return SGLangEngine(settings, source, context=context, dtype=dtype.name, log_dir=log_dir, training=training)
+        return SGLangEngine(
+            settings, source, context=context, dtype=dtype.name, log_dir=log_dir, training=training
+        )
     if settings.urls:
-        raise CodeScoutError("engine.urls names SGLang servers, but engine.kind is jax. Set engine.kind=sglang.")
-    return BuiltinEngine(settings, source.config, devices, dtype, context=context, lock_step=lock_step)
+        raise CodeScoutError(
+            "engine.urls names SGLang servers, but engine.kind is jax. Set engine.kind=sglang."
+        )
+    return BuiltinEngine(
+        settings, source.config, devices, dtype, context=context, lock_step=lock_step
+    )

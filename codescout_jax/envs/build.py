@@ -6,7 +6,13 @@ from typing import Any
 
 from codescout_jax.config.base import resolve
 from codescout_jax.config.data import RepoSettings
-from codescout_jax.config.env import CustomEnvSettings, EnvSettings, ExternalSettings, RepairSettings, RewardSettings
+from codescout_jax.config.env import (
+    CustomEnvSettings,
+    EnvSettings,
+    ExternalSettings,
+    RepairSettings,
+    RewardSettings,
+)
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.protocol import Env
@@ -17,11 +23,16 @@ from codescout_jax.errors import CodeScoutError
 
 
 def build_env(
-    env: EnvSettings, rewards: Sequence[RewardSettings], repos: RepoSettings, sandbox: SandboxSettings
+    env: EnvSettings,
+    rewards: Sequence[RewardSettings],
+    repos: RepoSettings,
+    sandbox: SandboxSettings,
 ) -> Env:
     """With no `rewards`, the environment uses its own default."""
     if isinstance(env, ExternalSettings):
-        raise CodeScoutError("An external agent runs only under `codescout train`. To score one, set env.frozen=true.")
+        raise CodeScoutError(
+            "An external agent runs only under `codescout train`. To score one, set env.frozen=true."
+        )
     if isinstance(env, CustomEnvSettings):
         return _build_custom(env, {"rewards": rewards, "repos": repos, "sandbox": sandbox})
     if isinstance(env, RepairSettings):
@@ -34,9 +45,15 @@ def _build_custom(settings: CustomEnvSettings, sections: dict[str, Any]) -> Env:
     make = resolve(settings.kind, {}, "environment")
     parameters = inspect.signature(make).parameters if callable(make) else ()
     if sections["rewards"] and "rewards" not in parameters:
-        raise CodeScoutError(f"{what} has no `rewards` parameter, so the config's would be ignored. Set `rewards: []`.")
+        raise CodeScoutError(
+            f"{what} has no `rewards` parameter, so the config's would be ignored. Set `rewards: []`."
+        )
     wanted = {name: section for name, section in sections.items() if name in parameters}
     env: Env = make(**checked_arguments(make, wanted | settings.args, what))
-    if missing := [name for name in ("check", "session", "last_turn_reminder") if not hasattr(env, name)]:
-        raise CodeScoutError(f"{what} lacks {', '.join(missing)}. See Env in codescout_jax.envs.protocol.")
+    if missing := [
+        name for name in ("check", "session", "last_turn_reminder") if not hasattr(env, name)
+    ]:
+        raise CodeScoutError(
+            f"{what} lacks {', '.join(missing)}. See Env in codescout_jax.envs.protocol."
+        )
     return env

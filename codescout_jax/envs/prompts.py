@@ -22,28 +22,40 @@ class Prompts:
     """
 
     def __init__(
-        self, shipped: Path, choice: str, tool_names: Collection[str], optional_tools: Mapping[str, bool] | None = None
+        self,
+        shipped: Path,
+        choice: str,
+        tool_names: Collection[str],
+        optional_tools: Mapping[str, bool] | None = None,
     ) -> None:
         sets = sorted(path.name for path in shipped.iterdir())
         folder = shipped / choice if choice in sets else Path(choice).expanduser()
         if not folder.is_dir():
-            raise CodeScoutError(f"env.prompts: '{choice}' is neither a folder nor one of {', '.join(sets)}.")
+            raise CodeScoutError(
+                f"env.prompts: '{choice}' is neither a folder nor one of {', '.join(sets)}."
+            )
         found = [path.name for path in folder.glob("[!.]*") if path.suffix in (".jinja", ".json")]
         if unknown := sorted(set(found) - set(_FILES)):
-            raise CodeScoutError(f"{folder / unknown[0]} would never be read: {suggest(unknown[0], list(_FILES))}")
+            raise CodeScoutError(
+                f"{folder / unknown[0]} would never be read: {suggest(unknown[0], list(_FILES))}"
+            )
         if not found:
             raise CodeScoutError(f"env.prompts: {folder} holds none of {', '.join(_FILES)}.")
         paths = {name: (folder if name in found else shipped / "full") / name for name in _FILES}
         optional = optional_tools or {}
         described = _read_tools(paths.pop("tools.json"), tool_names, optional)
-        for name, tool in _read_tools(shipped / "full" / "tools.json", tool_names, optional).items():
+        for name, tool in _read_tools(
+            shipped / "full" / "tools.json", tool_names, optional
+        ).items():
             described.setdefault(name, tool)
         self.tools = [tool for name, tool in described.items() if optional.get(name, True)]
         self._templates = {path.stem: (path, _compile(path)) for path in paths.values()}
 
     def opening(self, **variables: Any) -> list[Message]:
         """The system message, unless its template gives nothing, and the user's."""
-        messages = [{"role": role, "content": self.render(role, **variables)} for role in ("system", "user")]
+        messages = [
+            {"role": role, "content": self.render(role, **variables)} for role in ("system", "user")
+        ]
         return messages if messages[0]["content"] else messages[1:]
 
     def render(self, name: str, /, **variables: Any) -> str:
@@ -51,7 +63,9 @@ class Prompts:
         try:
             return template.render(variables).strip()
         except jinja2.TemplateError as error:
-            raise CodeScoutError(f"{path}: {error}. Its variables are {', '.join(variables)}.") from error
+            raise CodeScoutError(
+                f"{path}: {error}. Its variables are {', '.join(variables)}."
+            ) from error
 
 
 def _read(path: Path) -> str:
@@ -71,9 +85,15 @@ def _compile(path: Path) -> jinja2.Template:
 def _read_tools(path: Path, names: Collection[str], optional: Collection[str]) -> dict[str, Tool]:
     try:
         functions = [tool.get("function", tool) for tool in json.loads(_read(path))]
-        described = sorted(function["name"] for function in functions if function["name"] not in optional)
+        described = sorted(
+            function["name"] for function in functions if function["name"] not in optional
+        )
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CodeScoutError(f"{path} must be a JSON list of {{name, description, parameters}}: {error!r}") from error
+        raise CodeScoutError(
+            f"{path} must be a JSON list of {{name, description, parameters}}: {error!r}"
+        ) from error
     if described != sorted(names):
-        raise CodeScoutError(f"{path} must describe the tools {sorted(names)}, but describes {described}.")
+        raise CodeScoutError(
+            f"{path} must describe the tools {sorted(names)}, but describes {described}."
+        )
     return {function["name"]: {"type": "function", "function": function} for function in functions}

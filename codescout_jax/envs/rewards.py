@@ -45,7 +45,10 @@ class Rewards:
     """
 
     def __init__(
-        self, entries: Sequence[RewardSettings], built_in: dict[str, Callable[..., float]], example: Attempt
+        self,
+        entries: Sequence[RewardSettings],
+        built_in: dict[str, Callable[..., float]],
+        example: Attempt,
     ) -> None:
         built_in = {"multiturn_reward": multiturn_reward, **built_in}
         self._terms: dict[str, tuple[float, Callable[..., float], dict[str, Any]]] = {}
@@ -57,7 +60,11 @@ class Rewards:
             if entry.fn in built_in:
                 function(example, **args)
             name = entry.fn.rpartition(":")[2]
-            self._terms[f"{name}_{number}" if name in self._terms else name] = (entry.weight, function, args)
+            self._terms[f"{name}_{number}" if name in self._terms else name] = (
+                entry.weight,
+                function,
+                args,
+            )
 
     def parts(self, attempt: Attempt) -> dict[str, float]:
         """Each function's weighted value. They add up to the reward."""
@@ -72,7 +79,9 @@ class Rewards:
         return parts
 
 
-def checked_arguments(function: Any, args: dict[str, Any], what: str, positional: int = 0) -> dict[str, Any]:
+def checked_arguments(
+    function: Any, args: dict[str, Any], what: str, positional: int = 0
+) -> dict[str, Any]:
     """A config's keyword arguments for `function`, converted to the types that it declares."""
     if not callable(function):
         raise CodeScoutError(f"{what} is not a function or a class.")
@@ -84,7 +93,9 @@ def checked_arguments(function: Any, args: dict[str, Any], what: str, positional
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         known = list(parameters)[positional:]
         for key in args.keys() - known:
-            raise CodeScoutError(f"{what} has no argument '{key}'; {suggest(key, known) if known else 'it takes none'}")
+            raise CodeScoutError(
+                f"{what} has no argument '{key}'; {suggest(key, known) if known else 'it takes none'}"
+            )
     try:
         signature.bind(*[None] * positional, **args)
     except TypeError as error:
@@ -93,7 +104,11 @@ def checked_arguments(function: Any, args: dict[str, Any], what: str, positional
 
 
 def _converted(value: Any, parameter: inspect.Parameter | None, what: str) -> Any:
-    if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+    if (
+        parameter is None
+        or parameter.annotation is parameter.empty
+        or isinstance(parameter.annotation, str)
+    ):
         return value
     try:
         return TypeAdapter(parameter.annotation).validate_python(value)

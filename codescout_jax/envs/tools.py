@@ -23,7 +23,9 @@ def parse_call(call: ToolCall, tools: Mapping[str, type[BaseModel]]) -> BaseMode
     if call.error:
         raise InvalidCallError(call.error)
     if call.name not in tools:
-        raise InvalidCallError(f"There is no tool named {call.name[:60]!r}. The tools are {', '.join(tools)}.")
+        raise InvalidCallError(
+            f"There is no tool named {call.name[:60]!r}. The tools are {', '.join(tools)}."
+        )
     try:
         return tools[call.name].model_validate(call.arguments)
     except ValidationError as error:

@@ -12,7 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import (
+    AsyncRetrying,
+    before_sleep_log,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+)
 
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.sandbox import SandboxSettings
@@ -38,13 +44,19 @@ _CREATION_WAIT = wait_exponential(2, min=2, max=30)
 class Workspaces:
     def __init__(self, repos: RepoSettings, sandbox: SandboxSettings) -> None:
         try:
-            self._repositories = Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
+            self._repositories = Repositories(
+                repos.source, repos.cache_dir, int(repos.cache_gb * 2**30)
+            )
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
         self.cache_root = cache_root(repos.cache_dir)
         self._isolated = sandbox.isolation != "none"
-        self._interpreter = sandbox.python.expanduser().absolute() if sandbox.python else Path(sys.executable)
-        self._images = Images(sandbox.images, self.cache_root / "images") if sandbox.images else None
+        self._interpreter = (
+            sandbox.python.expanduser().absolute() if sandbox.python else Path(sys.executable)
+        )
+        self._images = (
+            Images(sandbox.images, self.cache_root / "images") if sandbox.images else None
+        )
         self._layer = sandbox.layer
         self.limits = Limits(
             seconds=sandbox.timeout_seconds,
@@ -58,7 +70,9 @@ class Workspaces:
     def check(self) -> None:
         """Start a sandbox and search in it, so that a machine that can't is found out before step 1."""
         if not self._isolated:
-            logger.warning("sandbox.isolation is none: the model's commands run on this machine, as you.")
+            logger.warning(
+                "sandbox.isolation is none: the model's commands run on this machine, as you."
+            )
         try:
             find_program("git")
             result = _run_apart(self._trial("rg needle"))
@@ -78,9 +92,17 @@ class Workspaces:
             for image in filter(None, images):
                 assert self._images
                 if not self._isolated:
-                    raise CodeScoutError("Images need sandbox.isolation=bubblewrap. Set that, or sandbox.images=null.")
+                    raise CodeScoutError(
+                        "Images need sandbox.isolation=bubblewrap. Set that, or sandbox.images=null."
+                    )
                 self._images.check(image)
-            if "" in images and (result := _run_apart(self._trial("python3 -c 'import pytest'", True))).exit_code != 0:
+            if (
+                "" in images
+                and (
+                    result := _run_apart(self._trial("python3 -c 'import pytest'", True))
+                ).exit_code
+                != 0
+            ):
                 raise CodeScoutError(
                     f"{self._interpreter} can't import pytest in the sandbox: {result.render()}\nInstall pytest in "
                     "that environment itself (not with --user), and let every user read its files."
@@ -92,7 +114,9 @@ class Workspaces:
     async def snapshot(self, task: Task, owner: int | None = None) -> AsyncIterator[Path]:
         """The files that the task's sandbox shows. They are shared, so never write to them."""
         patch = task.patch if task.use_patch else ""
-        lease = functools.partial(self._repositories.snapshot, task.repo, task.base_commit, patch, owner)
+        lease = functools.partial(
+            self._repositories.snapshot, task.repo, task.base_commit, patch, owner
+        )
         try:
             async with in_thread(lease, "snapshot") as tree:
                 yield tree
@@ -100,7 +124,9 @@ class Workspaces:
             raise InfrastructureError(f"{task.instance_id}: {error}") from error
 
     @asynccontextmanager
-    async def shell(self, task: Task, *, writable: bool = False, seconds: float | None = None) -> AsyncIterator[Shell]:
+    async def shell(
+        self, task: Task, *, writable: bool = False, seconds: float | None = None
+    ) -> AsyncIterator[Shell]:
         """A shell in the task's snapshot, at /testbed. A writable one has its own files, and can run them."""
         owner = sandbox_user() if writable and self._isolated else None
         limits = replace(self.limits, seconds=seconds or self.limits.seconds)
@@ -115,11 +141,19 @@ class Workspaces:
                 )
                 yield await retrying(self._open_writable, stack, tree, limits, self._image(task))
             else:
-                yield await stack.enter_async_context(open_shell(tree, limits, isolated=self._isolated))
+                yield await stack.enter_async_context(
+                    open_shell(tree, limits, isolated=self._isolated)
+                )
 
-    async def _open_writable(self, stack: AsyncExitStack, tree: Path, limits: Limits, image: str) -> Shell:
+    async def _open_writable(
+        self, stack: AsyncExitStack, tree: Path, limits: Limits, image: str
+    ) -> Shell:
         def find_root() -> Root:
-            return self._images.root(image, tree) if self._images and image else self._python.root(tree)
+            return (
+                self._images.root(image, tree)
+                if self._images and image
+                else self._python.root(tree)
+            )
 
         root = await call_in_thread(find_root, "root")
         opening = functools.partial(open_shell, tree, limits, isolated=self._isolated, root=root)

@@ -77,7 +77,9 @@ class _Piece:
     targets: int
 
 
-def pack(episodes: Sequence[Episode], budgets: Sequence[RowBudget], batch_rows: int = 1) -> tuple[Forest, int]:
+def pack(
+    episodes: Sequence[Episode], budgets: Sequence[RowBudget], batch_rows: int = 1
+) -> tuple[Forest, int]:
     """Rows of the last, widest budget, in whole micro-batches of `batch_rows`, and the number of real tokens in them.
 
     A tree that is too big for a row is split: its trunk is repeated, and each target still appears once. Rows that are
@@ -100,14 +102,19 @@ def pack(episodes: Sequence[Episode], budgets: Sequence[RowBudget], batch_rows: 
     paths.sort(key=lambda path: path.tokens.tobytes())  # sorted order is a depth-first order
     pieces = _even_out(_cut(paths, range(len(paths)), budget), paths, budgets, batch_rows)
     forest = empty_forest(-(-len(pieces) // batch_rows) * batch_rows, budget)
-    used = [_lay_out([paths[i] for i in sorted(piece.paths)], forest, row) for row, piece in enumerate(pieces)]
+    used = [
+        _lay_out([paths[i] for i in sorted(piece.paths)], forest, row)
+        for row, piece in enumerate(pieces)
+    ]
     return forest, sum(used)
 
 
 def batch_widths(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
     """The first budget that holds each micro-batch. Its rows have only padding beyond that."""
     place = forest.targets.place  # a row's last token is a leaf, so it predicts a target
-    return _widths(list(zip(place.max(axis=1) + 1, (place >= 0).sum(axis=1), strict=True)), budgets, batch_rows)
+    return _widths(
+        list(zip(place.max(axis=1) + 1, (place >= 0).sum(axis=1), strict=True)), budgets, batch_rows
+    )
 
 
 def computed_places(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> int:
@@ -122,7 +129,9 @@ def empty_forest(rows: int, budget: RowBudget) -> Forest:
     place, token, episode, turn = (filled(budget.targets, value) for value in (-1, 0, 0, 0))
     targets = Targets(place, token, episode, turn, filled(budget.targets, 0, np.float32))
     alone = np.arange(1, budget.tokens + 1)
-    return Forest(filled(budget.tokens, 0), filled(budget.tokens, 0), filled(budget.tokens, alone), targets)
+    return Forest(
+        filled(budget.tokens, 0), filled(budget.tokens, 0), filled(budget.tokens, alone), targets
+    )
 
 
 def common_prefix(first: Ids, second: Ids) -> int:
@@ -133,7 +142,9 @@ def common_prefix(first: Ids, second: Ids) -> int:
 
 def _cut(paths: list[_Path], chosen: Sequence[int], budget: RowBudget) -> list[_Piece]:
     """Merge from the leaves up, so that the paths which share the most are the first to get a row together."""
-    open_branches: list[tuple[int, list[_Piece]]] = [(0, [])]  # the branch points above this path, with their depths
+    open_branches: list[tuple[int, list[_Piece]]] = [
+        (0, [])
+    ]  # the branch points above this path, with their depths
     for index, following in zip_longest(chosen, chosen[1:]):
         path = paths[index]
         pieces = [_Piece([index], len(path.tokens), len(path.call.sampled))]
@@ -162,12 +173,19 @@ def _merge(pieces: list[_Piece], trunk: int, budget: RowBudget) -> list[_Piece]:
     return merged
 
 
-def _widths(sizes: list[tuple[int, int]], budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
+def _widths(
+    sizes: list[tuple[int, int]], budgets: Sequence[RowBudget], batch_rows: int
+) -> list[RowBudget]:
     batches = (sizes[start : start + batch_rows] for start in range(0, len(sizes), batch_rows))
-    return [next(budget for budget in budgets if all(budget.holds(*size) for size in batch)) for batch in batches]
+    return [
+        next(budget for budget in budgets if all(budget.holds(*size) for size in batch))
+        for batch in batches
+    ]
 
 
-def _even_out(pieces: list[_Piece], paths: list[_Path], budgets: Sequence[RowBudget], batch_rows: int) -> list[_Piece]:
+def _even_out(
+    pieces: list[_Piece], paths: list[_Path], budgets: Sequence[RowBudget], batch_rows: int
+) -> list[_Piece]:
     """Fullest first. The last micro-batches are cut again for narrower rows, if that leaves less to compute."""
 
     def cost(option: list[_Piece]) -> tuple[int, int]:
@@ -189,7 +207,9 @@ def _fullest_first(pieces: list[_Piece]) -> list[_Piece]:
 
 def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
     """Write sorted paths into a row, and return how many tokens that took."""
-    previous = places = np.zeros(0, np.int32)  # the last path's tokens, and where in the row each one lies
+    previous = places = np.zeros(
+        0, np.int32
+    )  # the last path's tokens, and where in the row each one lies
     used = targets_used = 0
     for path in paths:
         shared = common_prefix(previous, path.tokens)
@@ -201,7 +221,9 @@ def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
         previous, used = path.tokens, new.stop
 
         call = path.call
-        own = Targets(places[len(call.prompt) - 1 :], call.sampled, path.episode, path.turn, call.logprobs)
+        own = Targets(
+            places[len(call.prompt) - 1 :], call.sampled, path.episode, path.turn, call.logprobs
+        )
         for array, values in zip(forest.targets, own, strict=True):
             array[row, targets_used : targets_used + len(call.sampled)] = values
         targets_used += len(call.sampled)

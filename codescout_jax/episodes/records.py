@@ -38,12 +38,20 @@ class Call:
         if not len(self.prompt):
             raise ValueError("A call needs a prompt: nothing could predict its first token.")
         if not len(self.sampled) == len(self.logprobs) == len(self.versions):
-            raise ValueError("A call needs one log-probability and one version for each sampled token.")
+            raise ValueError(
+                "A call needs one log-probability and one version for each sampled token."
+            )
 
     @classmethod
     def demonstration(cls, prompt: Ids, written: Ids, text: str = "") -> "Call":
         """A turn to imitate, which no sampler drew."""
-        return cls(prompt, written, np.full(len(written), np.nan, np.float32), np.zeros(len(written), np.int32), text)
+        return cls(
+            prompt,
+            written,
+            np.full(len(written), np.nan, np.float32),
+            np.zeros(len(written), np.int32),
+            text,
+        )
 
 
 @dataclass

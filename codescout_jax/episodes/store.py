@@ -83,9 +83,13 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
         with pq.ParquetFile(path) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)
             if version is None:
-                raise CodeScoutError(f"{path} does not hold episodes. They are in a run's episodes/ folder.")
+                raise CodeScoutError(
+                    f"{path} does not hold episodes. They are in a run's episodes/ folder."
+                )
             if int(version) > FORMAT_VERSION:
-                raise CodeScoutError(f"{path} has episode format {int(version)}. Upgrade codescout-jax to read it.")
+                raise CodeScoutError(
+                    f"{path} has episode format {int(version)}. Upgrade codescout-jax to read it."
+                )
             return file.read(columns)
     except pa.ArrowInvalid as error:
         raise CodeScoutError(f"{path} is not a readable episode file: {error}") from error
@@ -113,7 +117,9 @@ def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
 def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
     earlier: list[Ids] = []
     for call in calls:
-        overlaps = ((common_prefix(call.prompt, tokens), index) for index, tokens in enumerate(earlier))
+        overlaps = (
+            (common_prefix(call.prompt, tokens), index) for index, tokens in enumerate(earlier)
+        )
         shared, parent = max(overlaps, default=(0, -1))
         yield {
             "parent": parent,
@@ -130,9 +136,15 @@ def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
 def decode_calls(rows: list[dict[str, Any]]) -> list[Call]:
     calls: list[Call] = []
     for row in rows:
-        prompt, sampled, versions = (np.array(row[key], np.int32) for key in ("prompt_rest", "sampled", "versions"))
+        prompt, sampled, versions = (
+            np.array(row[key], np.int32) for key in ("prompt_rest", "sampled", "versions")
+        )
         if row["shared"]:
             parent = calls[row["parent"]]
-            prompt = np.concatenate([np.concatenate([parent.prompt, parent.sampled])[: row["shared"]], prompt])
-        calls.append(Call(prompt, sampled, np.array(row["logprobs"], np.float32), versions, row["text"]))
+            prompt = np.concatenate(
+                [np.concatenate([parent.prompt, parent.sampled])[: row["shared"]], prompt]
+            )
+        calls.append(
+            Call(prompt, sampled, np.array(row["logprobs"], np.float32), versions, row["text"])
+        )
     return calls

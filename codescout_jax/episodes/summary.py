@@ -16,7 +16,11 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
             continue
         own = {"reward/mean": episode.reward, "turns/mean": len(episode.calls), **episode.stats}
         own |= {f"reward/{name}": value for name, value in episode.reward_parts.items()}
-        own |= {f"endings/{ending}": episode.ending == ending for ending in Ending if ending != Ending.FAILED}
+        own |= {
+            f"endings/{ending}": episode.ending == ending
+            for ending in Ending
+            if ending != Ending.FAILED
+        }
         for name, value in own.items():
             values[name].append(float(value))
     metrics = {name: fmean(own) for name, own in values.items()}

@@ -9,7 +9,9 @@ from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Episode, Ids
 
 
-def view(episode: Episode, decode: Callable[[Ids], str], max_tokens: int | None = None) -> dict[str, Any]:
+def view(
+    episode: Episode, decode: Callable[[Ids], str], max_tokens: int | None = None
+) -> dict[str, Any]:
     """Each turn's text, in three parts: its context as far as the turn before lacks it, the trained, and the rest.
 
     `tokens` counts a prefix that turns share once.
@@ -34,4 +36,9 @@ def view(episode: Episode, decode: Callable[[Ids], str], max_tokens: int | None 
         )
         earlier.append(whole)
     trained = sum(turn["trained_tokens"] for turn in turns)
-    return {"tokens": tokens, "trained_tokens": trained, "untrained": episode.untrained, "turns": turns}
+    return {
+        "tokens": tokens,
+        "trained_tokens": trained,
+        "untrained": episode.untrained,
+        "turns": turns,
+    }

@@ -24,11 +24,17 @@ _UNSTATED = {"env.search": False, "env.search_hits": 5}
 
 @contextmanager
 def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    with sole_writer(folder, f"Another process is evaluating in {folder}. Stop it, or set another eval.dir."):
+    with sole_writer(
+        folder, f"Another process is evaluating in {folder}. Stop it, or set another eval.dir."
+    ):
         if (folder / SETTINGS).exists():
             _check_same(folder, settings)
-        elif taken := [name for name in ("episodes", RESULT, PREDICTIONS) if (folder / name).exists()]:
-            raise CodeScoutError(f"{folder} has {taken[0]}, which no evaluation wrote. Set another eval.dir.")
+        elif taken := [
+            name for name in ("episodes", RESULT, PREDICTIONS) if (folder / name).exists()
+        ]:
+            raise CodeScoutError(
+                f"{folder} has {taken[0]}, which no evaluation wrote. Set another eval.dir."
+            )
         write_json(folder / SETTINGS, {"settings": settings})
         for name in (RESULT, PREDICTIONS):  # so that neither is ever older than the episodes
             (folder / name).unlink(missing_ok=True)
@@ -41,7 +47,9 @@ def episode_file(folder: Path, place: int, rollout: int) -> Path:
 
 def read_outcome(path: Path) -> Episode:
     """An episode without its conversation and tokens, which scores don't need."""
-    (row,) = read_table(path, ["task_id", "ending", "reward", "reward_parts", "stats", "info"]).to_pylist()
+    (row,) = read_table(
+        path, ["task_id", "ending", "reward", "reward_parts", "stats", "info"]
+    ).to_pylist()
     nested = {column: json.loads(row[column]) for column in ("reward_parts", "stats", "info")}
     return Episode(row["task_id"], ending=Ending(row["ending"]), reward=row["reward"], **nested)
 
@@ -56,12 +64,16 @@ def read_json(path: Path, key: str) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
-        raise CodeScoutError(f"{path} is not valid JSON ({error}). Give what `codescout eval` wrote.") from error
+        raise CodeScoutError(
+            f"{path} is not valid JSON ({error}). Give what `codescout eval` wrote."
+        ) from error
     found = values.get("format") if isinstance(values, dict) else None
     if isinstance(found, int) and found > FORMAT_VERSION:
         raise CodeScoutError(f"{path} has format {found}. Upgrade codescout-jax to read it.")
     if not isinstance(found, int) or key not in values:
-        raise CodeScoutError(f"{path} has no `format` and `{key}`. Give what `codescout eval` wrote.")
+        raise CodeScoutError(
+            f"{path} has no `format` and `{key}`. Give what `codescout eval` wrote."
+        )
     return values
 
 
@@ -78,10 +90,14 @@ def _check_same(folder: Path, settings: dict[str, Any]) -> None:
         return
     paths = list(folder.glob("episodes/*.parquet"))
     if any(read_outcome(path).ending != Ending.FAILED for path in paths):
-        listed = "".join(f"\n  {key}: {before!r} -> {now!r}" for key, (before, now) in changed.items())
+        listed = "".join(
+            f"\n  {key}: {before!r} -> {now!r}" for key, (before, now) in changed.items()
+        )
         raise CodeScoutError(
             f"{folder} holds an evaluation with other settings:{listed}\n"
             "Put them back to resume it, or set another eval.dir to start a new one."
         )
-    for path in paths:  # It never got as far as a score, perhaps because of the setting that has now been mended.
+    for path in (
+        paths
+    ):  # It never got as far as a score, perhaps because of the setting that has now been mended.
         path.unlink()

@@ -17,6 +17,10 @@ def bootstrap(values: Sequence[float]) -> dict[str, float | None]:
     distinct, counts = np.unique(data, return_counts=True)
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
         # A resample is a count for each distinct value, and scores have few of those.
-        means.append(random.multinomial(len(data), counts / len(data), _RESAMPLES_AT_ONCE) @ distinct / len(data))
+        means.append(
+            random.multinomial(len(data), counts / len(data), _RESAMPLES_AT_ONCE)
+            @ distinct
+            / len(data)
+        )
     low, high = np.quantile(np.concatenate(means), [0.025, 0.975])
     return {"mean": float(data.mean()), "low": float(low), "high": float(high)}

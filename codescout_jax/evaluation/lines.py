@@ -99,11 +99,15 @@ def _outline_matches(file: str, source: bytes, wanted: str) -> list[_Match]:
     if not matches and len(parts) > 1:
         classes = {one.class_name for one in found.definitions}
         matches = [match for match in defined if match.name == parts[-1] and match.name in classes]
-    if not matches:  # In Go and C++, a file can hold the methods of a type that another file declares.
+    if (
+        not matches
+    ):  # In Go and C++, a file can hold the methods of a type that another file declares.
         matches = [match for match in defined if match.name.startswith(f"{plain}.")][:1]
     if not matches:
         for line in sorted(found.unreadable | found.tests):
-            if re.search(rb"\b%s\b" % re.escape(parts[-1].encode(errors="replace")), lines[line - 1]):
+            if re.search(
+                rb"\b%s\b" % re.escape(parts[-1].encode(errors="replace")), lines[line - 1]
+            ):
                 reason = "is test code" if line in found.tests else "does not parse"
                 raise ValueError(f"line {line}, which has it, {reason}")
     return matches
@@ -126,4 +130,6 @@ def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Defini
 
 
 def _is_overload(node: _Definition) -> bool:
-    return any(ast.unparse(decorator).rpartition(".")[2] == "overload" for decorator in node.decorator_list)
+    return any(
+        ast.unparse(decorator).rpartition(".")[2] == "overload" for decorator in node.decorator_list
+    )

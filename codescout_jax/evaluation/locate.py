@@ -8,7 +8,7 @@ from pathlib import Path
 
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.env import LocalizationSettings
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.localization.search import Indexes, baseline_answer
@@ -17,7 +17,7 @@ from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.evaluation.lines import CodeLocation, find_lines
 from codescout_jax.evaluation.player import Player
-from codescout_jax.evaluation.subject import Subject, is_baseline, settle
+from codescout_jax.evaluation.settings import Subject, is_baseline, settle
 from codescout_jax.tasks.task import Task
 from sandboxes.folders import commit_files
 from sandboxes.git import GitError
@@ -44,10 +44,16 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
         index = indexes.of_files(folder, files)
         answer = baseline_answer(index, issue)
         if not index.entries:
-            logger.warning("%s has no source file outside its tests, so bm25 has nothing to search.", folder)
+            logger.warning(
+                "%s has no source file outside its tests, so bm25 has nothing to search.", folder
+            )
         elif not answer:
             logger.warning("No word of the issue is in the code, and bm25 can only match words.")
-        return Answer([find_lines(location, folder, set(files)) for location in answer], Ending.FINISHED.value, 1)
+        return Answer(
+            [find_lines(location, folder, set(files)) for location in answer],
+            Ending.FINISHED.value,
+            1,
+        )
     config, _ = settle(config, subject, _defaults(config))
     if not isinstance(config.env, LocalizationSettings):
         raise CodeScoutError(f"`locate` needs env.kind=localization, not {config.env.kind}.")
@@ -56,13 +62,19 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
     env = LocalizationEnv(config.env, (), workspaces, indexes)
     workspaces.check()
     try:
-        commit = commit_files(Path(repos.source) / _REPO, folder.resolve(), [os.fsencode(name) for name in files], "")
+        commit = commit_files(
+            Path(repos.source) / _REPO, folder.resolve(), [os.fsencode(name) for name in files], ""
+        )
     except GitError as error:
-        raise CodeScoutError(f"Can't copy {folder} ({error}). Check that its files are readable.") from error
+        raise CodeScoutError(
+            f"Can't copy {folder} ({error}). Check that its files are readable."
+        ) from error
 
     with closing(Player(config, env, config.run_dir / "servers")) as player:
         player.load(subject)
-        (episode,) = player.run(player.play(Task("issue", issue, _REPO, commit), (config.seed,))).episodes
+        (episode,) = player.run(
+            player.play(Task("issue", issue, _REPO, commit), (config.seed,))
+        ).episodes
     if episode.ending == Ending.FAILED:
         raise CodeScoutError(episode.info["error"])
     if episode.ending == Ending.CONTEXT_LIMIT and not episode.stats["turns"]:
@@ -77,7 +89,10 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
         )
     if void := episode.info.get("void"):
         logger.warning("An evaluation would not count this answer: %s.", void["reason"])
-    named = (find_lines(Location(**entry), folder, set(files)) for entry in (void or episode.info)["locations"])
+    named = (
+        find_lines(Location(**entry), folder, set(files))
+        for entry in (void or episode.info)["locations"]
+    )
     return Answer(list(dict.fromkeys(named)), episode.ending.value, int(episode.stats["turns"]))
 
 
@@ -90,5 +105,10 @@ def _defaults(config: Config) -> dict[str, dict[str, object]]:
         context = min(context, ModelSource.open(config.model, weights=False).config.context)
     return {
         "model": {} if endpoint else {"template_args": {"enable_thinking": False}},
-        "rollout": {"max_turns": 15, "last_turn_reminder": True, "context": context, "max_new_tokens": 8192},
+        "rollout": {
+            "max_turns": 15,
+            "last_turn_reminder": True,
+            "context": context,
+            "max_new_tokens": 8192,
+        },
     }

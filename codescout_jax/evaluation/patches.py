@@ -31,8 +31,13 @@ def holds_patches(source: str) -> bool:
 def _patch_rows(source: str) -> Iterator[Row]:
     """SWE-bench also takes one JSON object, with a prediction under each id."""
     for row in read_rows(source):
-        if row.values and all(isinstance(value, dict) and "model_patch" in value for value in row.values.values()):
-            yield from (Row({"instance_id": key} | value, f"{row.place}, {key}") for key, value in row.values.items())
+        if row.values and all(
+            isinstance(value, dict) and "model_patch" in value for value in row.values.values()
+        ):
+            yield from (
+                Row({"instance_id": key} | value, f"{row.place}, {key}")
+                for key, value in row.values.items()
+            )
         else:
             yield row
 
@@ -63,7 +68,9 @@ async def score_patches(tasks: Sequence[Task], source: str, grader: Grader) -> d
     verdicts = {task.instance_id: Verdict() for task in tasks}
     for task, verdict in zip(answered, graded, strict=True):
         verdicts[task.instance_id] = verdict
-        ignored = verdict.ignored and f"changes to {', '.join(verdict.ignored[:5])} were not applied"
+        ignored = (
+            verdict.ignored and f"changes to {', '.join(verdict.ignored[:5])} were not applied"
+        )
         for note in filter(None, (verdict.void, verdict.cut_short, ignored)):
             logger.warning("%s: %s", task.instance_id, note)
     rewards = repair_rewards()
@@ -71,7 +78,9 @@ async def score_patches(tasks: Sequence[Task], source: str, grader: Grader) -> d
     return {
         "tasks": len(tasks),
         "resolved": fmean(verdict.resolved for verdict in verdicts.values()),
-        "rewards": {attempt.task.instance_id: sum(rewards.parts(attempt).values()) for attempt in attempts},
+        "rewards": {
+            attempt.task.instance_id: sum(rewards.parts(attempt).values()) for attempt in attempts
+        },
         "missing": sorted(verdicts.keys() - patches.keys()),
         "unknown": sorted(patches.keys() - verdicts.keys()),
         "repeated": repeated,

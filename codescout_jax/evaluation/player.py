@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from codescout_jax.config.model import MeshSettings
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.env import LocalizationEnv, add_baseline_scores
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Group
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.subject import Subject, is_baseline
-from codescout_jax.rollout.background import BackgroundLoop
+from codescout_jax.evaluation.settings import Subject, is_baseline
 from codescout_jax.rollout.endpoint import Endpoint, EndpointPolicy
 from codescout_jax.rollout.long_issues import IssueLimit
-from codescout_jax.rollout.policies import Policy, Seat, TokenPolicy
+from codescout_jax.rollout.policies import EpisodeKey, Policy, TokenPolicy
 from codescout_jax.rollout.runner import Runner
+from codescout_jax.runtime.background import BackgroundLoop
 from codescout_jax.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -32,14 +32,16 @@ _BASELINE_SLOTS = 4  # Each may be indexing a repository.
 class Player:
     """Nothing starts until the first `load`. One engine then serves every checkpoint of a run."""
 
-    def __init__(self, config: Config, env: Env, log_dir: Path, stop: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self, config: Config, env: Env, log_dir: Path, stop: Callable[[], bool] = lambda: False
+    ) -> None:
         self._config, self._env, self._log_dir = config, env, log_dir
         self._loop = BackgroundLoop()
         self.run = partial(self._loop.run, stop=stop)
         """Waits for a coroutine that calls `play`."""
         self._endpoint: Endpoint | None = None
         self._engine: Engine | None = None
-        self._begun: dict[Seat, tuple[Policy, float]] = {}
+        self._begun: dict[EpisodeKey, tuple[Policy, float]] = {}
         self._tasks: dict[tuple[int, ...], Task] = {}  # By the entropy of their episode.
 
     def load(self, subject: Subject) -> None:
@@ -58,7 +60,9 @@ class Player:
             from codescout_jax.models.sharding import make_mesh
 
             devices = jax.local_devices()
-            mesh = make_mesh(MeshSettings(), devices[: math.gcd(len(devices), self._source.config.width)])
+            mesh = make_mesh(
+                MeshSettings(), devices[: math.gcd(len(devices), self._source.config.width)]
+            )
             model = subject.restore(mesh) if subject.restore else load_model(self._source, mesh)
             self._loop.run(engine.update_weights(model, subject.step or 0))
 
@@ -66,10 +70,15 @@ class Player:
         """A group of one episode. The same `entropy` gives the same draws, in engines that can."""
         self._tasks[*entropy, 0] = task
         group = await self._runner.play_group(task, 1, entropy)
-        episode, (policy, began) = group.episodes[0], self._begun.pop(Seat(group.key, (*entropy, 0)))
+        episode, (policy, began) = (
+            group.episodes[0],
+            self._begun.pop(EpisodeKey(group.key, (*entropy, 0))),
+        )
         if episode.ending == Ending.FAILED:
             return group
-        usage = getattr(policy, "usage", [(len(call.prompt), len(call.sampled)) for call in policy.calls])
+        usage = getattr(
+            policy, "usage", [(len(call.prompt), len(call.sampled)) for call in policy.calls]
+        )
         episode.stats |= {"turns": len(usage), "time/episode": time.monotonic() - began}
         if None not in usage:
             episode.stats["tokens/prompt"] = sum(prompt for prompt, _ in usage)
@@ -88,15 +97,25 @@ class Player:
     def _use_baseline(self) -> None:
         env = self._env
         assert isinstance(env, LocalizationEnv)
-        self._use(lambda seat: env.baseline(self._tasks[seat.entropy]), _BASELINE_SLOTS, nullcontext, None)
+        self._use(
+            lambda key: env.baseline(self._tasks[key.seed]), _BASELINE_SLOTS, nullcontext, None
+        )
 
     def _connect(self, url: str) -> None:
         config = self._config
-        fields = {"chat_template_kwargs": config.model.template_args or None, **config.eval.endpoint_args}
+        fields = {
+            "chat_template_kwargs": config.model.template_args or None,
+            **config.eval.endpoint_args,
+        }
         endpoint = Endpoint(url, config.model.path, fields)
         self._loop.run(endpoint.start())
         self._endpoint = endpoint
-        self._seat(partial(EndpointPolicy, endpoint=endpoint), config.rollout.concurrency, nullcontext, None)
+        self._key(
+            partial(EndpointPolicy, endpoint=endpoint),
+            config.rollout.concurrency,
+            nullcontext,
+            None,
+        )
 
     def _start_engine(self, sends_weights: bool) -> "Engine":
         import jax
@@ -105,9 +124,15 @@ class Player:
         from codescout_jax.engines.build import build_engine
         from codescout_jax.models.source import ModelSource
 
-        config, model, built_in = self._config, self._config.model, self._config.engine.kind == "jax"
+        config, model, built_in = (
+            self._config,
+            self._config.model,
+            self._config.engine.kind == "jax",
+        )
         if not built_in and config.engine.device == "cuda" and model.compute_dtype == "auto":
-            model = model.model_copy(update={"compute_dtype": "bfloat16"})  # whatever this process runs on
+            model = model.model_copy(
+                update={"compute_dtype": "bfloat16"}
+            )  # whatever this process runs on
         source = ModelSource.open(model, weights=False)
         if config.rollout.context > source.config.context:
             raise CodeScoutError(
@@ -128,18 +153,31 @@ class Player:
         self.run(engine.start())
         # More than the built-in engine can batch would only queue, until they timed out.
         slots = min(config.rollout.concurrency, config.engine.max_batch if built_in else math.inf)
-        self._seat(partial(TokenPolicy, engine=engine, chat=chat), int(slots), engine.caller, chat)
+        self._key(partial(TokenPolicy, engine=engine, chat=chat), int(slots), engine.caller, chat)
         return engine
 
-    def _seat(self, make: Callable[..., Policy], slots: int, caller: Any, chat: "Chat | None") -> None:
+    def _key(
+        self, make: Callable[..., Policy], slots: int, caller: Any, chat: "Chat | None"
+    ) -> None:
         settings, sampling = self._config.rollout, self._config.validation.sampling
-        make = partial(make, sampling=sampling, context=settings.context, max_new_tokens=settings.max_new_tokens)
+        make = partial(
+            make,
+            sampling=sampling,
+            context=settings.context,
+            max_new_tokens=settings.max_new_tokens,
+        )
         self._use(make, slots, caller, IssueLimit(settings, chat))
 
-    def _use(self, make: Callable[[Seat], Policy], slots: int, caller: Any, issue_limit: IssueLimit | None) -> None:
-        def new_policy(seat: Seat) -> Policy:
-            policy = make(seat)
-            self._begun[seat] = policy, time.monotonic()
+    def _use(
+        self,
+        make: Callable[[EpisodeKey], Policy],
+        slots: int,
+        caller: Any,
+        issue_limit: IssueLimit | None,
+    ) -> None:
+        def new_policy(key: EpisodeKey) -> Policy:
+            policy = make(key)
+            self._begun[key] = policy, time.monotonic()
             return policy
 
         settings = self._config.rollout.model_copy(update={"concurrency": slots})

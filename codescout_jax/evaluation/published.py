@@ -44,6 +44,8 @@ def published_figures(source: str) -> dict[str, Any] | None:
     return {
         "benchmark": f"SWE-bench {match[1].title()}",
         "tasks": _DENOMINATORS[match[1]],
-        "models": {model: dict(zip(names, row, strict=True)) for model, row in _FIGURES[match[1]].items()},
+        "models": {
+            model: dict(zip(names, row, strict=True)) for model, row in _FIGURES[match[1]].items()
+        },
         "caveat": CAVEAT,
     }

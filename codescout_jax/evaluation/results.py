@@ -20,7 +20,11 @@ def score_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     for episode in episodes:
         by_task[episode.task_id].append(episode)
     scores = {
-        task: {name: value for name, value in summarize([Group(task, own)]).items() if name not in _NOT_OF_A_TASK}
+        task: {
+            name: value
+            for name, value in summarize([Group(task, own)]).items()
+            if name not in _NOT_OF_A_TASK
+        }
         for task, own in by_task.items()
         if any(episode.ending != Ending.FAILED for episode in own)
     }
@@ -28,10 +32,15 @@ def score_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
         "tasks": len(scores),
         "episodes": len(episodes),
         "failures": [
-            {"instance_id": e.task_id, "error": e.info["error"]} for e in episodes if e.ending == Ending.FAILED
+            {"instance_id": e.task_id, "error": e.info["error"]}
+            for e in episodes
+            if e.ending == Ending.FAILED
         ],
         "unscored": [task for task in by_task if task not in scores],
-        "metrics": {name: bootstrap(values) | {"tasks": len(values)} for name, values in _columns(scores).items()},
+        "metrics": {
+            name: bootstrap(values) | {"tasks": len(values)}
+            for name, values in _columns(scores).items()
+        },
         "scores": scores,
     }
 
@@ -44,7 +53,11 @@ def predictions(episodes: Sequence[Episode], model: str) -> Iterator[dict[str, A
             continue
         seen.add(episode.task_id)
         if "patch" in episode.info:
-            yield {"instance_id": episode.task_id, "model_name_or_path": model, "model_patch": episode.info["patch"]}
+            yield {
+                "instance_id": episode.task_id,
+                "model_name_or_path": model,
+                "model_patch": episode.info["patch"],
+            }
         elif "locations" in episode.info:
             yield {"instance_id": episode.task_id, "locations": episode.info["locations"]}
 
@@ -57,7 +70,9 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
     one, other = _read_result(first), _read_result(second)
     shared = [task for task in one["scores"] if task in other["scores"]]
     if not shared:
-        raise CodeScoutError(f"{first} and {second} have no scored task in common. Evaluate both on the same tasks.")
+        raise CodeScoutError(
+            f"{first} and {second} have no scored task in common. Evaluate both on the same tasks."
+        )
     if unlike := [task for task in shared if one["digests"][task] != other["digests"][task]]:
         raise CodeScoutError(
             f"{len(unlike)} task(s) have one id in both results, but another issue, commit or labels "
@@ -98,7 +113,9 @@ def _read_result(place: str | Path) -> dict[str, Any]:
     path = Path(place).expanduser()
     path = path / RESULT if path.is_dir() else path
     if not path.is_file():
-        inside = ", ".join(str(found.parent) for found in sorted(path.parent.glob(f"*/{RESULT}"))[:8])
+        inside = ", ".join(
+            str(found.parent) for found in sorted(path.parent.glob(f"*/{RESULT}"))[:8]
+        )
         cure = f"Give one of {inside}." if inside else "Give the folder of a finished evaluation."
         raise CodeScoutError(f"There is no {path}. {cure}")
     return read_json(path, "scores")

@@ -10,7 +10,9 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Locations, Task
 
 
-def score_tasks(tasks: Sequence[Task], answers: Mapping[str, Locations]) -> dict[str, dict[str, Score]]:
+def score_tasks(
+    tasks: Sequence[Task], answers: Mapping[str, Locations]
+) -> dict[str, dict[str, Score]]:
     """Each task's score at each level. A task without an answer scores 0."""
     scores = {}
     for task in tasks:
@@ -19,7 +21,9 @@ def score_tasks(tasks: Sequence[Task], answers: Mapping[str, Locations]) -> dict
                 f"The task {task.instance_id} has no `file_changes` to score against. "
                 "Compute them from the patches with `codescout tasks label`."
             )
-        scores[task.instance_id] = score_levels(answers.get(task.instance_id, Locations()), task.gold)
+        scores[task.instance_id] = score_levels(
+            answers.get(task.instance_id, Locations()), task.gold
+        )
     return scores
 
 
@@ -27,9 +31,14 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
     """Means over all the labelled tasks, answered or not, and the ids that did not pair up."""
     unlabelled = {task.instance_id for task in tasks if task.gold is None}
     labelled = [task for task in tasks if task.gold is not None]
-    scores = score_tasks(labelled or tasks, predictions.answers)  # with no label at all, that is an error
+    scores = score_tasks(
+        labelled or tasks, predictions.answers
+    )  # with no label at all, that is an error
     means = {
-        level: {measure: fmean(getattr(task[level], measure) for task in scores.values()) for measure in Score._fields}
+        level: {
+            measure: fmean(getattr(task[level], measure) for task in scores.values())
+            for measure in Score._fields
+        }
         for level in LEVELS
     }
     return {

@@ -4,7 +4,16 @@ from typing import Any
 
 _LEVELS, _MEASURES = ("file", "module", "function"), ("precision", "recall", "f1")
 _GRID = {f"{measure}/{level}" for level in _LEVELS for measure in _MEASURES}
-_FIRST = ("resolved", "reward/mean", "f1/file", "f1/module", "f1/function", "turns", "tokens/prompt", "tokens/sampled")
+_FIRST = (
+    "resolved",
+    "reward/mean",
+    "f1/file",
+    "f1/module",
+    "f1/function",
+    "turns",
+    "tokens/prompt",
+    "tokens/sampled",
+)
 _INTERVALS = "Brackets hold 95% bootstrap intervals over tasks."
 
 
@@ -13,10 +22,19 @@ def describe_result(result: dict[str, Any]) -> str:
     localizes = metrics.keys() >= _GRID
     if localizes:
         lines += _table(_by_level(result))
-    shown = [name for name in _ordered(metrics) if not (localizes and name.removeprefix("bm25/") in _GRID)]
-    lines += _table([[name, _interval(metrics[name]) + _own_count(metrics[name], result)] for name in shown])
+    shown = [
+        name
+        for name in _ordered(metrics)
+        if not (localizes and name.removeprefix("bm25/") in _GRID)
+    ]
+    lines += _table(
+        [[name, _interval(metrics[name]) + _own_count(metrics[name], result)] for name in shown]
+    )
     if published := result["published"]:
-        rows = {f"{name} (published, of {published['tasks']})": row for name, row in published["models"].items()}
+        rows = {
+            f"{name} (published, of {published['tasks']})": row
+            for name, row in published["models"].items()
+        }
         rows[f"This model (of {result['tasks']})"] = {
             f"f1/{level}": metrics[f"f1/{level}"]["mean"] for level in _LEVELS
         }
@@ -36,7 +54,10 @@ def describe_result(result: dict[str, Any]) -> str:
 
 def describe_steps(results: list[dict[str, Any]]) -> str:
     names = [name for name in _FIRST[:5] if all(name in result["metrics"] for result in results)]
-    rows = [[str(one["step"]), str(one["tasks"]), *(_interval(one["metrics"][n]) for n in names)] for one in results]
+    rows = [
+        [str(one["step"]), str(one["tasks"]), *(_interval(one["metrics"][n]) for n in names)]
+        for one in results
+    ]
     return "\n".join(_table([["step", "tasks", *names], *rows])).rstrip()
 
 
@@ -46,12 +67,24 @@ def describe_comparison(comparison: dict[str, Any]) -> str:
     lines.append(
         f"Paired over {comparison['tasks']} tasks; {len(comparison['unpaired'])} scored in only one are left out."
     )
-    lines += [f"  {key}: {first!r} -> {second!r}" for key, (first, second) in comparison["settings"].items()]
+    lines += [
+        f"  {key}: {first!r} -> {second!r}"
+        for key, (first, second) in comparison["settings"].items()
+    ]
     rows = [["", "first", "second", "second − first", "higher", "lower"]]
     for name in _ordered(metrics):
         one = metrics[name]
         difference = _interval(one, "+") + _own_count(one, comparison)
-        rows.append([name, _number(one["first"]), _number(one["second"]), difference, one["higher"], one["lower"]])
+        rows.append(
+            [
+                name,
+                _number(one["first"]),
+                _number(one["second"]),
+                difference,
+                one["higher"],
+                one["lower"],
+            ]
+        )
     return "\n".join([*lines, "", *_table(rows), f"{_INTERVALS} `higher` and `lower` count tasks."])
 
 
@@ -68,7 +101,9 @@ def _by_level(result: dict[str, Any]) -> list[list[str]]:
 
 
 def _denominator(result: dict[str, Any]) -> str:
-    parts = [f"Means over {result['tasks']} of {result['tasks_given']} tasks, {result['rollouts']} episode(s) each"]
+    parts = [
+        f"Means over {result['tasks']} of {result['tasks_given']} tasks, {result['rollouts']} episode(s) each"
+    ]
     parts += [f"{count} left out ({reason})" for reason, count in result["left_out"].items()]
     parts += [f"{len(result['unscored'])} lost to the infrastructure"] if result["unscored"] else []
     return "; ".join(parts) + "."
@@ -76,8 +111,14 @@ def _denominator(result: dict[str, Any]) -> str:
 
 def _ordered(metrics: dict[str, Any]) -> list[str]:
     """The headline first. Counts that never left 0 are only in the JSON."""
-    moved = [name for name, one in metrics.items() if any(one.get(key) for key in ("mean", "high", "first"))]
-    return [name for name in _FIRST if name in metrics] + [name for name in moved if name not in _FIRST]
+    moved = [
+        name
+        for name, one in metrics.items()
+        if any(one.get(key) for key in ("mean", "high", "first"))
+    ]
+    return [name for name in _FIRST if name in metrics] + [
+        name for name in moved if name not in _FIRST
+    ]
 
 
 def _own_count(metric: dict[str, Any], whole: dict[str, Any]) -> str:

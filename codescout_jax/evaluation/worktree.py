@@ -11,20 +11,35 @@ logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_TOTAL_BYTES = 2 * 2**30
-_JUNK = ("__pycache__", "*.pyc", "node_modules", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".hg", ".svn")
+_JUNK = (
+    "__pycache__",
+    "*.pyc",
+    "node_modules",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".tox",
+    ".hg",
+    ".svn",
+)
 
 
 def working_files(folder: Path, scratch: Path) -> list[str]:
     """Relative paths: tracked files that still exist, and untracked ones that are not ignored."""
     if not folder.is_dir():
-        raise CodeScoutError(f"{folder} is not a folder. Name the top folder of the code to search.")
+        raise CodeScoutError(
+            f"{folder} is not a folder. Name the top folder of the code to search."
+        )
     folder, empty = folder.resolve(), scratch.resolve() / "empty.git"
     init_verbatim(empty)
     paths = [path for path in _listed(folder, empty) if not path.is_relative_to(empty.parent)]
     sizes = {path.relative_to(folder).as_posix(): path.lstat().st_size for path in paths}
     if large := sorted(name for name, size in sizes.items() if size > MAX_FILE_BYTES):
         logger.warning(
-            "%d file(s) over %d MiB are not searched (first: %s).", len(large), MAX_FILE_BYTES >> 20, large[0]
+            "%d file(s) over %d MiB are not searched (first: %s).",
+            len(large),
+            MAX_FILE_BYTES >> 20,
+            large[0],
         )
     files = sorted(sizes.keys() - set(large))
     if not files:
@@ -41,12 +56,18 @@ def _listed(folder: Path, empty: Path) -> Iterator[Path]:
         tracked = _ls_files(folder, (), "--cached")
     except GitError as error:
         if "not a git repository" not in str(error):
-            logger.warning("Git can't read %s (%s), so it is searched as a plain folder.", folder, error)
+            logger.warning(
+                "Git can't read %s (%s), so it is searched as a plain folder.", folder, error
+            )
         tracked = []
     # With nothing tracked, it may lie in a repository that ignores it. Its own .gitignore files still count.
     where = () if tracked else ("--git-dir", empty, "--work-tree", folder)
-    others = _ls_files(folder, where, "--others", "--exclude-standard", *(f"--exclude={name}" for name in _JUNK))
-    environments = tuple(name.removesuffix("pyvenv.cfg") for name in others if name.endswith("/pyvenv.cfg"))
+    others = _ls_files(
+        folder, where, "--others", "--exclude-standard", *(f"--exclude={name}" for name in _JUNK)
+    )
+    environments = tuple(
+        name.removesuffix("pyvenv.cfg") for name in others if name.endswith("/pyvenv.cfg")
+    )
     for name in {*tracked, *(name for name in others if not name.startswith(environments))}:
         path = folder / name
         if path.parent.resolve() != path.parent:
@@ -59,5 +80,7 @@ def _listed(folder: Path, empty: Path) -> Iterator[Path]:
 
 def _ls_files(folder: Path, where: tuple[str | Path, ...], *options: str) -> list[str]:
     # `remote` lets git see the user's own config, and so their global ignore file. A monitor would write to .git.
-    listing = git("-c", "core.fsmonitor=false", *where, "ls-files", "-z", *options, cwd=folder, remote=True)
+    listing = git(
+        "-c", "core.fsmonitor=false", *where, "ls-files", "-z", *options, cwd=folder, remote=True
+    )
     return listing.split("\0")[:-1]

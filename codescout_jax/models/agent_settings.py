@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from codescout_jax.config.load import PROVENANCE, read_yaml
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
 
 FILE_NAME = "codescout.yaml"
@@ -21,7 +21,9 @@ _OF_AN_AGENT: dict[str, Any] = {
 
 
 def agent_settings(config: Config) -> dict[str, Any]:
-    return config.model_dump(mode="json", include=_ALWAYS | (_OF_AN_AGENT if config.plays_episodes else {}))
+    return config.model_dump(
+        mode="json", include=_ALWAYS | (_OF_AN_AGENT if config.plays_episodes else {})
+    )
 
 
 def write_agent_settings(folder: Path, config: Config, step: int) -> None:

@@ -24,9 +24,14 @@ def forest_attention(
     kernels: Kernels = XLA,
 ) -> jax.Array:
     def attend_own_rows(*arrays: jax.Array) -> jax.Array:
-        return jnp.stack([kernels.attend_row(*row, kernels.tile) for row in zip(*arrays, strict=True)])
+        return jnp.stack(
+            [kernels.attend_row(*row, kernels.tile) for row in zip(*arrays, strict=True)]
+        )
 
     heads = spec("rows", None, "heads_alone")
     return jax.shard_map(
-        attend_own_rows, in_specs=(heads, heads, heads, spec("rows")), out_specs=heads, check_vma=False
+        attend_own_rows,
+        in_specs=(heads, heads, heads, spec("rows")),
+        out_specs=heads,
+        check_vma=False,
     )(q, k, v, ends)

@@ -55,7 +55,9 @@ class DecoderConfig:
             )
         for key, allowed in _MUST_BE.items():
             if hf.get(key) not in allowed:
-                raise CodeScoutError(f"This {family} model sets {key}={hf[key]!r}, which is not supported.")
+                raise CodeScoutError(
+                    f"This {family} model sets {key}={hf[key]!r}, which is not supported."
+                )
         try:
             return cls._read(hf, family)
         except KeyError as error:
@@ -75,7 +77,8 @@ class DecoderConfig:
             layers=hf["num_hidden_layers"],
             heads=heads,
             kv_heads=hf.get("num_key_value_heads") or heads,
-            head_dim=hf.get("head_dim") or (128 if family == "qwen3" else hf["hidden_size"] // heads),
+            head_dim=hf.get("head_dim")
+            or (128 if family == "qwen3" else hf["hidden_size"] // heads),
             norm_eps=hf.get("rms_norm_eps", 1e-6),
             qk_norm=family != "llama",
             tied_head=hf.get("tie_word_embeddings", False),
@@ -87,7 +90,9 @@ class DecoderConfig:
     @property
     def context(self) -> int:
         """The longest sequence that the position encoding was made for."""
-        stretched = int(self.rope.factor * self.rope.original_context) if self.rope.kind == "yarn" else 0
+        stretched = (
+            int(self.rope.factor * self.rope.original_context) if self.rope.kind == "yarn" else 0
+        )
         return max(self.max_positions, stretched)
 
     @property

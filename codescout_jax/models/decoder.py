@@ -30,13 +30,17 @@ Rotation = tuple[jax.Array, jax.Array]
 
 
 def rotation_at(config: DecoderConfig, positions: jax.Array) -> Rotation:
-    angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
+    angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(
+        config.head_dim
+    )
     return jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude
 
 
 def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return jnp.concatenate(
+        [first * cos - second * sin, second * cos + first * sin], axis=-1
+    ).astype(x.dtype)
 
 
 def _pinned(layer: "Layer", dtype: jnp.dtype) -> "Layer":
@@ -46,33 +50,48 @@ def _pinned(layer: "Layer", dtype: jnp.dtype) -> "Layer":
     """
 
     def pin(parameter: nnx.Param) -> nnx.Param:
-        weight = with_layout_constraint(parameter[...], Layout(major_to_minor=tuple(range(parameter.ndim))))
+        weight = with_layout_constraint(
+            parameter[...], Layout(major_to_minor=tuple(range(parameter.ndim)))
+        )
         weight = constrain(weight.astype(dtype) if weight.ndim > 1 else weight, *parameter.axes[1:])
         return jax.tree.map(lambda _: weight, parameter)
 
     return jax.tree.map(pin, layer, is_leaf=lambda node: isinstance(node, nnx.Param))
 
 
-def _linear(name: str, config: DecoderConfig, lora: LoraSettings | None, outputs: Axis, inputs: Axis) -> Linear:
-    return Linear(("layers", config.layers), outputs, inputs, lora if lora and name in lora.targets else None)
+def _linear(
+    name: str, config: DecoderConfig, lora: LoraSettings | None, outputs: Axis, inputs: Axis
+) -> Linear:
+    return Linear(
+        ("layers", config.layers), outputs, inputs, lora if lora and name in lora.targets else None
+    )
 
 
 class SelfAttention(nnx.Module):
     def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
         embed = ("embed", config.width)
-        heads, kv_heads = ("heads", config.heads * config.head_dim), ("heads", config.kv_heads * config.head_dim)
+        heads, kv_heads = (
+            ("heads", config.heads * config.head_dim),
+            ("heads", config.kv_heads * config.head_dim),
+        )
         self.config = config
         self.q_proj = _linear("q_proj", config, lora, heads, embed)
         self.k_proj = _linear("k_proj", config, lora, kv_heads, embed)
         self.v_proj = _linear("v_proj", config, lora, kv_heads, embed)
         self.o_proj = _linear("o_proj", config, lora, embed, heads)
         if config.qk_norm:
-            self.q_norm = RMSNorm(("layers", config.layers), (None, config.head_dim), eps=config.norm_eps)
-            self.k_norm = RMSNorm(("layers", config.layers), (None, config.head_dim), eps=config.norm_eps)
+            self.q_norm = RMSNorm(
+                ("layers", config.layers), (None, config.head_dim), eps=config.norm_eps
+            )
+            self.k_norm = RMSNorm(
+                ("layers", config.layers), (None, config.head_dim), eps=config.norm_eps
+            )
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
         q, k, v = (
-            constrain(project(x), "rows", "tokens", "heads").reshape(*x.shape[:2], -1, self.config.head_dim)
+            constrain(project(x), "rows", "tokens", "heads").reshape(
+                *x.shape[:2], -1, self.config.head_dim
+            )
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.config.qk_norm:
@@ -91,7 +110,9 @@ class MLP(nnx.Module):
         self.down_proj = _linear("down_proj", config, lora, embed, inner)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), "rows", "tokens", "mlp"))
+        return self.down_proj(
+            constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), "rows", "tokens", "mlp")
+        )
 
 
 class Layer(nnx.Module):
@@ -104,13 +125,19 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(*norm, eps=config.norm_eps)
         self.mlp = MixtureOfExperts(config, kernels) if config.experts else MLP(config, lora)
 
-    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:  # [rows, tokens, width]
-        x = constrain(x + self.self_attn(self.input_layernorm(x), rotation, attend), "rows", "tokens_alone")
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, attend: Attend
+    ) -> jax.Array:  # [rows, tokens, width]
+        x = constrain(
+            x + self.self_attn(self.input_layernorm(x), rotation, attend), "rows", "tokens_alone"
+        )
         return constrain(x + self.mlp(self.post_attention_layernorm(x)), "rows", "tokens_alone")
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, lora: LoraSettings | None = None, kernels: Kernels = XLA) -> None:
+    def __init__(
+        self, config: DecoderConfig, lora: LoraSettings | None = None, kernels: Kernels = XLA
+    ) -> None:
         self.config, self.lora = config, lora
         table = ("vocab", config.vocab_size), ("embed", config.width)
         self.embed_tokens = Matrix(*table)
@@ -143,7 +170,10 @@ class Decoder(nnx.Module):
         return (self.embed_tokens if self.config.tied_head else self.lm_head).weight[...]
 
     def parameters(self) -> dict[str, nnx.Param]:
-        return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(self))}
+        return {
+            ".".join(map(str, path)): variable
+            for path, variable in nnx.to_flat_state(nnx.state(self))
+        }
 
     def weights(self) -> Weights:
         return {name: variable.get_value() for name, variable in self.parameters().items()}

@@ -25,7 +25,9 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
         assert config.experts is not None
         self.routing, self.kernels = config.experts, kernels
-        self.gate = Matrix(("layers", config.layers), (None, config.experts.count), ("embed", config.width))
+        self.gate = Matrix(
+            ("layers", config.layers), (None, config.experts.count), ("embed", config.width)
+        )
         self.experts = ExpertWeights(config, config.experts.count)
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [rows, tokens, width]
@@ -37,8 +39,13 @@ class MixtureOfExperts(nnx.Module):
         matrices = (self.experts.gate_proj, self.experts.up_proj, self.experts.down_proj)
         tokens, experts = spec("rows", "tokens"), spec("experts")
         apply = partial(_apply_own_experts, self.kernels)
-        return jax.shard_map(apply, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False)(
-            x, chosen, shares.astype(x.dtype), *(matrix.weight[...].astype(x.dtype) for matrix in matrices)
+        return jax.shard_map(
+            apply, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False
+        )(
+            x,
+            chosen,
+            shares.astype(x.dtype),
+            *(matrix.weight[...].astype(x.dtype) for matrix in matrices),
         )
 
 
@@ -54,10 +61,14 @@ def _apply_own_experts(
     """One device's experts on all of its tokens, summed over the devices that hold the others."""
     own, per_token = gate.shape[0], chosen.shape[-1]
     local = chosen.reshape(-1) - jax.lax.axis_index("tensor") * own
-    local = jnp.where((local >= 0) & (local < own), local, own)  # other devices' work sorts last, outside any group
+    local = jnp.where(
+        (local >= 0) & (local < own), local, own
+    )  # other devices' work sorts last, outside any group
     order = jnp.argsort(local)
     sizes = jnp.bincount(local, length=own + 1)[:own]
-    is_own = (local[order] < own)[:, None]  # a grouped product leaves the rows outside its groups undefined
+    is_own = (local[order] < own)[
+        :, None
+    ]  # a grouped product leaves the rows outside its groups undefined
 
     product = kernels.grouped_product
     inputs = jnp.where(is_own, x.reshape(-1, x.shape[-1])[order // per_token], 0)

@@ -22,7 +22,9 @@ def target_logprobs(
     ways = shards("tokens_alone")
     positions, tokens, copy_of = jax.vmap(_distinct)(positions, tokens)
 
-    def deal(x: jax.Array) -> jax.Array:  # like cards, so that the devices of a row share its padding evenly
+    def deal(
+        x: jax.Array,
+    ) -> jax.Array:  # like cards, so that the devices of a row share its padding evenly
         return x.reshape(rows, -1, ways).swapaxes(1, 2)
 
     def score_own(picked: jax.Array, head: jax.Array, tokens: jax.Array, real: jax.Array) -> Arrays:
@@ -30,7 +32,9 @@ def target_logprobs(
         spare = -real.size % chunk
         count = jnp.max(jnp.where(real.ravel(), jnp.arange(real.size) + 1, 0))
         scored = _score_chunks(
-            jnp.pad(picked.reshape(real.size, -1), ((0, spare), (0, 0))).reshape(-1, chunk, picked.shape[-1]),
+            jnp.pad(picked.reshape(real.size, -1), ((0, spare), (0, 0))).reshape(
+                -1, chunk, picked.shape[-1]
+            ),
             head,
             jnp.pad(tokens.ravel(), (0, spare)).reshape(-1, chunk),
             -(-count // chunk),
@@ -39,12 +43,17 @@ def target_logprobs(
         return tuple(jnp.where(real, x.ravel()[: real.size].reshape(real.shape), 0) for x in scored)
 
     picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
-    head = constrain(head.astype(hidden.dtype), "vocab", "embed")  # cast first, so that half as much is gathered
+    head = constrain(
+        head.astype(hidden.dtype), "vocab", "embed"
+    )  # cast first, so that half as much is gathered
     dealt = spec("rows", "tokens_alone")
-    scored = jax.shard_map(score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False)(
-        picked, head, deal(tokens), deal(positions >= 0)
+    scored = jax.shard_map(
+        score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
+    )(picked, head, deal(tokens), deal(positions >= 0))
+    logprobs, entropy = (
+        jnp.take_along_axis(x.swapaxes(1, 2).reshape(rows, targets), copy_of, axis=1)
+        for x in scored
     )
-    logprobs, entropy = (jnp.take_along_axis(x.swapaxes(1, 2).reshape(rows, targets), copy_of, axis=1) for x in scored)
     return logprobs, entropy
 
 
@@ -54,7 +63,11 @@ def _distinct(positions: jax.Array, tokens: jax.Array) -> Arrays:
     positions, tokens = positions[order], tokens[order]
     slots = jnp.cumsum(jnp.pad((jnp.diff(positions) != 0) | (jnp.diff(tokens) != 0), (1, 0)))
     blank = jnp.zeros_like(positions)
-    return (blank - 1).at[slots].set(positions), blank.at[slots].set(tokens), blank.at[order].set(slots)
+    return (
+        (blank - 1).at[slots].set(positions),
+        blank.at[slots].set(tokens),
+        blank.at[order].set(slots),
+    )
 
 
 def _logits(hidden: jax.Array, head: jax.Array, temperature: float) -> jax.Array:
@@ -69,24 +82,35 @@ def _forward(
         log_sum = jax.nn.logsumexp(logits, axis=-1)
         logprob = jnp.take_along_axis(logits, tokens[i][:, None], axis=-1)[:, 0] - log_sum
         entropy = log_sum - (jnp.exp(logits - log_sum[:, None]) * logits).sum(-1)
-        return tuple(all_.at[i].set(new) for all_, new in zip(results, (logprob, entropy, log_sum), strict=True))
+        return tuple(
+            all_.at[i].set(new)
+            for all_, new in zip(results, (logprob, entropy, log_sum), strict=True)
+        )
 
-    logprobs, entropy, log_sums = jax.lax.fori_loop(0, used, score, (jnp.zeros(tokens.shape, jnp.float32),) * 3)
+    logprobs, entropy, log_sums = jax.lax.fori_loop(
+        0, used, score, (jnp.zeros(tokens.shape, jnp.float32),) * 3
+    )
     return (logprobs, entropy), (hidden, head, tokens, used, log_sums)
 
 
-def _backward(temperature: float, kept: Arrays, cotangents: Arrays) -> tuple[jax.Array, jax.Array, None, None]:
+def _backward(
+    temperature: float, kept: Arrays, cotangents: Arrays
+) -> tuple[jax.Array, jax.Array, None, None]:
     hidden, head, tokens, used, log_sums = kept
 
     def add(i: jax.Array, gradients: Arrays) -> Arrays:
         d_hidden, d_head = gradients
         probabilities = jnp.exp(_logits(hidden[i], head, temperature) - log_sums[i][:, None])
         scale = cotangents[0][i][:, None] / temperature
-        d_logits = ((jax.nn.one_hot(tokens[i], len(head)) - probabilities) * scale).astype(hidden.dtype)
+        d_logits = ((jax.nn.one_hot(tokens[i], len(head)) - probabilities) * scale).astype(
+            hidden.dtype
+        )
         d_head += jnp.einsum("cv,cw->vw", d_logits, hidden[i], preferred_element_type=jnp.float32)
         return d_hidden.at[i].set(d_logits @ head), d_head
 
-    d_hidden, d_head = jax.lax.fori_loop(0, used, add, (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)))
+    d_hidden, d_head = jax.lax.fori_loop(
+        0, used, add, (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32))
+    )
     return d_hidden, d_head.astype(head.dtype), None, None
 
 

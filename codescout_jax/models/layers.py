@@ -30,20 +30,28 @@ def look_up(table: jax.Array, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
     def look_up_own(table: jax.Array, tokens: jax.Array) -> jax.Array:
         index = tokens - jax.lax.axis_index("tensor") * len(table)
-        x = table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(dtype)
+        x = (
+            table.at[index]
+            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            .astype(dtype)
+        )
         x = jax.lax.all_to_all(x, "sequence", split_axis=1, concat_axis=2, tiled=True)
         x = jax.lax.all_to_all(x, "fsdp", split_axis=0, concat_axis=2, tiled=True)
         return jax.lax.psum_scatter(x, "tensor", scatter_dimension=1, tiled=True)
 
     table = constrain(table, "vocab", "embed")  # shard_map itself can't add a gradient in place
     inputs, output = (spec("vocab", "embed"), PartitionSpec("data")), spec("rows", "tokens_alone")
-    return jax.shard_map(look_up_own, in_specs=inputs, out_specs=output, check_vma=False)(table, tokens)
+    return jax.shard_map(look_up_own, in_specs=inputs, out_specs=output, check_vma=False)(
+        table, tokens
+    )
 
 
 class Linear(nnx.Module):
     """One projection of every layer, stacked, with an optional LoRA adapter (Hu et al., 2021)."""
 
-    def __init__(self, layers: Axis, outputs: Axis, inputs: Axis, lora: LoraSettings | None = None) -> None:
+    def __init__(
+        self, layers: Axis, outputs: Axis, inputs: Axis, lora: LoraSettings | None = None
+    ) -> None:
         self.weight = parameter(layers, outputs, inputs)
         self.lora_scale = lora.alpha / lora.rank if lora else None
         if lora:
@@ -52,13 +60,19 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = _project(x, self.weight)
-        return y if self.lora_scale is None else y + _project(_project(x, self.lora_A) * self.lora_scale, self.lora_B)
+        return (
+            y
+            if self.lora_scale is None
+            else y + _project(_project(x, self.lora_A) * self.lora_scale, self.lora_B)
+        )
 
 
 def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
     matrix = weight[...].astype(x.dtype)
     device = jax.sharding.get_abstract_mesh().abstract_device
-    widens_on_cpu = matrix.shape[0] > matrix.shape[1] and device is not None and device.device_kind == "cpu"
+    widens_on_cpu = (
+        matrix.shape[0] > matrix.shape[1] and device is not None and device.device_kind == "cpu"
+    )
     return _widen(x, matrix) if widens_on_cpu else _product(x, matrix)
 
 
@@ -66,10 +80,14 @@ def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, matrix)
 
 
-def _widen_backward(kept: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _widen_backward(
+    kept: tuple[jax.Array, jax.Array], d_out: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """XLA's CPU product transposes its left operand, slowly. This makes that the narrow one."""
     x, matrix = kept
-    narrow = jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).reshape(-1, x.shape[-1]).T)
+    narrow = jax.lax.optimization_barrier(
+        jax.lax.optimization_barrier(x).reshape(-1, x.shape[-1]).T
+    )
     return d_out @ matrix, jax.lax.optimization_barrier(narrow @ d_out.reshape(-1, len(matrix))).T
 
 
@@ -84,5 +102,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         exact = x.astype(jnp.float32)
-        normed = exact * jax.lax.rsqrt(jnp.mean(jnp.square(exact), axis=-1, keepdims=True) + self.eps)
+        normed = exact * jax.lax.rsqrt(
+            jnp.mean(jnp.square(exact), axis=-1, keepdims=True) + self.eps
+        )
         return (normed * self.weight[...].astype(jnp.float32)).astype(x.dtype)

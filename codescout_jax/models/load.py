@@ -37,13 +37,21 @@ def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
     """The model with each weight's shape, type and sharding, and no memory. Frozen weights need no float32 copy."""
     config, settings = source.config, source.settings
     check_divisible(config, mesh)
-    if config.experts and settings.lora and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets}):
-        raise CodeScoutError(f"Experts take no adapters. Remove {', '.join(sorted(mlp))} from model.lora.targets.")
+    if (
+        config.experts
+        and settings.lora
+        and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets})
+    ):
+        raise CodeScoutError(
+            f"Experts take no adapters. Remove {', '.join(sorted(mlp))} from model.lora.targets."
+        )
     frozen = compute_dtype(settings, mesh.devices.flat[0].platform)
     model = Decoder(config, settings.lora)
     shapes: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(
-            weight.shape, jnp.float32 if is_trained(name, settings) else frozen, sharding=sharding(mesh, *weight.axes)
+            weight.shape,
+            jnp.float32 if is_trained(name, settings) else frozen,
+            sharding=sharding(mesh, *weight.axes),
         )
         for name, weight in model.parameters().items()
     }
@@ -73,22 +81,33 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
         try:
             file = files.enter_context(safe_open(path, framework="numpy"))
         except SafetensorError as error:
-            raise CodeScoutError(f"{path} is damaged ({error}). Download or export it again.") from error
+            raise CodeScoutError(
+                f"{path} is damaged ({error}). Download or export it again."
+            ) from error
         stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     if not stored:
-        raise CodeScoutError(f"{folder} holds no model*.safetensors. Other weight formats are not read.")
+        raise CodeScoutError(
+            f"{folder} holds no model*.safetensors. Other weight formats are not read."
+        )
     return stored
 
 
 def _check_tensors(source: ModelSource, stored: dict[str, Any]) -> None:
     expected = hf_shapes(source.config)
     # A tied checkpoint may hold its head a second time, and old ones hold RoPE's frequencies.
-    extra = [name for name in stored.keys() - expected if name != "lm_head.weight" and "rotary_emb" not in name]
+    extra = [
+        name
+        for name in stored.keys() - expected
+        if name != "lm_head.weight" and "rotary_emb" not in name
+    ]
     shared = expected.keys() & stored.keys()
     for problem, names in (
         ("lacks", expected.keys() - stored.keys()),
         ("has no use for", extra),
-        ("has the wrong shape for", [name for name in shared if tuple(stored[name].get_shape()) != expected[name]]),
+        (
+            "has the wrong shape for",
+            [name for name in shared if tuple(stored[name].get_shape()) != expected[name]],
+        ),
     ):
         if names:
             raise CodeScoutError(
@@ -98,14 +117,19 @@ def _check_tensors(source: ModelSource, stored: dict[str, Any]) -> None:
 
 
 def _read_shard(
-    stored: dict[str, Any], names: dict[tuple[int, ...], str], like: jax.ShapeDtypeStruct, shard: Any
+    stored: dict[str, Any],
+    names: dict[tuple[int, ...], str],
+    like: jax.ShapeDtypeStruct,
+    shard: Any,
 ) -> np.ndarray:
     ranges = [range(size)[part] for size, part in zip(like.shape, shard, strict=True)]
     depth = len(next(iter(names)))
     within = tuple(slice(span.start, span.stop) for span in ranges[depth:])
     block = np.empty([len(span) for span in ranges], like.dtype)
     for place in np.ndindex(block.shape[:depth]):
-        block[place] = stored[names[tuple(span[i] for span, i in zip(ranges, place, strict=False))]][within]
+        block[place] = stored[
+            names[tuple(span[i] for span, i in zip(ranges, place, strict=False))]
+        ][within]
     return block
 
 
@@ -113,4 +137,8 @@ def _new_adapter(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     if name.endswith("lora_B"):
         return np.zeros(shape, np.float32)
     bound = shape[-1] ** -0.5
-    return np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape).astype(np.float32)
+    return (
+        np.random.default_rng([seed, zlib.crc32(name.encode())])
+        .uniform(-bound, bound, shape)
+        .astype(np.float32)
+    )

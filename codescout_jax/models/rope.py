@@ -41,13 +41,25 @@ class Rope:
         if kind == "default":
             return cls(theta)
         if kind not in ("yarn", "llama3"):
-            raise CodeScoutError(f"RoPE of type '{kind}' is not supported; default, yarn and llama3 are.")
+            raise CodeScoutError(
+                f"RoPE of type '{kind}' is not supported; default, yarn and llama3 are."
+            )
         factor = float(given["factor"])
         original = given.get("original_max_position_embeddings", hf["max_position_embeddings"])
         if kind == "llama3":
-            return cls(theta, kind, factor, original, given["low_freq_factor"], given["high_freq_factor"])
+            return cls(
+                theta, kind, factor, original, given["low_freq_factor"], given["high_freq_factor"]
+            )
         amplitude = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-        return cls(theta, kind, factor, original, given.get("beta_slow", 1), given.get("beta_fast", 32), amplitude)
+        return cls(
+            theta,
+            kind,
+            factor,
+            original,
+            given.get("beta_slow", 1),
+            given.get("beta_fast", 32),
+            amplitude,
+        )
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians a position, [head_dim / 2]."""

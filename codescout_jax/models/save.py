@@ -29,21 +29,33 @@ def hf_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
     }
 
 
-def merged_weight(model: Decoder, weights: Weights, name: str, layer: int | None, dtype: DTypeLike) -> jax.Array:
+def merged_weight(
+    model: Decoder, weights: Weights, name: str, layer: int | None, dtype: DTypeLike
+) -> jax.Array:
     """A new array with one layer of the weight (or all of an unstacked one), its adapter added in."""
     base = name.removesuffix("weight")
-    adapter = (weights[f"{base}lora_A"], weights[f"{base}lora_B"]) if f"{base}lora_A" in weights else None
+    adapter = (
+        (weights[f"{base}lora_A"], weights[f"{base}lora_B"]) if f"{base}lora_A" in weights else None
+    )
     scale = model.lora.alpha / model.lora.rank if model.lora else 0.0
     return _merge(weights[name], adapter, layer, scale, jnp.dtype(dtype))
 
 
 @partial(jax.jit, static_argnums=(3, 4))
 def _merge(
-    weight: jax.Array, adapter: tuple[jax.Array, jax.Array] | None, layer: int | None, scale: float, dtype: jnp.dtype
+    weight: jax.Array,
+    adapter: tuple[jax.Array, jax.Array] | None,
+    layer: int | None,
+    scale: float,
+    dtype: jnp.dtype,
 ) -> jax.Array:
     if layer is None:
         return jnp.array(weight, dtype, copy=True)
-    change = scale * jnp.matmul(adapter[1][layer], adapter[0][layer], precision="highest") if adapter else 0
+    change = (
+        scale * jnp.matmul(adapter[1][layer], adapter[0][layer], precision="highest")
+        if adapter
+        else 0
+    )
     return (weight[layer] + change).astype(dtype)
 
 
@@ -65,10 +77,16 @@ def hf_tensors(model: Decoder, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarr
             continue
         for layer in range(model.config.layers):
             tensor = to_host(merged_weight(model, weights, name, layer, dtype))
-            yield from ((hf_name, tensor[index[1:]]) for index, hf_name in names.items() if index[0] == layer)
+            yield from (
+                (hf_name, tensor[index[1:]])
+                for index, hf_name in names.items()
+                if index[0] == layer
+            )
 
 
-def write_weights(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+def write_weights(
+    tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard_bytes: int = SHARD_BYTES
+) -> None:
     """Write sharded safetensors and their index, holding one shard in memory."""
     contents: list[list[str]] = []
     shard: dict[str, np.ndarray] = {}
@@ -92,7 +110,9 @@ def write_weights(tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard
         return
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
-        path = (folder / f"{number}.part").rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
+        path = (folder / f"{number}.part").rename(
+            folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
+        )
         weight_map |= dict.fromkeys(names, path.name)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -27,7 +27,10 @@ RULES: dict[str | None, tuple[str, ...] | None] = {
     # Activations
     "rows": ("data", "fsdp"),
     "tokens": ("sequence",),
-    "tokens_alone": ("sequence", "tensor"),  # where tokens don't interact: the residual stream, the output head
+    "tokens_alone": (
+        "sequence",
+        "tensor",
+    ),  # where tokens don't interact: the residual stream, the output head
     "heads_alone": ("tensor", "sequence"),  # where heads don't interact: attention
 }
 
@@ -54,7 +57,12 @@ def shards(axis: str, mesh: Mesh | None = None) -> int:
 def make_mesh(settings: MeshSettings, devices: Sequence[jax.Device] | None = None) -> Mesh:
     devices = list(devices or jax.devices())
     others = settings.data * settings.sequence * settings.tensor
-    shape = (settings.data, settings.fsdp or max(len(devices) // others, 1), settings.sequence, settings.tensor)
+    shape = (
+        settings.data,
+        settings.fsdp or max(len(devices) // others, 1),
+        settings.sequence,
+        settings.tensor,
+    )
     if math.prod(shape) != len(devices):
         sizes = " × ".join(f"{name} {size}" for name, size in zip(MESH_AXES, shape, strict=True))
         raise CodeScoutError(
@@ -62,7 +70,9 @@ def make_mesh(settings: MeshSettings, devices: Sequence[jax.Device] | None = Non
             "Change the sizes under `mesh`."
         )
     if devices[0].platform == "tpu" and len(devices) == devices[0].client.device_count():
-        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), MESH_AXES)
+        return Mesh(
+            mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), MESH_AXES
+        )
     return Mesh(np.array(devices).reshape(shape), MESH_AXES)
 
 
@@ -71,7 +81,9 @@ def check_divisible(config: DecoderConfig, mesh: Mesh) -> None:
         ("key-value heads", config.kv_heads, "heads_alone"),
         ("hidden units", config.width, "embed"),
         ("vocabulary entries", config.vocab_size, "vocab"),
-        ("experts", config.experts.count, "experts") if config.experts else ("MLP units", config.mlp_width, "mlp"),
+        ("experts", config.experts.count, "experts")
+        if config.experts
+        else ("MLP units", config.mlp_width, "mlp"),
     ]
     for what, size, axis in sizes:
         if size % shards(axis, mesh):

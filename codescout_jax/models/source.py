@@ -58,16 +58,24 @@ class ModelSource:
         try:
             hf = json.loads(path.read_text(encoding="utf-8-sig"))
         except FileNotFoundError as error:
-            raise CodeScoutError(f"{self.settings.path} has no config.json, so it is not a model folder.") from error
+            raise CodeScoutError(
+                f"{self.settings.path} has no config.json, so it is not a model folder."
+            ) from error
         except ValueError as error:
             raise CodeScoutError(f"{path} is not valid JSON: {error}") from error
         scaling = hf_rope_parameters(hf)
         theta = scaling.pop("rope_theta")
         if yarn := self.settings.yarn:
             if scaling["rope_type"] not in ("default", "yarn"):
-                raise CodeScoutError(f"model.yarn can't be added to this model's own {scaling['rope_type']} RoPE.")
+                raise CodeScoutError(
+                    f"model.yarn can't be added to this model's own {scaling['rope_type']} RoPE."
+                )
             original = yarn.original_context
-            scaling = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": original}
+            scaling = {
+                "rope_type": "yarn",
+                "factor": yarn.factor,
+                "original_max_position_embeddings": original,
+            }
             # Some readers take the factor from the ratio of the two lengths, so they must agree.
             hf["max_position_embeddings"] = int(yarn.factor * original)
         if "num_local_experts" in hf:
@@ -75,7 +83,11 @@ class ModelSource:
         for key in ("rope_parameters", "dtype", "transformers_version"):
             hf.pop(key, None)
         plain = scaling == {"rope_type": "default"}
-        return hf | {"rope_theta": theta, "rope_scaling": None if plain else scaling, "torch_dtype": dtype}
+        return hf | {
+            "rope_theta": theta,
+            "rope_scaling": None if plain else scaling,
+            "torch_dtype": dtype,
+        }
 
 
 def _locate(settings: ModelSettings, patterns: tuple[str, ...]) -> Path:
@@ -85,10 +97,14 @@ def _locate(settings: ModelSettings, patterns: tuple[str, ...]) -> Path:
     if folder.is_dir():
         return folder.resolve()
     if settings.path.startswith(("/", ".", "~")) or settings.path.count("/") > 1 or folder.exists():
-        raise CodeScoutError(f"model.path '{settings.path}' is not a folder. Give a model's folder or its hub name.")
+        raise CodeScoutError(
+            f"model.path '{settings.path}' is not a folder. Give a model's folder or its hub name."
+        )
     try:
         return Path(
-            huggingface_hub.snapshot_download(settings.path, revision=settings.revision, allow_patterns=list(patterns))
+            huggingface_hub.snapshot_download(
+                settings.path, revision=settings.revision, allow_patterns=list(patterns)
+            )
         )
     except (OSError, HfHubHTTPError, HFValidationError) as error:
         reason = str(error).strip().splitlines()[0]

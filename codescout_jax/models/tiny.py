@@ -55,14 +55,22 @@ def cached_folder() -> Path:
 
 def _write_tokenizer(folder: Path) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
+    tokenizer = Tokenizer(
+        models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.add_tokens(_TAGS)
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _TEMPLATE}, indent=2))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+    }
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"chat_template": _TEMPLATE}, indent=2)
+    )
 
 
 def _random_weights() -> dict[str, np.ndarray]:
@@ -83,10 +91,14 @@ def _random_weights() -> dict[str, np.ndarray]:
     }
     shapes = {"embed_tokens": (_CONFIG["vocab_size"], width), "norm": (width,)}
     shapes |= {
-        f"layers.{i}.{name}": shape for i in range(_CONFIG["num_hidden_layers"]) for name, shape in layer.items()
+        f"layers.{i}.{name}": shape
+        for i in range(_CONFIG["num_hidden_layers"])
+        for name, shape in layer.items()
     }
     random = np.random.RandomState(0)  # the legacy generator: its stream never changes
     return {
-        f"model.{name}.weight": (random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)).astype(np.float32)
+        f"model.{name}.weight": (
+            random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)
+        ).astype(np.float32)
         for name, shape in shapes.items()
     }

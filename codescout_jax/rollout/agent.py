@@ -11,7 +11,13 @@ from codescout_jax.tasks.task import Task
 
 
 async def play(
-    env: Env, task: Task, policy: Policy, *, max_turns: int, remind: bool = False, issue_limit: IssueLimit | None = None
+    env: Env,
+    task: Task,
+    policy: Policy,
+    *,
+    max_turns: int,
+    remind: bool = False,
+    issue_limit: IssueLimit | None = None,
 ) -> Episode:
     """Play and grade one episode. A failure of the infrastructure is raised, never graded."""
     async with env.session(task) as session:
@@ -38,7 +44,9 @@ async def play(
         outcome = await session.grade(ending, turns)
 
     if not math.isfinite(outcome.reward):
-        raise CodeScoutError(f"The reward of {task.instance_id} is {outcome.reward}. Its parts: {outcome.parts}")
+        raise CodeScoutError(
+            f"The reward of {task.instance_id} is {outcome.reward}. Its parts: {outcome.parts}"
+        )
     return Episode(
         task_id=task.instance_id,
         calls=policy.calls,

@@ -16,13 +16,14 @@ from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.episodes.records import Call
 from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.rollout.policies import ContextFullError, Seat
+from codescout_jax.rollout.policies import ContextFullError, EpisodeKey
 
 _ATTEMPTS = 5
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60.0
 # The protocol has no status for this, and each server has its own words.
 _TOO_LONG = re.compile(
-    r"context[ _](length|window|size)|(prompt|input) is too long|maximum (model|allowed) length", re.I
+    r"context[ _](length|window|size)|(prompt|input) is too long|maximum (model|allowed) length",
+    re.I,
 )
 _LIMIT_TOO_HIGH = re.compile(r"max_(completion_)?tokens\W* is too large")
 
@@ -89,9 +90,14 @@ class Endpoint:
         await self._session.close()
 
     async def complete(self, request: dict[str, Any]) -> _Completion:
-        body = {name: value for name, value in (request | self._fields).items() if value is not None}
+        body = {
+            name: value for name, value in (request | self._fields).items() if value is not None
+        }
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(_PassingError), stop=stop_after_attempt(_ATTEMPTS), wait=_wait, reraise=True
+            retry=retry_if_exception_type(_PassingError),
+            stop=stop_after_attempt(_ATTEMPTS),
+            wait=_wait,
+            reraise=True,
         )
         return await retrying(self._post, body)
 
@@ -100,7 +106,9 @@ class Endpoint:
             async with self._session.post(self._url, json=body, allow_redirects=False) as response:
                 text = await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise _PassingError(f"{self._url} gave no answer ({error}). Check eval.endpoint and the server.") from error
+            raise _PassingError(
+                f"{self._url} gave no answer ({error}). Check eval.endpoint and the server."
+            ) from error
         quoted = " ".join((text.replace(self._key, "[key]") if self._key else text)[:300].split())
         problem = f"{self._url} answered {response.status}: {quoted}"
         if response.status == 200:
@@ -116,20 +124,30 @@ class Endpoint:
             raise _PassingError(problem, response.headers.get("Retry-After", ""))
         if response.status in (401, 403):
             raise CodeScoutError(f"{problem} Put its key in {ENDPOINT_KEY}.")
-        raise CodeScoutError(f"{problem} Check eval.endpoint, which often ends in /v1, and the name in model.path.")
+        raise CodeScoutError(
+            f"{problem} Check eval.endpoint, which often ends in /v1, and the name in model.path."
+        )
 
 
 def _wait(state: RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     asked = error.seconds if isinstance(error, _PassingError) else 0.0
-    return min(max(asked, _FIRST_WAIT_SECONDS * 2 ** (state.attempt_number - 1)), _LONGEST_WAIT_SECONDS)
+    return min(
+        max(asked, _FIRST_WAIT_SECONDS * 2 ** (state.attempt_number - 1)), _LONGEST_WAIT_SECONDS
+    )
 
 
 class EndpointPolicy:
     def __init__(
-        self, seat: Seat, *, endpoint: Endpoint, sampling: Sampling, context: int, max_new_tokens: int
+        self,
+        key: EpisodeKey,
+        *,
+        endpoint: Endpoint,
+        sampling: Sampling,
+        context: int,
+        max_new_tokens: int,
     ) -> None:
-        self._seat, self._endpoint, self._sampling = seat, endpoint, sampling
+        self._key, self._endpoint, self._sampling = key, endpoint, sampling
         self._context, self._max_new_tokens = context, max_new_tokens
         self._history: list[Message] = []  # as the protocol spells it, with an id for each call
         self._unanswered: list[str] = []
@@ -140,17 +158,31 @@ class EndpointPolicy:
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
         for message in messages[len(self._history) :]:
             answers = message["role"] == "tool" and self._unanswered
-            self._history.append(message | {"tool_call_id": self._unanswered.pop(0)} if answers else message)
-        seed = int(np.random.default_rng([*self._seat.entropy, len(self.usage)]).integers(2**31))
-        request = {"messages": self._history, "tools": tools or None, "seed": seed, **self._sampling.model_dump()}
+            self._history.append(
+                message | {"tool_call_id": self._unanswered.pop(0)} if answers else message
+            )
+        seed = int(np.random.default_rng([*self._key.seed, len(self.usage)]).integers(2**31))
+        request = {
+            "messages": self._history,
+            "tools": tools or None,
+            "seed": seed,
+            **self._sampling.model_dump(),
+        }
         try:
-            completion = await self._endpoint.complete(request | {"max_tokens": self._max_new_tokens})
-        except (ContextFullError, _LimitError):  # A prompt that fits is refused too, if max_tokens won't fit after it.
+            completion = await self._endpoint.complete(
+                request | {"max_tokens": self._max_new_tokens}
+            )
+        except (
+            ContextFullError,
+            _LimitError,
+        ):  # A prompt that fits is refused too, if max_tokens won't fit after it.
             completion = await self._endpoint.complete(request)
 
         choice, usage = completion.choices[0], completion.usage
         if choice.finish_reason in ("abort", "error"):
-            raise InfrastructureError(f"The endpoint broke off a reply (finish_reason: {choice.finish_reason}).")
+            raise InfrastructureError(
+                f"The endpoint broke off a reply (finish_reason: {choice.finish_reason})."
+            )
         self.usage.append((usage.prompt_tokens, usage.completion_tokens) if usage else None)
         if usage and usage.prompt_tokens + usage.completion_tokens > self._context:
             raise ContextFullError
@@ -161,10 +193,16 @@ class EndpointPolicy:
         wire = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
         wire = {"role": "assistant", "content": "", **wire}
         reply = parse_reply(message.content or "", read_hermes_call, tools)
-        calls = tuple(_read_call(call.function) for call in message.tool_calls or ()) or reply.tool_calls
+        calls = (
+            tuple(_read_call(call.function) for call in message.tool_calls or ())
+            or reply.tool_calls
+        )
         self._unanswered = [f"call_{len(self.usage)}_{index}" for index in range(len(calls))]
         if message.tool_calls:
-            self._unanswered = [call.id or own for call, own in zip(message.tool_calls, self._unanswered, strict=True)]
+            self._unanswered = [
+                call.id or own
+                for call, own in zip(message.tool_calls, self._unanswered, strict=True)
+            ]
             # Arguments are written again: servers refuse a history that holds broken JSON, even their own model's.
             wire["tool_calls"] = [
                 {
@@ -175,7 +213,9 @@ class EndpointPolicy:
                 for id_, call in zip(self._unanswered, calls, strict=True)
             ]
         self._history.append(wire)
-        return Reply(reply.content, calls, message.reasoning_content or reply.reasoning, reply.trailing)
+        return Reply(
+            reply.content, calls, message.reasoning_content or reply.reasoning, reply.trailing
+        )
 
 
 def _read_call(function: _Function) -> ToolCall:

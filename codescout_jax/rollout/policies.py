@@ -25,7 +25,7 @@ class Policy(Protocol):
 
 
 @dataclass(frozen=True)
-class Seat:
+class EpisodeKey:
     """Which episode a policy plays."""
 
     group: str
@@ -37,26 +37,37 @@ class TokenPolicy:
     """Token in, token out: each prompt is the last prompt, the ids that were sampled, and the new messages."""
 
     def __init__(
-        self, seat: Seat, *, engine: Engine, chat: Chat, sampling: Sampling, context: int, max_new_tokens: int
+        self,
+        key: EpisodeKey,
+        *,
+        engine: Engine,
+        chat: Chat,
+        sampling: Sampling,
+        context: int,
+        max_new_tokens: int,
     ) -> None:
-        self._seat, self._engine, self._chat, self._sampling = seat, engine, chat, sampling
+        self._key, self._engine, self._chat, self._sampling = key, engine, chat, sampling
         self._context, self._max_new_tokens = min(context, engine.max_tokens), max_new_tokens
         self._messages_seen = 0
         self.calls: list[Call] = []
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
         if self.calls:
-            prompt = self._chat.extend(self.calls[-1].prompt, self.calls[-1].sampled, messages[self._messages_seen :])
+            prompt = self._chat.extend(
+                self.calls[-1].prompt, self.calls[-1].sampled, messages[self._messages_seen :]
+            )
         else:
             prompt = self._chat.prompt(messages, tools)
         self._messages_seen = len(messages) + 1  # and the reply, which the loop appends
         room = self._context - len(prompt)
         if room < 1:
             raise ContextFullError
-        seed = int(np.random.default_rng([*self._seat.entropy, len(self.calls)]).integers(2**63))
+        seed = int(np.random.default_rng([*self._key.seed, len(self.calls)]).integers(2**63))
         limit = min(room, self._max_new_tokens)
         drawn = await self._engine.generate(
-            Request(prompt, limit, self._chat.stop_ids, self._sampling, seed, affinity=self._seat.group)
+            Request(
+                prompt, limit, self._chat.stop_ids, self._sampling, seed, affinity=self._key.group
+            )
         )
         text = self._chat.encoder.decode(drawn.tokens)
         self.calls.append(Call(prompt, drawn.tokens, drawn.logprobs, drawn.versions, text))

@@ -15,7 +15,7 @@ from codescout_jax.episodes.records import Ending, Episode, Group
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.agent import play
 from codescout_jax.rollout.long_issues import IssueLimit
-from codescout_jax.rollout.policies import Policy, Seat
+from codescout_jax.rollout.policies import EpisodeKey, Policy
 from codescout_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -29,13 +29,18 @@ class Runner:
     def __init__(
         self,
         env: Env,
-        new_policy: Callable[[Seat], Policy],
+        new_policy: Callable[[EpisodeKey], Policy],
         settings: RolloutSettings,
         caller: Callable[[], AbstractContextManager[None]] = nullcontext,
         issue_limit: IssueLimit | None = None,
     ) -> None:
         self._issue_limit = issue_limit
-        self._env, self._new_policy, self._settings, self._caller = env, new_policy, settings, caller
+        self._env, self._new_policy, self._settings, self._caller = (
+            env,
+            new_policy,
+            settings,
+            caller,
+        )
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._wanting_slots = 0
         self._callers: list[ExitStack] = []
@@ -48,7 +53,9 @@ class Runner:
         done: list[Episode] = []
 
         async def play_one(rollout: int) -> Episode:
-            episode = await self._play(task, Seat(group.key, (*entropy, rollout)), group.discarded)
+            episode = await self._play(
+                task, EpisodeKey(group.key, (*entropy, rollout)), group.discarded
+            )
             done.append(episode)
             return episode
 
@@ -59,7 +66,7 @@ class Runner:
             raise
         return group
 
-    async def _play(self, task: Task, seat: Seat, discarded: Counter[str]) -> Episode:
+    async def _play(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(InfrastructureError),
             stop=stop_after_attempt(self._settings.attempts),
@@ -68,14 +75,14 @@ class Runner:
         )
         try:
             async with self._slot():
-                episode: Episode = await retrying(self._attempt, task, seat, discarded)
+                episode: Episode = await retrying(self._attempt, task, key, discarded)
         except InfrastructureError as error:
             return Episode(task.instance_id, ending=Ending.FAILED, info={"error": str(error)})
         episode.stats["episodes/retries"] = retrying.statistics["attempt_number"] - 1
         return episode
 
-    async def _attempt(self, task: Task, seat: Seat, discarded: Counter[str]) -> Episode:
-        settings, policy = self._settings, self._new_policy(seat)
+    async def _attempt(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
+        settings, policy = self._settings, self._new_policy(key)
         try:
             try:
                 async with asyncio.timeout(settings.episode_timeout_seconds) as deadline:
@@ -129,7 +136,9 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 def check_failures(groups: Iterable[Group], max_rate: float) -> None:
     episodes = [episode for group in groups for episode in group.episodes]
-    errors = Counter(episode.info["error"] for episode in episodes if episode.ending == Ending.FAILED)
+    errors = Counter(
+        episode.info["error"] for episode in episodes if episode.ending == Ending.FAILED
+    )
     if errors.total() > max_rate * len(episodes):
         raise CodeScoutError(
             f"{errors.total()} of the last {len(episodes)} episodes were lost to the infrastructure, more than "

@@ -63,11 +63,16 @@ class Scheduler:
         self._batch = batch
         for place, flight in list(self._flights.items()):
             if batch - flight.first_batch > self._max_staleness:
-                logger.warning("Task %d of the run fell behind rollout.max_staleness, and starts again.", place + 1)
+                logger.warning(
+                    "Task %d of the run fell behind rollout.max_staleness, and starts again.",
+                    place + 1,
+                )
                 flight.task.cancel()
                 await asyncio.wait([flight.task])
                 if not flight.task.cancelled():
-                    flight.discarded["stale"] += sum(one.sampled_tokens for one in flight.task.result().episodes)
+                    flight.discarded["stale"] += sum(
+                        one.sampled_tokens for one in flight.task.result().episodes
+                    )
                 self._start(place, flight.discarded, flight.attempt + 1)
         while len(self._flights) < min(self._max_staleness + 1, self._batches - batch) * self._size:
             if not self._unstarted:
@@ -78,13 +83,19 @@ class Scheduler:
     async def take(self) -> list[Group]:
         """The oldest groups that are ready, in task order. A slow group is passed over while the bound allows."""
         while True:
-            ready = {place: flight.task.result() for place, flight in self._flights.items() if flight.task.done()}
+            ready = {
+                place: flight.task.result()
+                for place, flight in self._flights.items()
+                if flight.task.done()
+            }
             grace = self._grace() if len(ready) >= self._size else None
             if grace is not None and grace <= 0:
                 break
             running = [flight.task for place, flight in self._flights.items() if place not in ready]
             await asyncio.wait(running, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-        taken = sorted(ready, key=lambda place: (self._flights[place].first_batch, place))[: self._size]
+        taken = sorted(ready, key=lambda place: (self._flights[place].first_batch, place))[
+            : self._size
+        ]
         for place in taken:
             del self._flights[place]
         return [ready[place] for place in sorted(taken)]
@@ -93,7 +104,9 @@ class Scheduler:
         tasks = [flight.task for flight in self._flights.values()]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)  # their places stay open, to be played after a resume
+        await asyncio.gather(
+            *tasks, return_exceptions=True
+        )  # their places stay open, to be played after a resume
 
     def _grace(self) -> float:
         """Seconds to wait yet for the oldest groups, if this batch must take more of them than are ready.
@@ -108,7 +121,9 @@ class Scheduler:
         if len(cohort) - len(running) >= min(len(cohort) - later_batches * self._size, self._size):
             return 0
         patience = PATIENCE * median(self._durations)
-        return max(flight.began + flight.attempt * patience for flight in running) - time.monotonic()
+        return (
+            max(flight.began + flight.attempt * patience for flight in running) - time.monotonic()
+        )
 
     def _start(self, place: int, discarded: Counter[str], attempt: int) -> None:
         began = time.monotonic()
@@ -118,4 +133,6 @@ class Scheduler:
             self._durations.append(time.monotonic() - began)
             return group
 
-        self._flights[place] = _Flight(asyncio.create_task(play()), self._batch, discarded, began, attempt)
+        self._flights[place] = _Flight(
+            asyncio.create_task(play()), self._batch, discarded, began, attempt
+        )

@@ -118,7 +118,9 @@ def _writer(folder: Path, fields: tuple[Field, ...]) -> tantivy.IndexWriter:
     index = tantivy.Index(schema.build(), str(folder))
     index.config_reader("manual")
     index.register_tokenizer("code", _analyzer())
-    return index.writer(_WRITER_BYTES, num_threads=1)  # One thread, so that the result is repeatable.
+    return index.writer(
+        _WRITER_BYTES, num_threads=1
+    )  # One thread, so that the result is repeatable.
 
 
 def _document(row: int, **texts: str) -> tantivy.Document:

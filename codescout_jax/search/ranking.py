@@ -63,7 +63,9 @@ class Ranker:
         scores = np.sqrt(of_query) * (_ISSUE_FLOOR + self._issue_scores) ** shared
 
         name = query.strip().removesuffix("()")
-        named = np.array([name in (one.name, one.function_name) for one in self._index.entries], bool)
+        named = np.array(
+            [name in (one.name, one.function_name) for one in self._index.entries], bool
+        )
         named &= bool(name)
         holds_a_word = signals["body"] > 0  # Others match only through the rest of their file.
         order = np.lexsort((-scores, ~holds_a_word, ~named))
@@ -95,7 +97,9 @@ class Ranker:
     def _named_files(self) -> Scores:
         named = {_tail(path.rstrip(".")) for path in _PATH.findall(self._issue)}
         named |= {tail.rpartition("/")[2] for tail in named}  # For files at the repository's top.
-        return self._index.by_entry(np.array([_tail(file) in named for file in self._index.files], float))
+        return self._index.by_entry(
+            np.array([_tail(file) in named for file in self._index.files], float)
+        )
 
     def _last_frame(self) -> Scores:
         """1 for the function of a Python traceback's last frame that lies in this repository."""

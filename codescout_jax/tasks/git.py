@@ -17,10 +17,17 @@ def read_python_files(git_dir: Path, commit: str) -> dict[str, bytes]:
     for entry in filter(None, git("--git-dir", git_dir, "ls-tree", "-rz", commit).split("\0")):
         header, _, path = entry.partition("\t")
         mode, _, blob = header.split()
-        if mode.startswith("100") and path.endswith(".py") and path.isprintable() and not set(path) & set('"\\'):
+        if (
+            mode.startswith("100")
+            and path.endswith(".py")
+            and path.isprintable()
+            and not set(path) & set('"\\')
+        ):
             blobs[path] = blob
     contents = _read_blobs(git_dir, list(blobs.values()))
-    return {path: content for path, content in zip(blobs, contents, strict=True) if content is not None}
+    return {
+        path: content for path, content in zip(blobs, contents, strict=True) if content is not None
+    }
 
 
 def _read_blobs(git_dir: Path, names: Sequence[str]) -> list[bytes | None]:

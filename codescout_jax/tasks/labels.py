@@ -15,7 +15,9 @@ Owner = tuple[str | None, str | None]
 _FILE_ONLY: Owner = (None, None)
 
 
-def label_patch(patch: str, read: Callable[[str], bytes | None], use_patch: bool = False) -> list[dict[str, Any]]:
+def label_patch(
+    patch: str, read: Callable[[str], bytes | None], use_patch: bool = False
+) -> list[dict[str, Any]]:
     """`read` gives a file as it is before the patch. With `use_patch`, the patch puts the bug in.
 
     A patch that changes Python code is labelled in Python alone, as in CodeScout's released labels.
@@ -110,7 +112,9 @@ def _outline_owners(file: Outline, side: Side) -> set[Owner]:
         if line in file.tests or not file.is_code(line, text):
             continue
         if line in file.unreadable:
-            raise ValueError(f"line {line} is changed, and the grammar can't read the code around it")
+            raise ValueError(
+                f"line {line} is changed, and the grammar can't read the code around it"
+            )
         around = [one for one in file.definitions if one.start_line <= line <= one.end_line]
         if not around or file.is_import(line, text):
             owners.add(_FILE_ONLY)
@@ -125,13 +129,18 @@ def _python_owners(tree: ast.Module, side: Side) -> set[Owner]:
     owner_of: dict[int, Owner] = {}
     for definition, class_name, function_name in python.walk(tree):
         owner = _owner(class_name, function_name)
-        owner_of |= dict.fromkeys(_lines(definition), owner)  # From `def` or `class`: decorators lie outside.
+        owner_of |= dict.fromkeys(
+            _lines(definition), owner
+        )  # From `def` or `class`: decorators lie outside.
     docstrings: set[int] = set()
     strings: set[int] = set()
     for node in _around(tree, set(side.changed)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             owner_of |= dict.fromkeys(_lines(node), _FILE_ONLY)
-        elif isinstance(node, python.Function | ast.ClassDef) and ast.get_docstring(node, clean=False) is not None:
+        elif (
+            isinstance(node, python.Function | ast.ClassDef)
+            and ast.get_docstring(node, clean=False) is not None
+        ):
             docstrings |= set(_lines(node.body[0])) - {node.lineno}
         elif isinstance(node, ast.Constant):
             strings.update(_lines(node)[1:])
@@ -139,7 +148,8 @@ def _python_owners(tree: ast.Module, side: Side) -> set[Owner]:
     return {
         owner_of.get(line, _FILE_ONLY)
         for line in side.changed
-        if line not in docstrings and (text[line - 1].strip()[:1] not in (b"", b"#") or line in strings)
+        if line not in docstrings
+        and (text[line - 1].strip()[:1] not in (b"", b"#") or line in strings)
     }
 
 

@@ -46,7 +46,9 @@ def patch_files(
             raise UnusablePatchError("the patch adds, deletes or renames a file", path)
         source = read(path)
         if source is None or path in sides:
-            raise UnusablePatchError("the patch does not apply", f"{path} is missing, or patched twice")
+            raise UnusablePatchError(
+                "the patch does not apply", f"{path} is missing, or patched twice"
+            )
         sides[path] = _apply(file, source)
     return sides
 
@@ -68,7 +70,9 @@ def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
     for hunk in file:
         start = _find(hunk, old, position)
         if start is None:
-            raise UnusablePatchError("the patch does not apply", f"{file.path}, line {hunk.source_start}")
+            raise UnusablePatchError(
+                "the patch does not apply", f"{file.path}, line {hunk.source_start}"
+            )
         new += old[position:start]
         position = start
         for line in hunk:
@@ -79,14 +83,18 @@ def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
                 new.append(line.value)
                 if line.is_added:
                     added.append(len(new))
-    return Side(source, removed), Side("".join(new + old[position:]).encode(errors="surrogateescape"), added)
+    return Side(source, removed), Side(
+        "".join(new + old[position:]).encode(errors="surrogateescape"), added
+    )
 
 
 def _find(hunk: Hunk, lines: list[str], earliest: int) -> int | None:
     """Where the hunk's old lines stand: as in `git apply`, the match that is nearest to where it says."""
     wanted = [line.value.rstrip("\r\n") for line in hunk.source_lines()]
     stated = hunk.source_start - bool(wanted)
-    for start in sorted(range(earliest, len(lines) - len(wanted) + 1), key=lambda start: abs(start - stated)):
+    for start in sorted(
+        range(earliest, len(lines) - len(wanted) + 1), key=lambda start: abs(start - stated)
+    ):
         if all(lines[start + offset].rstrip("\r\n") == line for offset, line in enumerate(wanted)):
             return start
     return None

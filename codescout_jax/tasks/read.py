@@ -32,7 +32,9 @@ class RowModel(BaseModel):
 
 
 class _Changes(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # A misspelt list would silently leave the task without gold.
+    model_config = ConfigDict(
+        extra="forbid"
+    )  # A misspelt list would silently leave the task without gold.
 
     edited_modules: list[str] | None = None
     edited_entities: list[str] | None = None
@@ -70,7 +72,10 @@ def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
             dropped["the instance_id of an earlier row"].append(row.place)
         else:
             tasks[task.instance_id] = task
-    notes = [f"Dropped {len(places)} row(s) with {reason} (first: {places[0]})." for reason, places in dropped.items()]
+    notes = [
+        f"Dropped {len(places)} row(s) with {reason} (first: {places[0]})."
+        for reason, places in dropped.items()
+    ]
     if not tasks:
         raise CodeScoutError(" ".join([f"{source} holds no tasks.", *notes]))
     for note in notes:
@@ -102,9 +107,13 @@ def explain(error: ValidationError) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         present = [str(key) for key in problem["input"]]
-        return f"'{where}' is missing" + (f" (found: {', '.join(present[:12])})." if present else ".")
+        return f"'{where}' is missing" + (
+            f" (found: {', '.join(present[:12])})." if present else "."
+        )
     if problem["type"] == "extra_forbidden":
-        return f"'{where}' is unknown; {suggest(str(problem['loc'][-1]), list(_Changes.model_fields))}"
+        return (
+            f"'{where}' is unknown; {suggest(str(problem['loc'][-1]), list(_Changes.model_fields))}"
+        )
     message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
     return f"'{where}': {message}, got {ascii(problem['input'])[:60]}."
 

@@ -36,7 +36,9 @@ def read_rows(source: str | Path) -> Iterator[Row]:
         try:
             yield from _read_file(path)
         except UnicodeError as error:
-            raise CodeScoutError(f"{path} is not parquet or UTF-8 text ({error}). Save it as UTF-8.") from error
+            raise CodeScoutError(
+                f"{path} is not parquet or UTF-8 text ({error}). Save it as UTF-8."
+            ) from error
         except (OSError, EOFError, zlib.error) as error:
             raise CodeScoutError(f"Can't read {path}: {error}") from error
 
@@ -44,7 +46,9 @@ def read_rows(source: str | Path) -> Iterator[Row]:
 def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
     """Write JSON Lines and return the count. The file appears only when it is whole."""
     if path.suffix not in (".jsonl", ".ndjson"):
-        raise CodeScoutError(f"The output is JSON Lines: name it {path.stem}.jsonl, not {path.name}.")
+        raise CodeScoutError(
+            f"The output is JSON Lines: name it {path.stem}.jsonl, not {path.name}."
+        )
     count = 0
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         for row in rows:
@@ -72,12 +76,16 @@ def _read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:  # or it holds whole row groups
+        with pq.ParquetFile(
+            path, pre_buffer=False, buffer_size=2**20
+        ) as file:  # or it holds whole row groups
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, values in enumerate(rows, 1):
                 yield Row(values, f"{path}, row {number}")
     except pa.ArrowException as error:
-        raise CodeScoutError(f"{path} is a damaged parquet file ({error}). Copy or download it again.") from error
+        raise CodeScoutError(
+            f"{path} is a damaged parquet file ({error}). Copy or download it again."
+        ) from error
 
 
 def _read_json(text: TextIO, path: Path) -> Iterator[Row]:
@@ -92,7 +100,9 @@ def _read_json(text: TextIO, path: Path) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             if not first:
                 raise _not_json(path, number, error) from error
-            yield from _read_documents("\n" * (number - 1) + line + text.read(MAX_JSON_CHARS + 1), path)
+            yield from _read_documents(
+                "\n" * (number - 1) + line + text.read(MAX_JSON_CHARS + 1), path
+            )
             return
         yield from _rows_in(value, f"{path}, line {number}", may_be_list=first)
         first = False
@@ -124,16 +134,24 @@ def _rows_in(value: Any, place: str, may_be_list: bool) -> Iterator[Row]:
         for number, item in enumerate(value, 1):
             yield from _rows_in(item, f"{place}, item {number}", may_be_list=False)
     else:
-        raise CodeScoutError(f"{place}: a row must be a JSON object with named fields, not {json.dumps(value)[:40]}.")
+        raise CodeScoutError(
+            f"{place}: a row must be a JSON object with named fields, not {json.dumps(value)[:40]}."
+        )
 
 
 def _check_size(text: str, place: str) -> None:
     if len(text) > MAX_JSON_CHARS:
-        raise CodeScoutError(f"{place}: over {MAX_JSON_CHARS:,} characters of JSON in one piece. Write one row a line.")
+        raise CodeScoutError(
+            f"{place}: over {MAX_JSON_CHARS:,} characters of JSON in one piece. Write one row a line."
+        )
 
 
 def _not_json(path: Path, line: int, error: Exception) -> CodeScoutError:
     detail = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if isinstance(error, json.JSONDecodeError)
+        else error
     )
-    return CodeScoutError(f"{path}, line {line}: not valid JSON ({detail}). Give parquet, JSON Lines or a JSON list.")
+    return CodeScoutError(
+        f"{path}, line {line}: not valid JSON ({detail}). Give parquet, JSON Lines or a JSON list."
+    )

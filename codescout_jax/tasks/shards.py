@@ -8,14 +8,20 @@ from codescout_jax.errors import CodeScoutError
 
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<split>[\w./-]+))?")
-_SPLIT_IN_FILE_NAME = re.compile(r"(.+?)-\d{5}-of-\d{5}|(?:.*?[_.-])??(train|validation|valid|val|dev|test)(?![a-z])")
+_HUB_NAME = re.compile(
+    r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<split>[\w./-]+))?"
+)
+_SPLIT_IN_FILE_NAME = re.compile(
+    r"(.+?)-\d{5}-of-\d{5}|(?:.*?[_.-])??(train|validation|valid|val|dev|test)(?![a-z])"
+)
 
 
 def find_files(source: str) -> list[Path]:
     """The files of a path, of `FOLDER:SPLIT`, or of `OWNER/NAME[@REVISION][:SPLIT]`. A local path wins."""
     if not source.strip():
-        raise CodeScoutError("The name of the data is empty. Give a file, a folder or a hub data set.")
+        raise CodeScoutError(
+            "The name of the data is empty. Give a file, a folder or a hub data set."
+        )
     path = Path(source).expanduser()
     if path.exists():
         return _files_of_split(path, None, source) if path.is_dir() else [path]
@@ -24,8 +30,12 @@ def find_files(source: str) -> list[Path]:
         return _files_of_split(Path(folder), split, folder)
     hub = _HUB_NAME.fullmatch(source)
     if not hub or hub["name"].endswith(_SUFFIXES):
-        raise CodeScoutError(f"{source} does not exist. Give a file, a folder, or a hub data set as OWNER/NAME.")
-    return _files_of_split(_download(hub["name"], hub["revision"], hub["split"]), hub["split"], hub["name"])
+        raise CodeScoutError(
+            f"{source} does not exist. Give a file, a folder, or a hub data set as OWNER/NAME."
+        )
+    return _files_of_split(
+        _download(hub["name"], hub["revision"], hub["split"]), hub["split"], hub["name"]
+    )
 
 
 def _download(name: str, revision: str | None, split: str | None) -> Path:
@@ -50,14 +60,27 @@ def _files_of_split(folder: Path, split: str | None, name: str) -> list[Path]:
     for path in sorted(folder.rglob("*"), key=_numbers_in_order):
         relative = path.relative_to(folder)
         hidden = any(part.startswith(".") for part in relative.parts)
-        if path.name.endswith(_SUFFIXES) and path.name not in _METADATA and not hidden and path.is_file():
+        if (
+            path.name.endswith(_SUFFIXES)
+            and path.name not in _METADATA
+            and not hidden
+            and path.is_file()
+        ):
             splits[_split_of(relative)].append(path)
     if not splits:
-        raise CodeScoutError(f"{name} has no parquet or JSON files{f' of a split {split!r}' if split else ''}.")
-    chosen = [split] if split in splits else [key for key in splits if not split or key.endswith(f"/{split}")]
+        raise CodeScoutError(
+            f"{name} has no parquet or JSON files{f' of a split {split!r}' if split else ''}."
+        )
+    chosen = (
+        [split]
+        if split in splits
+        else [key for key in splits if not split or key.endswith(f"/{split}")]
+    )
     if len(chosen) != 1:
         problem = "has several splits" if chosen else f"has no split '{split}'"
-        raise CodeScoutError(f"{name} {problem}. Name one as {name}:SPLIT, from: {', '.join(sorted(splits))}.")
+        raise CodeScoutError(
+            f"{name} {problem}. Name one as {name}:SPLIT, from: {', '.join(sorted(splits))}."
+        )
     return splits[chosen[0]]
 
 

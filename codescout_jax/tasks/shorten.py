@@ -57,7 +57,9 @@ def shorten(issue: str, budget: int, count_tokens: Callable[[str], int]) -> str:
 
     def most(size: int, share: float, grown: Callable[[int], _Parts]) -> _Parts:
         """The largest of `grown(0)` to `grown(size)` that fits this share of the budget."""
-        fitting = bisect_right(range(size + 1), share * budget, key=lambda n: count_tokens(grown(n).text()))
+        fitting = bisect_right(
+            range(size + 1), share * budget, key=lambda n: count_tokens(grown(n).text())
+        )
         return grown(max(fitting - 1, 0))
 
     # Each part leaves room for those after it. An issue on one line is all title.

@@ -1,1 +1,1 @@
-"""Advantages, losses, the train step and the loop around it."""
+"""A run's story: put it together, loop over its stages, and tell how it goes."""

@@ -13,21 +13,21 @@ from typing import TypeVar, cast
 import jax
 from jax.sharding import Mesh
 
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
+from codescout_jax.data.run_data import RunData
 from codescout_jax.episodes.records import Group
 from codescout_jax.episodes.summary import summarize
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.rollout.background import StoppedError
-from codescout_jax.training import hosts
-from codescout_jax.training.checkpoints import Checkpoints
-from codescout_jax.training.data import RunData
-from codescout_jax.training.learner import Learner, Packed
+from codescout_jax.learning.learner import Learner, Packed
+from codescout_jax.learning.schedule import learning_rate
+from codescout_jax.learning.speed import Stopwatch, speed_metrics, update_flops
+from codescout_jax.rollout.source import Rollouts
+from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.runs.recorder import Recorder
+from codescout_jax.runtime import hosts
+from codescout_jax.runtime.background import StoppedError
 from codescout_jax.training.progress import StageProgress, describe
-from codescout_jax.training.recorder import Recorder
-from codescout_jax.training.rollouts import Rollouts
-from codescout_jax.training.schedule import learning_rate
 from codescout_jax.training.sft import SftStage, validation_loss
-from codescout_jax.training.speed import Stopwatch, speed_metrics, update_flops
 from codescout_jax.training.stages import Position, RlStage, Stage
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,9 @@ class Loop:
                 first += stage.steps
         except Exception as error:
             # Saving takes every host, and only the expected errors reach them all.
-            everywhere = jax.process_count() == 1 or isinstance(error, StoppedError | CodeScoutError)
+            everywhere = jax.process_count() == 1 or isinstance(
+                error, StoppedError | CodeScoutError
+            )
             if everywhere and not self._mid_batch:
                 self._save()
             raise
@@ -100,17 +102,26 @@ class Loop:
         if stage.name == "rl" and self.rollouts:
             self.rollouts.schedule(self.data.tasks, self.position)
         if resumed:
-            self.learner.restore(self.checkpoints, self.step, self.learner.state().keys() - {"weights"})
+            self.learner.restore(
+                self.checkpoints, self.step, self.learner.state().keys() - {"weights"}
+            )
 
     def _train_batch(self, stage: Stage, first: int, progress: StageProgress) -> None:
         batch = stage.batch(self.step - first)
         with self.watch("update"):
-            packs = [self.learner.pack(update, keep_old=index > 0) for index, update in enumerate(batch.updates)]
+            packs = [
+                self.learner.pack(update, keep_old=index > 0)
+                for index, update in enumerate(batch.updates)
+            ]
         self._mid_batch = True
         for index, packed in enumerate(packs):
-            metrics = self._update(packed, learning_rate(stage.optimizer, self.step - first, stage.steps))
+            metrics = self._update(
+                packed, learning_rate(stage.optimizer, self.step - first, stage.steps)
+            )
             self.step += 1
-            self.recorder.record(stage.name, self.step, metrics, batch.groups[index] if batch.groups else ())
+            self.recorder.record(
+                stage.name, self.step, metrics, batch.groups[index] if batch.groups else ()
+            )
             progress.show(self.step, metrics)
             if (gap := metrics.get("policy/logprob_gap", 0)) > self.config.trainer.max_logprob_gap:
                 raise CodeScoutError(
@@ -121,12 +132,18 @@ class Loop:
 
     def _update(self, packed: Packed, rate: float) -> dict[str, float]:
         profiled = self.step + 1 in self.config.trainer.profile_steps
-        trace = jax.profiler.trace(self.config.run_dir / "tensorboard") if profiled else nullcontext()
+        trace = (
+            jax.profiler.trace(self.config.run_dir / "tensorboard") if profiled else nullcontext()
+        )
         with trace, self.watch("update"):
             metrics = self.learner.train(packed, rate)
         times, frozen_base = self.watch.lap(), self.config.model.lora is not None
-        flops = update_flops(self.learner.config, packed.forest, packed.tokens, frozen_base=frozen_base)
-        return metrics | times | speed_metrics(flops, packed.tokens, times["time/update"], self.mesh)
+        flops = update_flops(
+            self.learner.config, packed.forest, packed.tokens, frozen_base=frozen_base
+        )
+        return (
+            metrics | times | speed_metrics(flops, packed.tokens, times["time/update"], self.mesh)
+        )
 
     def _take(self, batch: int) -> tuple[list[Group], Position, dict[str, float]]:
         self._publish()
@@ -143,13 +160,17 @@ class Loop:
     def _validate(self) -> None:
         data = self.data
         groups: list[Group] = []
-        if self.step in self.recorder.validated or not (data.validation_tasks or data.validation_rows):
+        if self.step in self.recorder.validated or not (
+            data.validation_tasks or data.validation_rows
+        ):
             return
         if data.validation_tasks:
             self._publish()
         with self.watch("validation"):
             if data.validation_tasks:
-                groups, metrics = self._ask(lambda rollouts: rollouts.validate(data.validation_tasks, self.step))
+                groups, metrics = self._ask(
+                    lambda rollouts: rollouts.validate(data.validation_tasks, self.step)
+                )
                 metrics |= summarize(groups)
             else:
                 metrics = validation_loss(self.config, self.learner, data.validation_rows)
@@ -159,7 +180,11 @@ class Loop:
     def _save(self) -> None:
         if self.step and self.step not in self.checkpoints.steps:
             with self.watch("checkpoint"):
-                position = {"data": self.data.fingerprint, "tasks": self.position, "model": self.model_commit}
+                position = {
+                    "data": self.data.fingerprint,
+                    "tasks": self.position,
+                    "model": self.model_commit,
+                }
                 self.checkpoints.save(self.step, self.learner.state(), position)
 
     def _ask(self, question: Callable[[Rollouts], T]) -> T:

@@ -24,14 +24,23 @@ _SHOWN = {
 
 
 def describe(metrics: dict[str, Any]) -> str:
-    return ", ".join(form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None)
+    return ", ".join(
+        form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None
+    )
 
 
 class StageProgress:
     def __init__(self, name: str, step: int, last_step: int) -> None:
         self._name, self._first_step, self._last_step = name, step, last_step
-        columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=console.stderr, transient=True, disable=not console.stderr.is_terminal)
+        columns = (
+            TextColumn(name),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+        )
+        self._bar = Progress(
+            *columns, console=console.stderr, transient=True, disable=not console.stderr.is_terminal
+        )
         self._task = self._bar.add_task("", completed=step, total=last_step)
         self._start, self._warm = time.monotonic(), False
 
@@ -46,8 +55,12 @@ class StageProgress:
     def show(self, step: int, metrics: dict[str, float]) -> None:
         now = time.monotonic()
         pace = (now - self._start) / (step - self._first_step)
-        if not self._warm:  # The first step waits for compilation and a validation, so it says little of the rest.
+        if (
+            not self._warm
+        ):  # The first step waits for compilation and a validation, so it says little of the rest.
             self._start, self._first_step, self._warm = now, step, True
         left = f"{timedelta(seconds=round(pace * (self._last_step - step)))} left"
         self._bar.update(self._task, completed=step, description=left)
-        logger.info("%s step %d/%d: %s, %s", self._name, step, self._last_step, describe(metrics), left)
+        logger.info(
+            "%s step %d/%d: %s, %s", self._name, step, self._last_step, describe(metrics), left
+        )

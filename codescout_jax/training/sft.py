@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import grain
 import numpy as np
 
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
+from codescout_jax.data.encoding import cut
 from codescout_jax.episodes.records import Episode
-from codescout_jax.rollout.demonstrations import cut
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import Objective, imitation
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.losses import Objective, imitation
+from codescout_jax.learning.updates import Update, imitation_update
 from codescout_jax.training.stages import Batch
-from codescout_jax.training.updates import Update, imitation_update
 
 
 class SftStage:
@@ -33,13 +33,21 @@ class SftStage:
     def batch(self, done: int) -> Batch:
         epoch, index = divmod(done, self._per_epoch)
         within = range(self._rows)[index * self._settings.batch_size :][: self._settings.batch_size]
-        return Batch([cut_update([self._order[epoch * self._rows + row] for row in within], self._max_tokens)])
+        return Batch(
+            [
+                cut_update(
+                    [self._order[epoch * self._rows + row] for row in within], self._max_tokens
+                )
+            ]
+        )
 
 
 def cut_update(rows: Sequence[Episode], max_tokens: int) -> Update:
     """An SFT update on the first `max_tokens` of each row. What is cut off is counted."""
     kept = [cut(row, max_tokens) for row in rows]
-    lost = [row.sampled_tokens - short.sampled_tokens for row, short in zip(rows, kept, strict=True)]
+    lost = [
+        row.sampled_tokens - short.sampled_tokens for row, short in zip(rows, kept, strict=True)
+    ]
     update = imitation_update(kept)
     update.sampled += sum(lost)
     update.dropped = Counter(length_limit=sum(lost))
@@ -59,4 +67,9 @@ def validation_loss(config: Config, learner: Learner, rows: Sequence[Episode]) -
         tokens += int((forest.targets.place >= 0).sum())
         shortened += update.metrics["rows/cut"]
     loss = total / tokens if tokens else math.nan
-    return {"validation/loss": float(loss), "validation/tokens": tokens, "rows/count": len(rows), "rows/cut": shortened}
+    return {
+        "validation/loss": float(loss),
+        "validation/tokens": tokens,
+        "rows/count": len(rows),
+        "rows/cut": shortened,
+    }

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.config.training import OptimizerSettings
 from codescout_jax.episodes.records import Group
-from codescout_jax.training.losses import Objective, policy_objective
-from codescout_jax.training.updates import Update, policy_update
+from codescout_jax.learning.losses import Objective, policy_objective
+from codescout_jax.learning.updates import Update, policy_update
 
 Position = dict[str, Any] | None
 
@@ -41,22 +41,38 @@ class RlStage:
     name = "rl"
 
     def __init__(
-        self, config: Config, first_step: int, take: Callable[[int], tuple[list[Group], Position, dict[str, float]]]
+        self,
+        config: Config,
+        first_step: int,
+        take: Callable[[int], tuple[list[Group], Position, dict[str, float]]],
     ) -> None:
         self._config, self._first_step, self._take = config, first_step, take
-        self.steps, self.optimizer, self.temperature = config.steps, config.optimizer, config.rollout.temperature
+        self.steps, self.optimizer, self.temperature = (
+            config.steps,
+            config.optimizer,
+            config.rollout.temperature,
+        )
         self.objective = policy_objective(config.loss)
 
     def batch(self, done: int) -> Batch:
         config, parts = self._config, self._config.loss.updates_per_batch
         groups, position, engine_counts = self._take(done // parts)
         shares = [groups[part::parts] for part in range(parts)]
-        updates = [policy_update(share, config.loss, config.rollout.max_new_tokens) for share in shares]
+        updates = [
+            policy_update(share, config.loss, config.rollout.max_new_tokens) for share in shares
+        ]
         updates[0].metrics |= engine_counts
         for update, share in zip(updates, shares, strict=True):
             # A version is the step of its weights, and the engine gets new ones once a batch.
-            versions = [call.versions for group in share for episode in group.episodes for call in episode.calls]
-            ages = (self._first_step + done - np.concatenate([np.zeros(0, np.int32), *versions])) // parts
+            versions = [
+                call.versions
+                for group in share
+                for episode in group.episodes
+                for call in episode.calls
+            ]
+            ages = (
+                self._first_step + done - np.concatenate([np.zeros(0, np.int32), *versions])
+            ) // parts
             update.metrics["policy/staleness_max"] = int(ages.max(initial=0))
             update.metrics["policy/staleness_mean"] = float(ages.sum() / max(len(ages), 1))
         return Batch(updates, position, shares)

@@ -11,7 +11,7 @@ from codescout_jax.analysis.runs import metrics_frame
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import write_groups
-from codescout_jax.training.run_folder import claim, episode_file
+from codescout_jax.runs.folder import claim, episode_file
 
 HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1><!-- $data \u2028 é"
 EXAMPLE = Path(__file__).parents[2] / "notebooks" / "example_run"
@@ -26,13 +26,17 @@ def noisy(skill, seed, groups=8):
     random = np.random.default_rng(seed)
     chance = np.clip(np.asarray(skill) / 3, 1e-3, 1 - 1e-3)[:, None]
     tasks = random.beta(2 * chance, 2 * (1 - chance), (len(chance), groups))
-    return pd.Series(3 * random.binomial(8, tasks).mean(axis=1) / 8, index=range(1, len(chance) + 1))
+    return pd.Series(
+        3 * random.binomial(8, tasks).mean(axis=1) / 8, index=range(1, len(chance) + 1)
+    )
 
 
 def healthy_lines(rewards, seed=0):
     random, lines = np.random.default_rng(seed), []
     for step, reward in enumerate(rewards, 1):
-        flat, cut, missing, wrong = (int(n) for n in random.binomial([8, 64, 64, 50], [0.4, 0.12, 0.05, 0.15]))
+        flat, cut, missing, wrong = (
+            int(n) for n in random.binomial([8, 64, 64, 50], [0.4, 0.12, 0.05, 0.15])
+        )
         dropped = {"no_advantage": flat * 8 * 400, "turn_limit": cut * (8 - flat) * 60}
         lines.append(
             {
@@ -59,7 +63,9 @@ def healthy_lines(rewards, seed=0):
 
 
 def in_memory(lines, overrides=(), checkpoints=(), recipe="codescout_4b"):
-    return Run("run", Path("run"), metrics_frame(lines), load_config(recipe, overrides), tuple(checkpoints))
+    return Run(
+        "run", Path("run"), metrics_frame(lines), load_config(recipe, overrides), tuple(checkpoints)
+    )
 
 
 def write_run(folder, lines, overrides=(), episodes=None):
@@ -72,11 +78,18 @@ def write_run(folder, lines, overrides=(), episodes=None):
 
 
 def episode(reward=1.0, replies=("search", "answer"), output="found", task="task", **fields):
-    prompt, calls, messages = np.arange(5, dtype=np.int32), [], [{"role": "user", "content": "the issue"}]
+    prompt, calls, messages = (
+        np.arange(5, dtype=np.int32),
+        [],
+        [{"role": "user", "content": "the issue"}],
+    )
     for reply in replies:
         calls.append(Call.demonstration(prompt, np.arange(3, dtype=np.int32), reply))
         prompt = np.concatenate([prompt, calls[-1].sampled, np.ones(4, np.int32)])
-        messages += [{"role": "assistant", "content": "as parsed"}, {"role": "tool", "content": output}]
+        messages += [
+            {"role": "assistant", "content": "as parsed"},
+            {"role": "tool", "content": output},
+        ]
     return Episode(task, calls, messages[:-1], reward=reward, **fields)
 
 

@@ -28,11 +28,27 @@ def test_nothing_is_found_at_any_point_of_a_healthy_run(seed):
     ("fault", "code", "words"),
     [
         ({"reward/mean": 0.1}, "collapse", "to 0.1"),
-        ({"tools/not_found": 4.5}, "tool_failures", "75% of tool calls named a command that was not found"),
+        (
+            {"tools/not_found": 4.5},
+            "tool_failures",
+            "75% of tool calls named a command that was not found",
+        ),
         ({"tools/timeout": 3.0}, "tool_failures", "sandbox.timeout_seconds"),
-        (NO_DROPS | {"tokens/trained": 6400}, "untrained_turns", "from step 101, 75.0% of the sampled tokens"),
-        (NO_DROPS | {"tokens/trained": 12800, "tokens/dropped/stale": 12800}, "untrained_turns", "max_staleness"),
-        (NO_DROPS | {"tokens/trained": 6400, "tokens/dropped/turn_limit": 19200}, "untrained_turns", "max_turns"),
+        (
+            NO_DROPS | {"tokens/trained": 6400},
+            "untrained_turns",
+            "from step 101, 75.0% of the sampled tokens",
+        ),
+        (
+            NO_DROPS | {"tokens/trained": 12800, "tokens/dropped/stale": 12800},
+            "untrained_turns",
+            "max_staleness",
+        ),
+        (
+            NO_DROPS | {"tokens/trained": 6400, "tokens/dropped/turn_limit": 19200},
+            "untrained_turns",
+            "max_turns",
+        ),
         ({"groups/no_advantage": 7}, "no_advantage", "140 of 160 groups"),
         ({"policy/logprob_gap": 0.2}, "logprob_gap", "up to 0.20"),
         ({"answer/wrong_paths": 40 / 64}, "wrong_paths", "400 of 500 answers"),
@@ -73,7 +89,12 @@ def test_a_collapse_never_names_a_checkpoint_from_after_the_fall():
 
 
 def test_sft_rows_that_are_mostly_cut_off():
-    counts = {"rows/count": 96, "tokens/sampled": 1000, "tokens/trained": 400, "tokens/dropped/length_limit": 600}
+    counts = {
+        "rows/count": 96,
+        "tokens/sampled": 1000,
+        "tokens/trained": 400,
+        "tokens/dropped/length_limit": 600,
+    }
     (finding,) = diagnose(in_memory([{"stage": "sft", "step": 1, **counts}]))
     assert "sft.max_tokens" in finding.cure
 

@@ -22,7 +22,11 @@ sys.modules["google.colab"] = types.SimpleNamespace(files=files)
 
 def execute(folder, before="", after=""):
     notebook = nbformat.read(EXAMPLE.with_name("reward_curves.ipynb"), as_version=4)
-    notebook.cells = [nbformat.v4.new_code_cell(before), *notebook.cells, nbformat.v4.new_code_cell(after)]
+    notebook.cells = [
+        nbformat.v4.new_code_cell(before),
+        *notebook.cells,
+        nbformat.v4.new_code_cell(after),
+    ]
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 2
@@ -30,7 +34,9 @@ def execute(folder, before="", after=""):
 
 
 def test_the_notebook_runs_in_a_checkout():
-    assert execute(EXAMPLE.parent, after="print(runs[0].path.resolve())").strip() == str(EXAMPLE.resolve())
+    assert execute(EXAMPLE.parent, after="print(runs[0].path.resolve())").strip() == str(
+        EXAMPLE.resolve()
+    )
 
 
 def test_the_notebook_runs_from_an_uploaded_archive(tmp_path):

@@ -13,10 +13,16 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
     assert program, "These tests need Chromium on PATH: apt-get install chromium"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-quic"]
+        )
 
 
 @pytest.fixture
@@ -37,16 +43,24 @@ def show(browser, tmp_path):
 
 
 def test_hostile_text_is_shown_as_text(show, tmp_path):
-    hostile = episode(2.0, [HOSTILE, "answer"], HOSTILE, HOSTILE, reward_parts={HOSTILE: 1.0}, info={"x": HOSTILE})
+    hostile = episode(
+        2.0, [HOSTILE, "answer"], HOSTILE, HOSTILE, reward_parts={HOSTILE: 1.0}, info={"x": HOSTILE}
+    )
     lines = [line | {f"reward/{HOSTILE}": 1.0} for line in healthy_lines([1.0, 2.0])]
-    episodes = {("rl", 2): [group(hostile, episode(0.0, ["cut \U0001f600"], untrained="turn_limit"))]}
+    episodes = {
+        ("rl", 2): [group(hostile, episode(0.0, ["cut \U0001f600"], untrained="turn_limit"))]
+    }
     folder = write_run(tmp_path / "a", lines, ["model.path='<b>bold</b>'"], episodes)
     page = show(load_run(folder, name=HOSTILE), load_run(EXAMPLE))
     assert page.locator("pre.trained").all_text_contents() == [HOSTILE, "answer"]
     assert page.locator("pre.context").all_text_contents()[:2] == ["the issue", HOSTILE]
     assert page.locator("#transcript h3").text_content() == HOSTILE
     assert '"<b>bold</b>"' in page.locator("td").all_text_contents()
-    assert (page.locator("img").count(), page.locator("script").count(), page.evaluate("window.hacked")) == (0, 2, None)
+    assert (
+        page.locator("img").count(),
+        page.locator("script").count(),
+        page.evaluate("window.hacked"),
+    ) == (0, 2, None)
 
     page.get_by_label("Search").fill("turn 99")
     assert page.locator("#transcript").text_content() == "No episode matches."
@@ -59,7 +73,14 @@ def test_curves_findings_and_smoothing(show, tmp_path):
     fallen = load_run(write_run(tmp_path / "fallen", healthy_lines([2.0] * 60 + [0.5] * 20)))
     page = show(fallen, load_run(EXAMPLE))
     assert "last near its best at step 60" in page.locator(".finding").text_content()
-    for metric in ("f1/file", "turns/mean", "tools/timeout", "policy/entropy", "train/grad_norm", "policy/logprob_gap"):
+    for metric in (
+        "f1/file",
+        "turns/mean",
+        "tools/timeout",
+        "policy/entropy",
+        "train/grad_norm",
+        "policy/logprob_gap",
+    ):
         assert page.locator(f'[data-metric="{metric}"] path.smooth').count()
     assert "update" in page.locator(".split").first.text_content()
 
@@ -74,11 +95,16 @@ def test_curves_findings_and_smoothing(show, tmp_path):
 
 
 def test_a_run_with_only_sft_and_one_that_has_only_begun(show, tmp_path):
-    lines = [{"stage": "sft", "step": step, "train/loss": 1 / step, "train/grad_norm": None} for step in (1, 2, 3)]
+    lines = [
+        {"stage": "sft", "step": step, "train/loss": 1 / step, "train/grad_norm": None}
+        for step in (1, 2, 3)
+    ]
     page = show(load_run(write_run(tmp_path / "sft", lines)))
     assert page.locator('.large [data-metric="train/loss"] path.smooth').count() == 1
     assert "No episodes" in page.locator("#episodes").text_content()
-    assert "Nothing has been logged" in show(load_run(write_run(tmp_path / "new", []))).text_content("#curves")
+    assert "Nothing has been logged" in show(
+        load_run(write_run(tmp_path / "new", []))
+    ).text_content("#curves")
 
 
 def test_bm25_stands_beside_the_validation_scores(show, tmp_path):

@@ -11,12 +11,19 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from codescout_jax.analysis import config_differences, diagnose, load_run, load_runs, plot_curves, write_report
+from codescout_jax.analysis import (
+    config_differences,
+    diagnose,
+    load_run,
+    load_runs,
+    plot_curves,
+    write_report,
+)
 from codescout_jax.analysis.transcripts import sample_episodes
 from codescout_jax.cli.main import main
 from codescout_jax.episodes.summary import summarize
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.training.metrics import MetricsLog
+from codescout_jax.runs.metrics import MetricsLog
 from tests.analysis.helpers import EXAMPLE, episode, group, healthy_lines, in_memory, write_run
 
 matplotlib.use("agg")
@@ -50,11 +57,22 @@ def test_a_run_in_progress(tmp_path):
     (tmp_path / "episodes" / ".rl-000002.parquet.draft").write_text("half")
     (tmp_path / "checkpoints" / "2.orbax-checkpoint-tmp").mkdir(parents=True)
     run = load_run(tmp_path)
-    assert (run.curve().to_dict(), len(run.episodes()), run.checkpoints) == ({1: 1.0, 2: 2.0}, 1, ())
+    assert (run.curve().to_dict(), len(run.episodes()), run.checkpoints) == (
+        {1: 1.0, 2: 2.0},
+        1,
+        (),
+    )
 
 
 @pytest.mark.parametrize(
-    "line", [b"{oops", b"[]", b'{"stage": "RL", "step": 1}', b'{"stage": "rl", "step": 1, "a": "b"}', b"\xff"]
+    "line",
+    [
+        b"{oops",
+        b"[]",
+        b'{"stage": "RL", "step": 1}',
+        b'{"stage": "rl", "step": 1, "a": "b"}',
+        b"\xff",
+    ],
 )
 def test_a_damaged_line_is_named(tmp_path, line):
     (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\n' + line + b"\n")
@@ -74,7 +92,11 @@ def test_a_newer_format_and_a_wrong_folder_are_refused(tmp_path):
 def test_the_shipped_run_still_opens_and_its_episodes_match_its_metrics():
     run = load_run(EXAMPLE)
     episodes = run.episodes().query("stage == 'rl'").groupby("step")
-    for column, metric in [("reward", "reward/mean"), ("turns", "turns/mean"), ("f1/file", "f1/file")]:
+    for column, metric in [
+        ("reward", "reward/mean"),
+        ("turns", "turns/mean"),
+        ("f1/file", "f1/file"),
+    ]:
         means = episodes[column].mean()
         assert means.tolist() == pytest.approx(run.curve(metric)[means.index].tolist())
     assert summarize(run.groups(means.index[0]))["reward/max"] == episodes["reward"].max().iloc[0]
@@ -82,13 +104,18 @@ def test_the_shipped_run_still_opens_and_its_episodes_match_its_metrics():
 
 
 def test_runs_are_compared_under_distinct_names(tmp_path):
-    runs = load_runs([write_run(tmp_path / "a/run", []), write_run(tmp_path / "b/run", [], ["optimizer.lr=0.5"])])
+    runs = load_runs(
+        [write_run(tmp_path / "a/run", []), write_run(tmp_path / "b/run", [], ["optimizer.lr=0.5"])]
+    )
     expected = {str(tmp_path / "a/run"): 1e-6, str(tmp_path / "b/run"): 0.5}
     assert config_differences(runs).to_dict("index") == {"optimizer.lr": expected}
 
 
 def test_runs_of_any_length_get_one_smoothing_with_the_raw_values_behind():
-    short, long = in_memory(healthy_lines([0.0, 3.0, 6.0, 0.0])), in_memory(healthy_lines([1.0] * 15))
+    short, long = (
+        in_memory(healthy_lines([0.0, 3.0, 6.0, 0.0])),
+        in_memory(healthy_lines([1.0] * 15)),
+    )
     smooth, raw, *_ = plot_curves([short, long]).lines
     assert (list(smooth.get_ydata()), list(raw.get_ydata())) == ([0, 1.5, 3, 3], [0, 3, 6, 0])
     with pytest.raises(CodeScoutError, match="did you mean 'reward/mean'"):
@@ -96,14 +123,29 @@ def test_runs_of_any_length_get_one_smoothing_with_the_raw_values_behind():
 
 
 def test_best_so_far_never_falls():
-    run = in_memory([{"stage": "rl", "step": step, "reward/max": best} for step, best in enumerate([1, 3, 2, 4], 1)])
-    assert list(plot_curves(run, "reward/best_so_far", window=3).lines[0].get_ydata()) == [1, 3, 3, 4]
+    run = in_memory(
+        [
+            {"stage": "rl", "step": step, "reward/max": best}
+            for step, best in enumerate([1, 3, 2, 4], 1)
+        ]
+    )
+    assert list(plot_curves(run, "reward/best_so_far", window=3).lines[0].get_ydata()) == [
+        1,
+        3,
+        3,
+        4,
+    ]
 
 
 def test_only_tokens_that_reached_the_gradient_count_as_trained(tmp_path):
     lines = [{"stage": "rl", "step": step, "train/skipped": step - 1} for step in (1, 2)]
-    episodes = {("rl", 1): [group(episode(), episode(untrained="turn_limit"))], ("rl", 2): [group(episode())]}
-    run = load_run(write_run(tmp_path, lines, episodes=episodes | {("eval", 2): [group(episode())]}))
+    episodes = {
+        ("rl", 1): [group(episode(), episode(untrained="turn_limit"))],
+        ("rl", 2): [group(episode())],
+    }
+    run = load_run(
+        write_run(tmp_path, lines, episodes=episodes | {("eval", 2): [group(episode())]})
+    )
     reasons = [shown["untrained"] for shown in sample_episodes(run, 10_000)]
     assert reasons == [None, "turn_limit", "nonfinite_gradient", "validation"]
 
@@ -111,20 +153,34 @@ def test_only_tokens_that_reached_the_gradient_count_as_trained(tmp_path):
 def test_calls_of_a_rewritten_history_are_not_passed_off_as_its_messages(tmp_path):
     forked = episode()
     forked.calls[1].prompt[0] = 99
-    (shown,) = sample_episodes(load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000)
-    assert [block["text"] for block in shown["blocks"] if "sampled" in block] == ["search", "answer"]
+    (shown,) = sample_episodes(
+        load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000
+    )
+    assert [block["text"] for block in shown["blocks"] if "sampled" in block] == [
+        "search",
+        "answer",
+    ]
     assert [block["text"] for block in shown["blocks"]].count("as parsed") == 2
 
-    forked.messages[1]["content"], forked.messages[3]["content"] = "search", "answer"  # as the proxy writes them
-    (shown,) = sample_episodes(load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000)
+    forked.messages[1]["content"], forked.messages[3]["content"] = (
+        "search",
+        "answer",
+    )  # as the proxy writes them
+    (shown,) = sample_episodes(
+        load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000
+    )
     assert ["sampled" in block for block in shown["blocks"]] == [False, True, False, True]
 
 
 def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tmp_path):
-    groups = [group(*(episode(index, output="x" * 30_000, replies="abcd") for index in range(8)))] * 8
+    groups = [
+        group(*(episode(index, output="x" * 30_000, replies="abcd") for index in range(8)))
+    ] * 8
     folder = write_run(tmp_path, healthy_lines([1.0] * 300), episodes={("rl", 1): groups})
     for step in range(2, 301):
-        shutil.copy(folder / "episodes/rl-000001.parquet", folder / f"episodes/rl-{step:06}.parquet")
+        shutil.copy(
+            folder / "episodes/rl-000001.parquet", folder / f"episodes/rl-{step:06}.parquet"
+        )
     run = load_run(folder)
     page = write_report(run, tmp_path / "report.html", steps=[7]).read_text()
     assert len(page) < 4_000_000
@@ -136,15 +192,23 @@ def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tm
 def test_the_command_prints_json_or_writes_the_page(tmp_path):
     folder = write_run(tmp_path, healthy_lines([0.5] * 60))
     (result,) = json.loads(CliRunner().invoke(main, ["report", str(folder), "--json"]).stdout)
-    assert (result["run"], [finding["code"] for finding in result["findings"]]) == (str(folder), ["flat_reward"])
+    assert (result["run"], [finding["code"] for finding in result["findings"]]) == (
+        str(folder),
+        ["flat_reward"],
+    )
     assert not (folder / "report.html").exists()
-    assert result["findings"][0]["message"] in CliRunner().invoke(main, ["report", str(folder)]).stdout
+    assert (
+        result["findings"][0]["message"] in CliRunner().invoke(main, ["report", str(folder)]).stdout
+    )
     assert (folder / "report.html").exists()
 
 
 def test_reporting_never_imports_jax(tmp_path):
     code = "import sys; sys.modules['jax'] = None; from codescout_jax.cli.main import main; main()"
-    subprocess.run([sys.executable, "-c", code, "report", EXAMPLE, "--out", tmp_path / "report.html"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, "report", EXAMPLE, "--out", tmp_path / "report.html"],
+        check=True,
+    )
     assert "reward/mean" in (tmp_path / "report.html").read_text()
 
 

@@ -6,7 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from codescout_jax.analysis.trends import checkpoints_to_keep, find_fall, flat_gain, last_good_checkpoint
+from codescout_jax.analysis.trends import (
+    checkpoints_to_keep,
+    find_fall,
+    flat_gain,
+    last_good_checkpoint,
+)
 from tests.analysis.helpers import noisy, rising
 
 SEEDS = range(20)
@@ -15,15 +20,21 @@ is_flat = partial(flat_gain, best=3.0)
 
 def first_alarm(check, curve, every=1):
     """As in a live run, which is checked again and again."""
-    return next((step for step in curve.index[every - 1 :: every] if check(curve.iloc[:step])), None)
+    return next(
+        (step for step in curve.index[every - 1 :: every] if check(curve.iloc[:step])), None
+    )
 
 
 @pytest.mark.parametrize("groups", [2, 8, 32])
-@pytest.mark.parametrize("skill", [rising(300), rising(300, 0.05, 1.5), rising(300, 0.5, 2.8, pace=4)])
+@pytest.mark.parametrize(
+    "skill", [rising(300), rising(300, 0.05, 1.5), rising(300, 0.5, 2.8, pace=4)]
+)
 def test_healthy_curves_rarely_raise_an_alarm(skill, groups):
     curves = [noisy(skill, seed, groups) for seed in SEEDS]
     assert not any(first_alarm(find_fall, curve, every=5) for curve in curves)
-    assert sum(bool(first_alarm(is_flat, curve, every=5)) for curve in curves) <= (2 if groups == 2 else 0)
+    assert sum(bool(first_alarm(is_flat, curve, every=5)) for curve in curves) <= (
+        2 if groups == 2 else 0
+    )
 
 
 @pytest.mark.parametrize("level", [0.05, 0.9])
@@ -50,7 +61,9 @@ def test_a_run_that_recovered_is_not_collapsed():
 def test_a_checkpoint_is_judged_by_the_rewards_that_it_earned():
     curve = pd.Series([2.0] * 41 + [0.0] * 19, index=range(1, 61))
     assert last_good_checkpoint(curve, [30, 40, 41, 50]) == 40
-    assert last_good_checkpoint(curve, [30, 40, 41, 50], lag=4) == 30  # step 41 may have been sampled by step 36
+    assert (
+        last_good_checkpoint(curve, [30, 40, 41, 50], lag=4) == 30
+    )  # step 41 may have been sampled by step 36
     assert last_good_checkpoint(curve, [50, 60]) is None
 
 

@@ -14,7 +14,11 @@ TOOLS = [
             "description": "Run a command.",
             "parameters": {
                 "type": "object",
-                "properties": {"command": {"type": "string"}, "lines": {"type": "array"}, "n": {"type": "integer"}},
+                "properties": {
+                    "command": {"type": "string"},
+                    "lines": {"type": "array"},
+                    "n": {"type": "integer"},
+                },
             },
         },
     }
@@ -24,7 +28,9 @@ QWEN_MODELS += ["Qwen3-4B-Instruct-2507", "Qwen3-Coder-30B-A3B-Instruct"]
 
 
 def qwen_tokenizer(shared_data, model):
-    return _tokenizer(shared_data, (shared_data / "models" / model / "tokenizer_config.json").read_text())
+    return _tokenizer(
+        shared_data, (shared_data / "models" / model / "tokenizer_config.json").read_text()
+    )
 
 
 @functools.cache  # several models have the very same file

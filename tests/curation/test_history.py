@@ -10,7 +10,9 @@ from tests.tasks.helpers import read_jsonl, write_jsonl
 
 
 def code(a, b):
-    return {"pkg/core.py": f"def a():\n    return {a}\n\n\nclass B:\n    def b(self):\n        return {b}\n"}
+    return {
+        "pkg/core.py": f"def a():\n    return {a}\n\n\nclass B:\n    def b(self):\n        return {b}\n"
+    }
 
 
 HISTORY = [
@@ -52,15 +54,25 @@ def test_fixes_become_labelled_tasks_split_by_date(repository, tmp_path):
     train, validation = read_tasks(f"{tmp_path}:train"), read_tasks(f"{tmp_path}:validation")
     assert [task.gold.functions for task in train] == [{"pkg/core.py:a"}, {"pkg/core.py:B.b"}]
     assert [task.gold.modules for task in validation] == [{"pkg/core.py:a", "pkg/core.py:B"}]
-    assert train[0].problem_statement == "Fix the wrong first value\n\nIt was zero instead of one in an empty cart."
-    assert (train[0].repo, train[0].gold.files, train[0].use_patch) == ("team/app", {"pkg/core.py"}, False)
+    assert (
+        train[0].problem_statement
+        == "Fix the wrong first value\n\nIt was zero instead of one in an empty cart."
+    )
+    assert (train[0].repo, train[0].gold.files, train[0].use_patch) == (
+        "team/app",
+        {"pkg/core.py"},
+        False,
+    )
     assert train[0].base_commit == git(repository, "rev-parse", "HEAD~8")
 
 
 def test_the_date_of_the_split_can_be_chosen(repository, tmp_path):
     by_name = ["from-git", "team/app", "--repos", repository.parent.parent, "--out", tmp_path]
     assert tasks_command(*by_name, "--validation-from=2024-08-01").exit_code == 0
-    assert [row["created_at"][:7] for row in read_jsonl(tmp_path / "validation.jsonl")] == ["2024-08", "2024-09"]
+    assert [row["created_at"][:7] for row in read_jsonl(tmp_path / "validation.jsonl")] == [
+        "2024-08",
+        "2024-09",
+    ]
     for option, message in {
         "--validation-from=2030-01-01": "one side",
         "--pattern=(": "regular",
@@ -72,10 +84,16 @@ def test_the_date_of_the_split_can_be_chosen(repository, tmp_path):
 
 def test_a_folder_of_any_name_can_be_mined(repository, tmp_path):
     git(tmp_path, "clone", "-q", repository, "My Projects/app")
-    assert tasks_command("from-git", tmp_path / "My Projects/app", "--out", tmp_path / "out").exit_code == 0
+    assert (
+        tasks_command("from-git", tmp_path / "My Projects/app", "--out", tmp_path / "out").exit_code
+        == 0
+    )
     source = tmp_path / "out" / "repos"
     result = tasks_command(
-        "label", f"--tasks={tmp_path}/out/train.jsonl", f"--out={tmp_path}/l.jsonl", f"--repos={source}"
+        "label",
+        f"--tasks={tmp_path}/out/train.jsonl",
+        f"--out={tmp_path}/l.jsonl",
+        f"--repos={source}",
     )
     assert "Wrote 2" in result.stdout
 
@@ -83,12 +101,22 @@ def test_a_folder_of_any_name_can_be_mined(repository, tmp_path):
 def test_label_recomputes_the_labels_and_counts_what_it_drops(repository, tmp_path):
     tasks_command("from-git", repository, "--out", tmp_path)
     good = read_jsonl(tmp_path / "train.jsonl")[0] | {"own": [1]}
-    faults = [{"repo": "no/such"}, {"base_commit": "f" * 40}, {"base_commit": "HEAD"}, {"patch": None}]
+    faults = [
+        {"repo": "no/such"},
+        {"base_commit": "f" * 40},
+        {"base_commit": "HEAD"},
+        {"patch": None},
+    ]
     rows = [good | {"file_changes": "stale"}, *(good | fault for fault in faults)]
     options = ["--repos", repository.parent.parent, "--out", tmp_path / "out.jsonl"]
     result = tasks_command("label", "--tasks", write_jsonl(tmp_path / "in.jsonl", rows), *options)
     assert read_jsonl(tmp_path / "out.jsonl") == [good]
-    for reason in ("the repository is not", "the commit is not", "the patch does not apply", "the patch is empty"):
+    for reason in (
+        "the repository is not",
+        "the commit is not",
+        "the patch does not apply",
+        "the patch is empty",
+    ):
         assert f"Dropped 1: {reason}" in result.stderr
 
     for source in (write_jsonl(tmp_path / "in.jsonl", rows[1:]), tmp_path / "out.jsonl"):

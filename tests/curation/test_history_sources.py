@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from codescout_jax.config.data import DataSettings, RepoSettings
-from codescout_jax.curation.sources import load_splits
+from codescout_jax.data.sources import load_splits
 from codescout_jax.errors import CodeScoutError
 from sandboxes.repositories import Repositories
 from tests.curation.histories import Repo, cart, from_git, report, rows_in

@@ -187,7 +187,11 @@ def test_a_bad_issue_file_is_refused_with_the_cause(repo, tmp_path, content, mes
 
 @pytest.mark.parametrize(
     "text",
-    ["Input `<!--` hangs, and `-->` too.", "An open <!-- hangs.\n\nSteps", "```\n<!-- a -->\n- [x] b\n```"],
+    [
+        "Input `<!--` hangs, and `-->` too.",
+        "An open <!-- hangs.\n\nSteps",
+        "```\n<!-- a -->\n- [x] b\n```",
+    ],
 )
 def test_an_issue_keeps_the_markup_that_it_is_about(text):
     assert clean_report(f"<!-- Say why -->\n- [x] I searched\n  for it\n{text}") == text

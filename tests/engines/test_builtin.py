@@ -32,7 +32,12 @@ def models(tmp_path_factory):
 async def serving(model, devices=1, lock_step=False, **settings):
     settings = EngineSettings(**{"max_batch": 4} | settings)
     engine = BuiltinEngine(
-        settings, model.config, jax.devices()[:devices], jnp.dtype("float32"), context=320, lock_step=lock_step
+        settings,
+        model.config,
+        jax.devices()[:devices],
+        jnp.dtype("float32"),
+        context=320,
+        lock_step=lock_step,
     )
     await engine.start()
     try:
@@ -52,21 +57,28 @@ def prompt_of(length, seed=0):
 
 def assert_drawn_from(models, prompt, drawn, temperature=0.6):
     for version in set(drawn.versions.tolist()):
-        logits = reference_logits(models[version][1], [*prompt, *drawn.tokens])[len(prompt) - 1 : -1]
+        logits = reference_logits(models[version][1], [*prompt, *drawn.tokens])[
+            len(prompt) - 1 : -1
+        ]
         expected = log_softmax(logits / temperature, -1)[np.arange(len(logits)), drawn.tokens]
         own = drawn.versions == version
         np.testing.assert_allclose(drawn.logprobs[own], expected[own], atol=2e-4)
 
 
 @pytest.mark.parametrize(("devices", "cache_tokens"), [(1, None), (1, 320), (8, None)])
-def test_log_probabilities_match_transformers_whatever_shares_the_batch(models, devices, cache_tokens):
+def test_log_probabilities_match_transformers_whatever_shares_the_batch(
+    models, devices, cache_tokens
+):
     prompts = [
-        prompt_of(length, seed) for length, seed in [(1, 0), (16, 0), (17, 0), (33, 1), (150, 1), (150, 1), (250, 2)]
+        prompt_of(length, seed)
+        for length, seed in [(1, 0), (16, 0), (17, 0), (33, 1), (150, 1), (150, 1), (250, 2)]
     ]
 
     async def main():
         async with serving(models[0][0], devices, cache_tokens=cache_tokens) as engine:
-            drawn = await asyncio.gather(*(engine.generate(request(p, 70, seed)) for seed, p in enumerate(prompts)))
+            drawn = await asyncio.gather(
+                *(engine.generate(request(p, 70, seed)) for seed, p in enumerate(prompts))
+            )
             return drawn, engine.drain_metrics()
 
     drawn, counts = asyncio.run(main())
@@ -79,7 +91,9 @@ def test_log_probabilities_match_transformers_whatever_shares_the_batch(models, 
 def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(models, caplog):
     async def main():
         async with serving(models[0][0]) as engine:
-            first = await asyncio.gather(*(engine.generate(request(prompt_of(161), 32, seed)) for seed in range(4)))
+            first = await asyncio.gather(
+                *(engine.generate(request(prompt_of(161), 32, seed)) for seed in range(4))
+            )
             assert engine.drain_metrics()["engine/cached_tokens"] == 3 * 160
             later = [*prompt_of(161), *first[0].tokens, *prompt_of(77, 1)]
             jax.config.update("jax_log_compiles", True)
@@ -99,7 +113,9 @@ def test_an_update_loses_no_request_and_leaves_no_old_keys(models):
 
     async def main():
         async with serving(models[0][0]) as engine:
-            running = asyncio.gather(*(engine.generate(request(prompt, 100, seed)) for seed in range(6)))
+            running = asyncio.gather(
+                *(engine.generate(request(prompt, 100, seed)) for seed in range(6))
+            )
             while not engine.drain_metrics():
                 await asyncio.sleep(0)
             await engine.update_weights(models[1][0], 1)
@@ -125,10 +141,15 @@ def test_stop_tokens_greedy_requests_and_cancellation(models):
             assert len(stream.logprobs) < 5
             with pytest.raises(CodeScoutError, match="vocabulary"):
                 await engine.generate(request([264]))
-            return greedy, await engine.generate(request(prompt, stop=(int(greedy.tokens[0]),), temperature=0))
+            return greedy, await engine.generate(
+                request(prompt, stop=(int(greedy.tokens[0]),), temperature=0)
+            )
 
     greedy, stopped = asyncio.run(main())
-    assert greedy.tokens.tolist() == reference_logits(models[0][1], [*prompt, *greedy.tokens])[9:-1].argmax(-1).tolist()
+    assert (
+        greedy.tokens.tolist()
+        == reference_logits(models[0][1], [*prompt, *greedy.tokens])[9:-1].argmax(-1).tolist()
+    )
     assert_drawn_from(models, prompt, greedy, temperature=1)
     assert (stopped.tokens.tolist(), stopped.finish) == ([greedy.tokens[0]], "stop")
 
@@ -140,7 +161,9 @@ def test_in_lock_step_timing_changes_no_bit(models):
             async def episode(index):
                 with engine.caller():
                     await asyncio.sleep(delays[index])
-                    return (await engine.generate(request(prompt_of(20 + 9 * index), 5 + index, index))).logprobs
+                    return (
+                        await engine.generate(request(prompt_of(20 + 9 * index), 5 + index, index))
+                    ).logprobs
 
             return np.concatenate(await asyncio.gather(*map(episode, range(6)))).tobytes()
 
@@ -151,7 +174,9 @@ def test_broken_weights_fail_the_request_instead_of_hanging_it(models):
     model = models[0][0]
 
     async def main():
-        async with serving(model.with_weights({name: x * jnp.nan for name, x in model.weights().items()})) as engine:
+        async with serving(
+            model.with_weights({name: x * jnp.nan for name, x in model.weights().items()})
+        ) as engine:
             await engine.generate(request([1]))
 
     with pytest.raises(CodeScoutError, match="not finite"):
@@ -164,8 +189,12 @@ def test_draws_follow_the_distribution_that_transformers_would_use(top_k, top_p)
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
     random, draws = np.random.default_rng(0), 8000
-    logits = np.where(random.random(600) < 0.1, random.normal(0, 0.4, 600), -np.inf).astype(np.float32)
-    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 600)(None, torch.tensor(logits[None] / 0.7)))
+    logits = np.where(random.random(600) < 0.1, random.normal(0, 0.4, 600), -np.inf).astype(
+        np.float32
+    )
+    warped = TopPLogitsWarper(top_p)(
+        None, TopKLogitsWarper(top_k or 600)(None, torch.tensor(logits[None] / 0.7))
+    )
     expected = softmax(warped[0].double().numpy())
 
     settings = (np.full(draws, value, np.float32) for value in (0.7, top_k or np.inf, top_p))

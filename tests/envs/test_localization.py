@@ -12,7 +12,7 @@ from codescout_jax.chat.messages import Reply, ToolCall
 from codescout_jax.config.data import InjectSettings, RepoSettings
 from codescout_jax.config.env import EnvSettings, RewardSettings
 from codescout_jax.config.sandbox import SandboxSettings
-from codescout_jax.curation.sources import load_tasks
+from codescout_jax.data.sources import load_tasks
 from codescout_jax.envs.build import build_env
 from codescout_jax.envs.localization.answers import Location, score_levels, to_levels
 from codescout_jax.episodes.records import Ending
@@ -36,7 +36,12 @@ def repos(tmp_path_factory):
 def make(repos):
     def build(*rewards, sandbox=None, **env):
         settings = TypeAdapter(EnvSettings).validate_python(env)
-        return build_env(settings, [RewardSettings(**entry) for entry in rewards], repos, sandbox or SandboxSettings())
+        return build_env(
+            settings,
+            [RewardSettings(**entry) for entry in rewards],
+            repos,
+            sandbox or SandboxSettings(),
+        )
 
     return build
 
@@ -75,14 +80,26 @@ def tool_output(messages):
 
 
 def test_a_whole_episode(make):
-    searches = turn(terminal("rg -l 'def f'"), terminal("cd sub; X=1")), turn(terminal("echo $PWD $X"))
-    messages, ending, outcome = play(make(prompt_turns=7), *searches, turn(finish(RIGHT), content="Found it."))
+    searches = (
+        turn(terminal("rg -l 'def f'"), terminal("cd sub; X=1")),
+        turn(terminal("echo $PWD $X")),
+    )
+    messages, ending, outcome = play(
+        make(prompt_turns=7), *searches, turn(finish(RIGHT), content="Found it.")
+    )
     assert "7 turns" in messages[0]["content"] and TASK.problem_statement in messages[1]["content"]
     assert tool_output(messages)[::2] == ["a.py", "/testbed/sub 1"]
-    assert (ending, outcome.reward, outcome.parts, outcome.untrained) == (Ending.FINISHED, 3, {F1: 3}, None)
+    assert (ending, outcome.reward, outcome.parts, outcome.untrained) == (
+        Ending.FINISHED,
+        3,
+        {F1: 3},
+        None,
+    )
     assert json.loads(json.dumps(outcome.info)) == {"locations": [RIGHT]}
     scores = {
-        f"{measure}/{level}": 1 for measure in ("precision", "recall", "f1") for level in ("file", "module", "function")
+        f"{measure}/{level}": 1
+        for measure in ("precision", "recall", "f1")
+        for level in ("file", "module", "function")
     }
     assert {name: value for name, value in outcome.stats.items() if value} == scores | {
         "tools/calls": 4,
@@ -110,7 +127,10 @@ def test_a_whole_episode(make):
 def test_the_final_turn(make, reply, reward, void, wrong_paths):
     _, ending, outcome = play(make(), reply)
     assert (ending, outcome.reward) == (Ending.FINISHED, pytest.approx(reward))
-    assert (outcome.stats["answer/void"], outcome.stats["answer/wrong_paths"]) == (void, wrong_paths)
+    assert (outcome.stats["answer/void"], outcome.stats["answer/wrong_paths"]) == (
+        void,
+        wrong_paths,
+    )
     assert not (void and outcome.info["locations"])
 
 
@@ -119,7 +139,12 @@ def test_only_the_turn_limit_takes_an_episode_out_of_the_loss(make):
     names = play(env, turn(finish(RIGHT)))[2].stats.keys()
     for ending, replies in {Ending.NO_TOOL_CALL: [Reply("a.py")], Ending.CONTEXT_LIMIT: []}.items():
         _, ended, outcome = play(env, *replies, otherwise=Ending.CONTEXT_LIMIT)
-        assert (ended, outcome.reward, outcome.untrained, outcome.stats.keys()) == (ending, 0, None, names)
+        assert (ended, outcome.reward, outcome.untrained, outcome.stats.keys()) == (
+            ending,
+            0,
+            None,
+            names,
+        )
     outcome = play(make({"fn": F1}, {"fn": "multiturn_reward"}), turn(terminal("ls")))[2]
     assert (outcome.reward, outcome.untrained) == (1, "turn_limit")
 
@@ -136,15 +161,23 @@ def test_bad_calls_get_an_error_and_a_count_and_the_episode_goes_on(make):
     messages, _, outcome = play(make(), turn(*bad.values()), turn(finish(RIGHT)))
     for expected, shown in zip(bad, tool_output(messages), strict=True):
         assert shown.startswith("Error: ") and expected in shown
-    assert (outcome.reward, outcome.stats["tools/invalid"], outcome.stats["tools/calls"]) == (3, 6, 7)
+    assert (outcome.reward, outcome.stats["tools/invalid"], outcome.stats["tools/calls"]) == (
+        3,
+        6,
+        7,
+    )
 
 
 def test_missing_programs_and_timeouts_are_counted(make):
     missing = ["absent", "absent | head", "f() { absent; }; f; true"]
     for command in [*missing, "false", "echo 'a.py:3: command not found'"]:
         stats = play(make(), turn(terminal(command)))[2].stats
-        assert (stats["tools/not_found"], stats["tools/timeout"]) == (command in missing, 0), command
-    stats = play(make(sandbox=SandboxSettings(timeout_seconds=0.2)), turn(terminal("sleep 60")))[2].stats
+        assert (stats["tools/not_found"], stats["tools/timeout"]) == (command in missing, 0), (
+            command
+        )
+    stats = play(make(sandbox=SandboxSettings(timeout_seconds=0.2)), turn(terminal("sleep 60")))[
+        2
+    ].stats
     assert (stats["tools/not_found"], stats["tools/timeout"]) == (0, 1)
 
 
@@ -173,9 +206,9 @@ def test_f1_is_the_harmonic_mean(found, gold):
     precision = sum(name in gold for name in found) / max(len(found), 1)
     recall = sum(name in found for name in gold) / max(len(gold), 1)
     f1 = 2 / (1 / precision + 1 / recall) if precision else 0
-    assert score_levels(Locations(modules=found), Locations(modules=gold))["module"] == pytest.approx(
-        (precision, recall, f1)
-    )
+    assert score_levels(Locations(modules=found), Locations(modules=gold))[
+        "module"
+    ] == pytest.approx((precision, recall, f1))
 
 
 def test_rewards_are_weighted_and_summed(make):
@@ -183,14 +216,20 @@ def test_rewards_are_weighted_and_summed(make):
         {
             "fn": F1,
             "weight": 2,
-            "args": {"file_level_weight": "1e-1", "module_level_weight": 10, "entity_level_weight": 100},
+            "args": {
+                "file_level_weight": "1e-1",
+                "module_level_weight": 10,
+                "entity_level_weight": 100,
+            },
         },
         {"fn": "multiturn_reward", "args": {"minimal_turns": 2, "maximal_turns": 2}},
         {"fn": "multiturn_reward", "args": {"maximal_turns": 1}},
         {"fn": "tests.envs.plugins:calls", "args": {"scale": -0.5}},
     )
     outcome = play(env, turn(terminal("ls")), turn(finish(RIGHT | {"function_name": "g"})))[2]
-    assert outcome.parts == pytest.approx({F1: 20.2, "multiturn_reward": 1, "multiturn_reward_3": 0, "calls": -1})
+    assert outcome.parts == pytest.approx(
+        {F1: 20.2, "multiturn_reward": 1, "multiturn_reward_3": 0, "calls": -1}
+    )
     assert outcome.reward == pytest.approx(20.2)
     with pytest.raises(CodeScoutError, match="finite number"):
         play(make({"fn": "tests.envs.plugins:broken"}))
@@ -226,7 +265,10 @@ def test_a_users_own_environment(make):
 def test_one_prompt_can_be_replaced(make, tmp_path):
     folder = write(tmp_path, {"user.jinja": "\ufeffIn {{ workdir }}:\r\n{{ issue }}\r\n"})
     system, user = play(make(prompts=str(folder)))[0]
-    assert (system, user["content"]) == (play(make())[0][0], f"In /testbed:\n{TASK.problem_statement}")
+    assert (system, user["content"]) == (
+        play(make())[0][0],
+        f"In /testbed:\n{TASK.problem_statement}",
+    )
 
 
 @pytest.mark.parametrize(
@@ -250,12 +292,21 @@ def test_bad_prompts_fail_when_the_environment_is_built(make, tmp_path, files, m
 def test_the_scripted_searcher_solves_injected_tasks(make, repos, prompts):
     env = make(prompts=prompts)
     tasks = load_tasks(InjectSettings(inject=("email", "asyncio"), count=10), repos, seed=0)
-    assert {task.gold.modules == task.gold.functions for task in tasks} == {True, False}, "functions and methods"
-    assert [play(env, env.demonstrate, env.demonstrate, task=task)[2].reward for task in tasks] == [3] * 10
+    assert {task.gold.modules == task.gold.functions for task in tasks} == {True, False}, (
+        "functions and methods"
+    )
+    assert [play(env, env.demonstrate, env.demonstrate, task=task)[2].reward for task in tasks] == [
+        3
+    ] * 10
 
 
-def test_the_scripted_search_shows_the_definition_and_no_class_that_only_looks_like_one(make, repos):
-    files = {"a.py": "class C:\n    def f(self): ...\n", "b.py": "class D: ...\nclass default: ...\n"}
+def test_the_scripted_search_shows_the_definition_and_no_class_that_only_looks_like_one(
+    make, repos
+):
+    files = {
+        "a.py": "class C:\n    def f(self): ...\n",
+        "b.py": "class D: ...\nclass default: ...\n",
+    }
     commit(Path(repos.source) / "o/lookalike", files)
     env = make()
     (shown,) = tool_output(play(env, env.demonstrate, task=replace(TASK, repo="o/lookalike"))[0])
@@ -265,5 +316,7 @@ def test_the_scripted_search_shows_the_definition_and_no_class_that_only_looks_l
 @pytest.mark.parametrize("issue", ["Nothing is named.", "`absent` fails."])
 def test_the_scripted_searcher_never_sees_the_labels(make, issue):
     env = make()
-    _, ending, outcome = play(env, env.demonstrate, env.demonstrate, task=replace(TASK, problem_statement=issue))
+    _, ending, outcome = play(
+        env, env.demonstrate, env.demonstrate, task=replace(TASK, problem_statement=issue)
+    )
     assert (ending, outcome.info["locations"]) == (Ending.FINISHED, [])

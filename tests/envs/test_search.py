@@ -65,15 +65,26 @@ def offered(env):
 def test_search_shows_functions_and_copying_its_first_hit_is_counted(make):
     replies = turn(search("coupons"), search("zebra"), ToolCall("search", {})), turn(finish(CART))
     messages, _, outcome = play(make(search=True), *replies, task=task("It is wrong"))
-    assert tool_output(messages)[:2] == [f"{json.dumps(CART)} 2-3: def subtotal(self)", "[no match]"]
+    assert tool_output(messages)[:2] == [
+        f"{json.dumps(CART)} 2-3: def subtotal(self)",
+        "[no match]",
+    ]
     assert outcome.reward == 3
-    assert [outcome.stats[name] for name in ("answer/first_hit", "tools/searches", "tools/invalid")] == [1, 2, 1]
-    _, _, outcome = play(make(search=True), turn(search("receipt")), turn(finish(CART)), task=task("It is wrong"))
+    assert [
+        outcome.stats[name] for name in ("answer/first_hit", "tools/searches", "tools/invalid")
+    ] == [1, 2, 1]
+    _, _, outcome = play(
+        make(search=True), turn(search("receipt")), turn(finish(CART)), task=task("It is wrong")
+    )
     assert outcome.stats["answer/first_hit"] == 0
 
 
 def test_search_sees_the_patched_files_that_the_shell_sees(make):
-    broken = replace(task("x"), patch=patch("shop/one.py", "def first(): ...", "def second(): ..."), use_patch=True)
+    broken = replace(
+        task("x"),
+        patch=patch("shop/one.py", "def first(): ...", "def second(): ..."),
+        use_patch=True,
+    )
     messages, _, _ = play(make(search=True), turn(search("first"), search("second")), task=broken)
     assert tool_output(messages) == [
         "[no match]",
@@ -83,7 +94,11 @@ def test_search_sees_the_patched_files_that_the_shell_sees(make):
 
 @pytest.mark.parametrize("prompts", ["full", "brief", "codescout"])
 def test_search_is_offered_only_when_it_is_on(make, prompts):
-    assert set(offered(make(prompts=prompts, search=True))) == {"terminal", "search", "localization_finish"}
+    assert set(offered(make(prompts=prompts, search=True))) == {
+        "terminal",
+        "search",
+        "localization_finish",
+    }
     assert list(offered(make(prompts=prompts))) == ["terminal", "localization_finish"]
     messages, _, _ = play(make(prompts=prompts), turn(search("coupon")), task=task("x"))
     assert "no tool named 'search'" in tool_output(messages)[0]
@@ -92,7 +107,9 @@ def test_search_is_offered_only_when_it_is_on(make, prompts):
 
 def test_repeated_output_lowers_the_efficiency_reward(make):
     calls = turn(search("coupon"), search("coupon"), terminal("echo new"), terminal("true"))
-    _, _, outcome = play(make("efficient_f1_reward", search=True), calls, turn(finish(CART)), task=task("x"))
+    _, _, outcome = play(
+        make("efficient_f1_reward", search=True), calls, turn(finish(CART)), task=task("x")
+    )
     assert outcome.reward == 3 * (1 + 0 + 1 + 0) / 4
 
 
@@ -102,7 +119,9 @@ def test_the_codescout_terminal_takes_its_arguments_and_prints_its_status_lines(
         *("command", "is_input", "timeout", "reset", "security_risk")
     }
     calls = [
-        ToolCall("terminal", {"command": "cd go; ls; x=1; false", "timeout": 5, "security_risk": "LOW"}),
+        ToolCall(
+            "terminal", {"command": "cd go; ls; x=1; false", "timeout": 5, "security_risk": "LOW"}
+        ),
         ToolCall("terminal", {"command": 'echo "$PWD[$x]"', "reset": True}),
         ToolCall("terminal", {"command": "C-c", "is_input": True}),
         terminal("yes abcd | head -20000"),
@@ -123,7 +142,9 @@ def test_the_codescout_terminal_takes_its_arguments_and_prints_its_status_lines(
 
 def demonstrate(env, own, turns=4, **settings):
     limit = IssueLimit(RolloutSettings(**settings), None)
-    return asyncio.run(agent.play(env, own, env.teacher(own, turns), max_turns=turns, issue_limit=limit))
+    return asyncio.run(
+        agent.play(env, own, env.teacher(own, turns), max_turns=turns, issue_limit=limit)
+    )
 
 
 def unseen_words(episode):
@@ -135,7 +156,10 @@ def unseen_words(episode):
     for message in episode.messages[1:]:
         known |= set(re.findall(r"\w+", message["content"]))
         for call in message.get("tool_calls", ()):
-            unseen |= set(re.findall(r"\w+", json.dumps(list(call["function"]["arguments"].values())))) - known
+            unseen |= (
+                set(re.findall(r"\w+", json.dumps(list(call["function"]["arguments"].values()))))
+                - known
+            )
     return unseen
 
 
@@ -151,13 +175,20 @@ def unseen_words(episode):
 )
 def test_the_teacher_reaches_the_labels_with_seen_words_only(make, with_search, own, reward):
     episode = demonstrate(make(prompts="brief", search=with_search, search_hits=1), own)
-    assert (episode.reward, episode.stats["tools/invalid"], unseen_words(episode)) == (reward, 0, set())
+    assert (episode.reward, episode.stats["tools/invalid"], unseen_words(episode)) == (
+        reward,
+        0,
+        set(),
+    )
 
 
 @pytest.mark.parametrize("with_search", [True, False])
 def test_the_teacher_names_nothing_that_it_could_not_have_found(make, with_search):
     env = make(prompts="brief", search=with_search, search_hits=1)
-    assert demonstrate(env, task("Numbers look odd", "shop/hidden.py", "zq_alone")).info["locations"] == []
+    assert (
+        demonstrate(env, task("Numbers look odd", "shop/hidden.py", "zq_alone")).info["locations"]
+        == []
+    )
     assert demonstrate(env, task("A coupon", "../../etc/passwd", "")).info["locations"] == []
     cut_off = task("Numbers look odd\n" + "Very odd indeed. " * 50 + "It is the coupon.")
     assert demonstrate(env, cut_off).reward == 3
@@ -165,4 +196,6 @@ def test_the_teacher_names_nothing_that_it_could_not_have_found(make, with_searc
 
 
 def test_short_of_turns_the_teacher_names_only_the_file_that_it_saw(make):
-    assert demonstrate(make(), task("A coupon is lost"), turns=2).info["locations"] == [{"file": "shop/cart.py"}]
+    assert demonstrate(make(), task("A coupon is lost"), turns=2).info["locations"] == [
+        {"file": "shop/cart.py"}
+    ]

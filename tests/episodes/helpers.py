@@ -20,7 +20,9 @@ def random_episodes(random, count, vocabulary=3, longest=12):
         episode = Episode(f"task-{index}", reward=float(random.integers(4)))
         for _ in range(random.integers(1, 4)):
             base = earlier[-1 if random.random() < 0.5 else random.integers(len(earlier))]
-            base = base[: len(base) if random.random() < 0.6 else random.integers(len(base) + 1)][: 4 * longest]
+            base = base[: len(base) if random.random() < 0.6 else random.integers(len(base) + 1)][
+                : 4 * longest
+            ]
             prompt = [*base, *random.integers(vocabulary, size=random.integers(not base, longest))]
             sampled = random.integers(vocabulary, size=random.integers(1, longest))
             episode.calls.append(make_call(prompt, sampled, -random.uniform(3, 8, len(sampled))))

@@ -14,7 +14,9 @@ def plain(group):
     def fields(call):
         return {name: np.asarray(value).tolist() for name, value in vars(call).items()}
 
-    return group.key, [vars(episode) | {"calls": list(map(fields, episode.calls))} for episode in group.episodes]
+    return group.key, [
+        vars(episode) | {"calls": list(map(fields, episode.calls))} for episode in group.episodes
+    ]
 
 
 @given(seed=st.integers(0, 10**6))
@@ -23,7 +25,10 @@ def test_episodes_come_back_whole(tmp_path_factory, seed):
         tmp_path_factory.mktemp("store") / "episodes.parquet",
         random_episodes(np.random.default_rng(seed), 4),
     )
-    episodes[0].messages, episodes[0].untrained = [{"role": "tool", "content": "\0\ud800é"}], "turn_limit"
+    episodes[0].messages, episodes[0].untrained = (
+        [{"role": "tool", "content": "\0\ud800é"}],
+        "turn_limit",
+    )
     failed = Episode("lost", ending=Ending.FAILED, info={"error": "No disk."})
     groups = [Group("same", episodes[:2]), Group("same", [*episodes[2:], failed])]
     write_groups(path, groups)
@@ -41,6 +46,8 @@ def test_a_prompt_that_extends_an_earlier_call_is_not_stored_again(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     path = tmp_path / "e.parquet"
     write_groups(path, [])
-    pq.write_table(pq.read_table(path).replace_schema_metadata({"codescout.episodes.version": "2"}), path)
+    pq.write_table(
+        pq.read_table(path).replace_schema_metadata({"codescout.episodes.version": "2"}), path
+    )
     with pytest.raises(CodeScoutError, match="format 2. Upgrade"):
         read_groups(path)

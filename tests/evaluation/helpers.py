@@ -16,7 +16,13 @@ RIGHT = {"file": "a.py", "class_name": "C", "function_name": "f"}
 def completion(content=None, calls=(), finish="stop", usage=(100, 10)):
     """`calls` are (name, arguments); arguments that are text go as they are."""
     wire = [
-        {"id": f"id{n}", "function": {"name": name, "arguments": args if isinstance(args, str) else json.dumps(args)}}
+        {
+            "id": f"id{n}",
+            "function": {
+                "name": name,
+                "arguments": args if isinstance(args, str) else json.dumps(args),
+            },
+        }
         for n, (name, args) in enumerate(calls)
     ]
     message = {"role": "assistant", "content": content, "tool_calls": wire or None}
@@ -41,7 +47,11 @@ def stand_in(script):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(request)
             server.keys.append(self.headers["Authorization"])
-            reply = server.script(request) if self.path == "/v1/chat/completions" else (404, "no such route")
+            reply = (
+                server.script(request)
+                if self.path == "/v1/chat/completions"
+                else (404, "no such route")
+            )
             if reply:
                 body = json.dumps(reply[1]).encode()
                 self.send_response(reply[0])
@@ -66,7 +76,12 @@ def stand_in(script):
 def task_rows(count):
     gold = [labels("a.py", ["a.py:C"], ["a.py:C.f"])]
     return [
-        {"instance_id": f"t{n}", "problem_statement": f"issue {n}", "repo": "o/r", "file_changes": gold}
+        {
+            "instance_id": f"t{n}",
+            "problem_statement": f"issue {n}",
+            "repo": "o/r",
+            "file_changes": gold,
+        }
         for n in range(count)
     ]
 
@@ -98,4 +113,7 @@ def cli_json(*arguments, **options):
 def stamps(folder, leave_out=None):
     """Anything written, made or removed under the folder changes this."""
     paths = [path for path in folder.rglob("*") if leave_out not in path.relative_to(folder).parts]
-    return {path: (path.lstat().st_mtime_ns, path.lstat().st_ctime_ns, path.lstat().st_size) for path in paths}
+    return {
+        path: (path.lstat().st_mtime_ns, path.lstat().st_ctime_ns, path.lstat().st_size)
+        for path in paths
+    }

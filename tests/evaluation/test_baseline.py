@@ -7,9 +7,18 @@ import sys
 import pytest
 
 from codescout_jax.config.load import load_config, recipes
-from codescout_jax.evaluation.subject import Subject, settle
-from codescout_jax.training.subjects import find_subjects
-from tests.evaluation.helpers import RIGHT, answer, cli, cli_json, issue_of, stand_in, task_rows, write_config
+from codescout_jax.evaluation.settings import Subject, settle
+from codescout_jax.evaluation.subjects import find_subjects
+from tests.evaluation.helpers import (
+    RIGHT,
+    answer,
+    cli,
+    cli_json,
+    issue_of,
+    stand_in,
+    task_rows,
+    write_config,
+)
 from tests.sandboxes.helpers import commit, write
 
 LONG = "Refunds vanish\n" + "and so on, " * 5000 + "\nSee `settle_up`."
@@ -19,36 +28,56 @@ LONG = "Refunds vanish\n" + "and so on, " * 5000 + "\nSee `settle_up`."
 def config(tmp_path):
     """Four tasks, of which a keyword search solves three."""
     issues = ["A refund is lost", "Refunds fail", "No refund", "The invoice is blank"]
-    rows = [row | {"problem_statement": issue} for row, issue in zip(task_rows(4), issues, strict=True)]
+    rows = [
+        row | {"problem_statement": issue} for row, issue in zip(task_rows(4), issues, strict=True)
+    ]
     path = write_config(tmp_path, rows)
-    code = {"a.py": "class C:\n    def f(self):\n        refund()\n", "b.py": "def g():\n    invoice()\n"}
+    code = {
+        "a.py": "class C:\n    def f(self):\n        refund()\n",
+        "b.py": "def g():\n    invoice()\n",
+    }
     commit(tmp_path / "repos/o/r", code)
     return path
 
 
 def without_jax(*arguments):
-    script = "import sys; sys.modules['jax'] = None; from codescout_jax.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    script = (
+        "import sys; sys.modules['jax'] = None; from codescout_jax.cli.main import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
 def test_bm25_is_evaluated_without_jax_and_stands_beside_a_model(config):
     own = without_jax("eval", "--config", config, "model.path=bm25", "--json")
-    assert [own["metrics"][f"f1/{level}"]["mean"] for level in ("file", "module", "function")] == [0.75] * 3
+    assert [own["metrics"][f"f1/{level}"]["mean"] for level in ("file", "module", "function")] == [
+        0.75
+    ] * 3
     with stand_in(lambda _: answer(RIGHT)) as server:
         model = cli_json("eval", "--config", config, f"eval.endpoint={server.url}")
         printed = cli("eval", "--config", config, f"eval.endpoint={server.url}").stdout
     assert model["metrics"]["f1/function"]["mean"] == 1
     assert model["metrics"]["bm25/f1/function"] == own["metrics"]["f1/function"]
     assert "F1 of bm25" in printed and "0.750" in printed
-    assert cli_json("eval", "--compare", own["folder"], model["folder"])["metrics"]["f1/file"]["mean"] == 0.25
+    assert (
+        cli_json("eval", "--compare", own["folder"], model["folder"])["metrics"]["f1/file"]["mean"]
+        == 0.25
+    )
 
 
 def test_bm25_locates_without_jax_in_what_git_does_not_ignore(tmp_path):
     go = "package shop\n\nfunc Other() {}\n\nfunc (c *Cart) Refund() {\n\tpay()\n}\n"
     write(
-        tmp_path, {"code/cart.go": go, "code/refund.py": "def refund(): ...", "code/.gitignore": "*.py", "issue": LONG}
+        tmp_path,
+        {
+            "code/cart.go": go,
+            "code/refund.py": "def refund(): ...",
+            "code/.gitignore": "*.py",
+            "issue": LONG,
+        },
     )
     options = ["--model=bm25", "--repo", tmp_path / "code", "--issue", tmp_path / "issue", "--json"]
     (place,) = without_jax("locate", *options, f"repos.cache_dir={tmp_path}/cache")["locations"]
@@ -72,12 +101,25 @@ def test_a_long_issue_is_shortened_counted_and_announced(tmp_path):
     first, second = task_rows(2)
     config = write_config(tmp_path, [first | {"problem_statement": LONG}, second])
     with stand_in(lambda _: answer(RIGHT)) as server:
-        result = cli_json("eval", "--config", config, f"eval.endpoint={server.url}", "rollout.context=1000")
+        result = cli_json(
+            "eval", "--config", config, f"eval.endpoint={server.url}", "rollout.context=1000"
+        )
     short, shortened = sorted(map(issue_of, server.requests), key=len)
     assert short == "issue 1" and result["metrics"]["issue/shortened"]["mean"] == 0.5
-    assert shortened.startswith("Refunds vanish\n") and shortened.endswith("\nsettle_up") and len(shortened) < 1500
+    assert (
+        shortened.startswith("Refunds vanish\n")
+        and shortened.endswith("\nsettle_up")
+        and len(shortened) < 1500
+    )
 
-    options = ["--model=tiny-random", "--repo", tmp_path / "repos/o/r", "--issue=-", "--json", "env.prompts=brief"]
+    options = [
+        "--model=tiny-random",
+        "--repo",
+        tmp_path / "repos/o/r",
+        "--issue=-",
+        "--json",
+        "env.prompts=brief",
+    ]
     located = cli("locate", *options, "rollout.context=512", "rollout.max_new_tokens=4", input=LONG)
     assert "The issue was shortened" in located.stderr and json.loads(located.stdout)["turns"] == 1
 
@@ -89,19 +131,29 @@ def test_an_evaluation_stored_without_the_search_settings_resumes(config, tmp_pa
     for key in ("env.search", "env.search_hits", "rollout.max_issue_tokens"):
         del stored["settings"][key]
     (folder / "settings.json").write_text(json.dumps(stored))
-    assert "env.search: False -> True" in cli("eval", "--config", config, "model.path=bm25", "env.search=true").stderr
+    assert (
+        "env.search: False -> True"
+        in cli("eval", "--config", config, "model.path=bm25", "env.search=true").stderr
+    )
     assert cli_json("eval", "--config", config, "model.path=bm25")["tasks"] == 4
 
 
 @pytest.mark.parametrize("preset", ["verified", "lite", "pro"])
 def test_the_presets_play_a_released_model_as_it_was_trained(preset):
     def played(*overrides):
-        config = load_config(f"eval_swe_bench_{preset}", ["eval.endpoint=http://127.0.0.1:1/v1", *overrides])
+        config = load_config(
+            f"eval_swe_bench_{preset}", ["eval.endpoint=http://127.0.0.1:1/v1", *overrides]
+        )
         config, (subject,), _ = find_subjects(config)
         return settle(config, subject)
 
     config, warnings = played()
-    assert (config.env.prompts, config.env.search, config.rollout.max_turns, warnings) == ("codescout", False, 15, [])
+    assert (config.env.prompts, config.env.search, config.rollout.max_turns, warnings) == (
+        "codescout",
+        False,
+        15,
+        [],
+    )
     assert config.rollout.context > 57_000 and config.data.validation.endswith("-code-search:test")
     assert "other tools" in played("env.prompts=full")[1][0]
     assert "other tools" in played("env.search=true", "model.path=/models/CodeScout-1.7B")[1][0]
@@ -109,7 +161,9 @@ def test_the_presets_play_a_released_model_as_it_was_trained(preset):
 
 
 def test_a_model_gets_the_search_tool_that_it_was_trained_with_or_a_warning(config):
-    scout = Subject("m", trained_with={"env": {"kind": "localization", "prompts": "brief", "search": True}})
+    scout = Subject(
+        "m", trained_with={"env": {"kind": "localization", "prompts": "brief", "search": True}}
+    )
     assert settle(load_config(config), scout)[0].env.search
     assert "other tools" in settle(load_config(config, ["env.search=false"]), scout)[1][0]
     older = Subject("m", trained_with={"env": {"kind": "localization", "prompts": "brief"}})
@@ -117,11 +171,21 @@ def test_a_model_gets_the_search_tool_that_it_was_trained_with_or_a_warning(conf
 
 
 def test_a_model_with_a_shorter_context_plays_at_its_own_limit_if_asked(config):
-    options = ["model.path=tiny-random", "rollout.context=65536", "rollout.max_new_tokens=2", "engine.max_batch=1"]
+    options = [
+        "model.path=tiny-random",
+        "rollout.context=65536",
+        "rollout.max_new_tokens=2",
+        "engine.max_batch=1",
+    ]
     assert "the model has 32768 positions" in cli("eval", "--config", config, *options).stderr
     result = cli_json("eval", "--config", config, *options, "eval.fit_context=true", "eval.limit=1")
-    assert result["settings"]["rollout.context"] == 32768 and "the model's limit" in result["warnings"][0]
+    assert (
+        result["settings"]["rollout.context"] == 32768
+        and "the model's limit" in result["warnings"][0]
+    )
 
 
 def test_search_is_off_in_the_codescout_recipes():
-    assert {load_config(name).env.search for name in recipes() if name.startswith("codescout_")} == {False}
+    assert {
+        load_config(name).env.search for name in recipes() if name.startswith("codescout_")
+    } == {False}

@@ -19,17 +19,17 @@ from codescout_jax.config.rollout import Sampling
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
 from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.episodes.store import read_groups
+from codescout_jax.evaluation import subjects
 from codescout_jax.models import tiny
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training import subjects
-from codescout_jax.training.checkpoints import Checkpoints
-from codescout_jax.training.export import Exporter
-from codescout_jax.training.restore import run_config
-from codescout_jax.training.run_folder import claim
+from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.runs.exporter import Exporter
+from codescout_jax.runs.folder import claim
+from codescout_jax.runs.restore import run_config
+from tests.engines.sglang.helpers import changed, expected_logprobs, make_engine, sglang_python
 from tests.evaluation.helpers import cli, cli_json, stamps, task_rows, write_config
-from tests.sglang.helpers import changed, expected_logprobs, make_engine, sglang_python
 
 
 @pytest.fixture
@@ -61,7 +61,9 @@ def assert_played_by(model, result, atol=1e-4):
         (call,) = read_groups(path)[0].episodes[0].calls
         asked = SimpleNamespace(prompt=call.prompt, sampling=Sampling())
         drawn = SimpleNamespace(tokens=call.sampled, versions=np.zeros(len(call.sampled), int))
-        np.testing.assert_allclose(call.logprobs, expected_logprobs([model], asked, drawn), atol=atol)
+        np.testing.assert_allclose(
+            call.logprobs, expected_logprobs([model], asked, drawn), atol=atol
+        )
         assert result["metrics"]["tokens/prompt"]["mean"] == len(call.prompt)
 
 
@@ -74,9 +76,17 @@ def test_each_checkpoint_plays_with_its_own_weights_and_the_run_is_untouched(run
         assert_played_by(run.models[result["step"]], result)
     assert "2 of 2 held-out tasks are also training tasks" in results[0]["warnings"][0]
     assert cli_json(*command) == results[1], "by default, the latest"
-    assert cli_json("eval", "--config", tmp_path / "c.yaml", f"model.path={run.folder}") == results[1]
-    _, (start,), _ = subjects.find_subjects(load_config("smoke", [f"model.path={run.folder}", "eval.checkpoint=0"]))
-    assert (start.label, start.restore, start.files) == ("run-step-0", None, (run.source.folder / "model.safetensors",))
+    assert (
+        cli_json("eval", "--config", tmp_path / "c.yaml", f"model.path={run.folder}") == results[1]
+    )
+    _, (start,), _ = subjects.find_subjects(
+        load_config("smoke", [f"model.path={run.folder}", "eval.checkpoint=0"])
+    )
+    assert (start.label, start.restore, start.files) == (
+        "run-step-0",
+        None,
+        (run.source.folder / "model.safetensors",),
+    )
     assert "step   tasks" in cli(*command, "eval.checkpoint=all").stdout
     assert "It has 2, 4" in cli(*command, "eval.checkpoint=3").stderr
     assert "needs a run" in cli(*command, "eval.checkpoint=2", f"run_dir={tmp_path}").stderr
@@ -104,13 +114,31 @@ def test_an_export_brings_its_settings_and_new_weights_are_noticed(run, tmp_path
     export = tmp_path / "export"
     exporter = Exporter(load_config(tmp_path / "c.yaml", ["export.dtype=float32"]), run.source)
     exporter.write(run.models[2], 2, export)
-    command = ["eval", "--config", tmp_path / "c.yaml", f"model.path={export}", "env={}", "rollout={}"]
+    command = [
+        "eval",
+        "--config",
+        tmp_path / "c.yaml",
+        f"model.path={export}",
+        "env={}",
+        "rollout={}",
+    ]
     result = cli_json(*command)
-    assert (result["settings"]["env.prompts"], result["settings"]["rollout.context"]) == ("brief", 240)
+    assert (result["settings"]["env.prompts"], result["settings"]["rollout.context"]) == (
+        "brief",
+        240,
+    )
     assert_played_by(run.models[2], result)
 
     (tmp_path / "issue").write_text("It breaks.")
-    locate = ["locate", "--model", export, "--repo", tmp_path / "repos/o/r", "--issue", tmp_path / "issue"]
+    locate = [
+        "locate",
+        "--model",
+        export,
+        "--repo",
+        tmp_path / "repos/o/r",
+        "--issue",
+        tmp_path / "issue",
+    ]
     assert cli_json(*locate) == {"locations": [], "ending": "no_tool_call", "turns": 1}
     assert "does not fit in the context of 240" in cli(*locate, "env.prompts=full").stderr
 
@@ -121,7 +149,9 @@ def test_an_export_brings_its_settings_and_new_weights_are_noticed(run, tmp_path
 def test_the_servers_of_a_run_are_not_given_other_weights(run):
     path = run.folder / "config.yaml"
     path.write_text(
-        path.read_text().replace("urls: []", "urls: [http://127.0.0.1:1]").replace("kind: jax", "kind: sglang")
+        path.read_text()
+        .replace("urls: []", "urls: [http://127.0.0.1:1]")
+        .replace("kind: jax", "kind: sglang")
     )
     assert "would replace its weights" in cli("eval", "--config", path).stderr
 
@@ -129,11 +159,15 @@ def test_the_servers_of_a_run_are_not_given_other_weights(run):
 @pytest.fixture(scope="module")
 def sglang(tmp_path_factory):
     """A real server's URL. Unlike the trainer's own servers, it has a tokenizer, for the chat route."""
-    engine = make_engine(tmp_path_factory.mktemp("sglang"), training=False, servers=1, python=sglang_python())
+    engine = make_engine(
+        tmp_path_factory.mktemp("sglang"), training=False, servers=1, python=sglang_python()
+    )
     tokenizer, command = f"--tokenizer-path={tiny.cached_folder()}", Launch.command
 
     def with_tokenizer(*arguments):
-        return [tokenizer if part == "--skip-tokenizer-init" else part for part in command(*arguments)]
+        return [
+            tokenizer if part == "--skip-tokenizer-init" else part for part in command(*arguments)
+        ]
 
     with asyncio.Runner() as runner:
         with mock.patch.object(Launch, "command", with_tokenizer):
@@ -151,9 +185,14 @@ def sglang(tmp_path_factory):
 def test_sglang_as_an_endpoint(sglang, tmp_path):
     config = write_config(tmp_path, task_rows(1), rollout={"max_new_tokens": 4096, "attempts": 1})
     command = ["eval", "--config", config, f"eval.endpoint={sglang}/v1"]
-    metrics = cli_json(*command)["metrics"]  # the prompt fits the server's context, though max_tokens does not
+    metrics = cli_json(*command)[
+        "metrics"
+    ]  # the prompt fits the server's context, though max_tokens does not
     special_tokens = 5  # all else is a token a byte
-    assert metrics["tokens/prompt"]["mean"] == len("system\nFind the bug.\nuser\nissue 0\nassistant\n") + special_tokens
+    assert (
+        metrics["tokens/prompt"]["mean"]
+        == len("system\nFind the bug.\nuser\nissue 0\nassistant\n") + special_tokens
+    )
     assert metrics["tokens/sampled"]["mean"] > 0
     metrics = cli_json(*command, "env.prompts=full", f"eval.dir={tmp_path / 'long'}")["metrics"]
     assert metrics["endings/context_limit"]["mean"] == 1

@@ -8,7 +8,7 @@ from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout import endpoint as module
-from codescout_jax.rollout.policies import ContextFullError, Seat
+from codescout_jax.rollout.policies import ContextFullError, EpisodeKey
 from tests.evaluation.helpers import completion, stand_in
 
 TOO_LONG = 400, {"error": {"code": "context_length_exceeded"}}
@@ -25,7 +25,11 @@ def talk(monkeypatch):
         await endpoint.start()
         sampling = Sampling(temperature=0.7, top_k=20)
         policy = module.EndpointPolicy(
-            Seat("g", (1,)), endpoint=endpoint, sampling=sampling, context=200, max_new_tokens=50
+            EpisodeKey("g", (1,)),
+            endpoint=endpoint,
+            sampling=sampling,
+            context=200,
+            max_new_tokens=50,
         )
         messages, replies = [{"role": "user", "content": "hi"}], []
         try:
@@ -48,12 +52,21 @@ def talk(monkeypatch):
 
 
 def test_results_go_back_under_their_ids_and_broken_arguments_do_not(talk):
-    reply, _ = talk(completion("Look.", [("a", {"x": 1}), ("b", "{oops"), ("c", "[1]")]), turns=2, top_k=None, extra=3)
+    reply, _ = talk(
+        completion("Look.", [("a", {"x": 1}), ("b", "{oops"), ("c", "[1]")]),
+        turns=2,
+        top_k=None,
+        extra=3,
+    )
     assert (reply.content, reply.tool_calls[0]) == ("Look.", ToolCall("a", {"x": 1}))
     assert "not valid JSON" in reply.tool_calls[1].error and "object" in reply.tool_calls[2].error
     first, second = talk.server.requests
     _, said, *results = second["messages"]
-    assert [call["function"]["arguments"] for call in said["tool_calls"]] == ['{"x": 1}', "{}", "{}"]
+    assert [call["function"]["arguments"] for call in said["tool_calls"]] == [
+        '{"x": 1}',
+        "{}",
+        "{}",
+    ]
     assert [result["tool_call_id"] for result in results] == ["id0", "id1", "id2"]
     assert first.pop("seed") != second["seed"]
     del first["messages"]
@@ -69,7 +82,13 @@ def test_calls_left_in_the_text_are_read(talk):
 
 def test_passing_faults_are_waited_out(talk):
     began = time.monotonic()
-    (reply,) = talk(None, (503, ""), (429, "", {"Retry-After": 1}), (200, {"choices": []}), completion("at last"))
+    (reply,) = talk(
+        None,
+        (503, ""),
+        (429, "", {"Retry-After": 1}),
+        (200, {"choices": []}),
+        completion("at last"),
+    )
     assert reply.content == "at last" and time.monotonic() - began >= 1
 
 

@@ -12,7 +12,16 @@ from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.evaluation.folder import claim
-from codescout_jax.evaluation.subject import Subject, settle
+from codescout_jax.evaluation.settings import Subject, settle
+from tests.envs.repair.helpers import (
+    ADD,
+    CALC,
+    CALC_BUG,
+    CALC_FIX,
+    DOUBLE,
+    make_row,
+    small_environment,
+)
 from tests.evaluation.helpers import (
     RIGHT,
     answer,
@@ -24,7 +33,6 @@ from tests.evaluation.helpers import (
     task_rows,
     write_config,
 )
-from tests.repair.helpers import ADD, CALC, CALC_BUG, CALC_FIX, DOUBLE, make_row, small_environment
 from tests.sandboxes.helpers import contents, eventually
 from tests.tasks.helpers import read_jsonl, write_jsonl
 
@@ -57,33 +65,68 @@ def command(tmp_path, server):
 def test_scores_costs_files_and_published_figures(tmp_path, server, monkeypatch):
     monkeypatch.setenv(ENDPOINT_KEY, "s3cret")
     rows = [*task_rows(4), {"instance_id": "bare", "problem_statement": "issue 4"}]
-    command = ["eval", "--config", write_config(tmp_path, rows, "swe_bench_lite.jsonl"), f"eval.endpoint={server.url}"]
+    command = [
+        "eval",
+        "--config",
+        write_config(tmp_path, rows, "swe_bench_lite.jsonl"),
+        f"eval.endpoint={server.url}",
+    ]
     result, folder = cli_json(*command), tmp_path / "run/eval/served"
     means = {name: metric["mean"] for name, metric in result["metrics"].items()}
-    expected = {"precision/file": 1.5 / 4, "recall/file": 0.5, "f1/file": 5 / 12, "f1/function": 0.25}
-    expected |= {"reward/mean": 11 / 12, "turns": 1.25, "tokens/prompt": 125, "tokens/sampled": 12.5}
+    expected = {
+        "precision/file": 1.5 / 4,
+        "recall/file": 0.5,
+        "f1/file": 5 / 12,
+        "f1/function": 0.25,
+    }
+    expected |= {
+        "reward/mean": 11 / 12,
+        "turns": 1.25,
+        "tokens/prompt": 125,
+        "tokens/sampled": 12.5,
+    }
     assert {name: means[name] for name in expected} == pytest.approx(expected)
     assert (result["tasks"], result["tasks_given"], result["left_out"]) == (4, 5, {"no labels": 1})
     assert result == json.loads((folder / "result.json").read_text())
-    assert "a.py" in read_groups(folder / "episodes/000000-000.parquet")[0].episodes[0].messages[3]["content"]
+    assert (
+        "a.py"
+        in read_groups(folder / "episodes/000000-000.parquet")[0].episodes[0].messages[3]["content"]
+    )
     assert not any(b"s3cret" in content for content in contents(tmp_path / "run").values())
 
     tasks = write_jsonl(tmp_path / "labelled.jsonl", rows[:4])
     scored = cli_json("score", "--tasks", tasks, "--predictions", folder / "predictions.jsonl")
-    assert scored["file"] == pytest.approx({measure: means[f"{measure}/file"] for measure in scored["file"]})
+    assert scored["file"] == pytest.approx(
+        {measure: means[f"{measure}/file"] for measure in scored["file"]}
+    )
 
     text = cli(*command).stdout
     assert len(server.requests) == 5, "a finished evaluation plays nothing again"
-    for part in ("4 of 5 tasks", "1 left out (no labels)", "0.417 [", "(published, of 274)", "0.718", "harness"):
+    for part in (
+        "4 of 5 tasks",
+        "1 left out (no labels)",
+        "0.417 [",
+        "(published, of 274)",
+        "0.718",
+        "harness",
+    ):
         assert part in text
 
 
 def test_failures_stand_apart_and_are_played_again(tmp_path, server, command):
-    server.script = lambda request: (400, "refused") if issue_of(request) == "issue 1" else answer(RIGHT)
+    server.script = lambda request: (
+        (400, "refused") if issue_of(request) == "issue 1" else answer(RIGHT)
+    )
     result = cli_json(*command)
-    assert (result["tasks"], result["unscored"], result["metrics"]["f1/file"]["mean"]) == (3, ["t1"], 1)
+    assert (result["tasks"], result["unscored"], result["metrics"]["f1/file"]["mean"]) == (
+        3,
+        ["t1"],
+        1,
+    )
     assert "refused" in result["failures"][0]["error"]
-    assert [row["instance_id"] for row in read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")] == [
+    assert [
+        row["instance_id"] for row in read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")
+    ] == [
         "t0",
         "t2",
         "t3",
@@ -92,11 +135,17 @@ def test_failures_stand_apart_and_are_played_again(tmp_path, server, command):
 
     server.script, server.requests = mixed, []
     result = cli_json(*command)
-    assert (result["tasks"], result["failures"], list(map(issue_of, server.requests))) == (4, [], ["issue 1"])
+    assert (result["tasks"], result["failures"], list(map(issue_of, server.requests))) == (
+        4,
+        [],
+        ["issue 1"],
+    )
 
 
 @pytest.mark.parametrize(("rate", "message"), [(0.25, "max_failure_rate"), (1, "no score")])
-def test_too_many_failures_give_no_result_and_do_not_bind_the_folder(tmp_path, server, command, rate, message):
+def test_too_many_failures_give_no_result_and_do_not_bind_the_folder(
+    tmp_path, server, command, rate, message
+):
     server.script = lambda _: (400, "refused")
     result = cli(*command, f"rollout.max_failure_rate={rate}", "--json")
     assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
@@ -108,13 +157,18 @@ def test_too_many_failures_give_no_result_and_do_not_bind_the_folder(tmp_path, s
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
 def test_resumes_after_a_kill(tmp_path, server, command, kill):
     release = threading.Event()
-    server.script = lambda request: mixed(request) if issue_of(request) < "issue 2" else release.wait(300) and None
+    server.script = lambda request: (
+        mixed(request) if issue_of(request) < "issue 2" else release.wait(300) and None
+    )
     arguments = [sys.executable, "-X", "importtime", "-m", "codescout_jax", *command]
     with (tmp_path / "log").open("w") as log, subprocess.Popen(arguments, stderr=log) as process:
         try:
             eventually(lambda: process.poll() is not None or server.requests)
             eventually(
-                lambda: len(list(tmp_path.glob("run/eval/served/episodes/0*"))) == 2 and len(server.requests) == 5
+                lambda: (
+                    len(list(tmp_path.glob("run/eval/served/episodes/0*"))) == 2
+                    and len(server.requests) == 5
+                )
             )
         finally:
             process.send_signal(kill)
@@ -131,13 +185,19 @@ def test_a_sample_can_grow_but_other_settings_are_refused(tmp_path, server, comm
     server.script = lambda _: answer(RIGHT)
     assert cli_json(*command, "eval.limit=2")["left_out"] == {"eval.limit": 2}
     result = cli_json(*command, "eval.limit=3", "eval.rollouts=2", "rollout.concurrency=2")
-    assert (result["tasks"], result["episodes"], len({request["seed"] for request in server.requests})) == (3, 6, 6)
+    assert (
+        result["tasks"],
+        result["episodes"],
+        len({request["seed"] for request in server.requests}),
+    ) == (3, 6, 6)
     assert len(server.requests) == 6
 
     folder = tmp_path / "run/eval/served"
     before = contents(folder)
     assert "rollout.max_turns: 6 -> 9" in cli(*command, "validation.max_turns=9").stderr
-    other = write_jsonl(tmp_path / "other.jsonl", [row | {"problem_statement": "new"} for row in task_rows(4)])
+    other = write_jsonl(
+        tmp_path / "other.jsonl", [row | {"problem_statement": "new"} for row in task_rows(4)]
+    )
     assert "\n  tasks: " in cli(*command, f"data.validation={other}").stderr
     assert contents(folder) == before
     with claim(folder, result["settings"]):
@@ -154,7 +214,16 @@ def test_paired_comparison(tmp_path, server, command):
     assert (result["tasks"], result["unpaired"]) == (3, ["t3"])
     assert result["settings"] == {"model.path": ["served", "better"]}
     # The gains are 0, 7/3 and 3, and one resample in 27 holds the smallest alone.
-    gains = {"first": 11 / 9, "second": 3, "mean": 16 / 9, "low": 0, "high": 3, "tasks": 3, "higher": 2, "lower": 0}
+    gains = {
+        "first": 11 / 9,
+        "second": 3,
+        "mean": 16 / 9,
+        "low": 0,
+        "high": 3,
+        "tasks": 3,
+        "higher": 2,
+        "lower": 0,
+    }
     assert result["metrics"]["reward/mean"] == pytest.approx(gains)
     assert "+1.778 [+0.000, +3.000]" in cli("eval", "--compare", first, second).stdout
     same = cli_json("eval", "--compare", first, first)["metrics"]["reward/mean"]
@@ -164,7 +233,10 @@ def test_paired_comparison(tmp_path, server, command):
     third = cli_json(*command, "model.path=third", f"data.validation={other}")["folder"]
     assert "another issue" in cli("eval", "--compare", first, third).stderr
     assert first in cli("eval", "--compare", tmp_path / "run/eval", second).stderr
-    assert "what `codescout eval` wrote" in cli("eval", "--compare", first, f"{second}/settings.json").stderr
+    assert (
+        "what `codescout eval` wrote"
+        in cli("eval", "--compare", first, f"{second}/settings.json").stderr
+    )
 
 
 def test_a_custom_environment_gets_its_reward_and_stats(tmp_path, server, command):
@@ -180,11 +252,15 @@ def test_repair_gets_a_resolved_rate_and_swe_bench_predictions(tmp_path, server)
     row = make_row(tmp_path, "calc", CALC, CALC_BUG, [ADD], [DOUBLE])
     rows = [row | {"instance_id": name, "problem_statement": name} for name in ("mend", "idle")]
     sandbox = {"python": str(small_environment(tmp_path / "venv"))}
-    config = write_config(tmp_path, rows, "swe_bench_lite.jsonl", env={"kind": "repair"}, sandbox=sandbox)
+    config = write_config(
+        tmp_path, rows, "swe_bench_lite.jsonl", env={"kind": "repair"}, sandbox=sandbox
+    )
     server.script = lambda request: completion(
         "Done.", [("bash", {"command": CALC_FIX})] * (request["messages"][-1]["content"] == "mend")
     )
-    text = cli("eval", "--config", config, f"eval.endpoint={server.url}", "env.prompts=brief").stdout
+    text = cli(
+        "eval", "--config", config, f"eval.endpoint={server.url}", "env.prompts=brief"
+    ).stdout
     assert text.splitlines()[3].split()[:2] == ["resolved", "0.500"] and "published" not in text
     mended, idle = read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")
     assert "+    return a + b" in mended["model_patch"]
@@ -196,7 +272,11 @@ def test_training_settings_fill_in_what_the_config_leaves_open():
     trained["sandbox"] = {"max_output_bytes": 600, "isolation": "none"}
     subject = Subject("m", trained_with=trained)
     config, differences = settle(load_config("eval_swe_bench_verified"), subject)
-    assert (config.env.prompts, config.sandbox.max_output_bytes, config.rollout.max_turns) == ("brief", 600, 15)
+    assert (config.env.prompts, config.sandbox.max_output_bytes, config.rollout.max_turns) == (
+        "brief",
+        600,
+        15,
+    )
     assert config.sandbox.isolation == "bubblewrap"
     assert differences == ["rollout.max_turns is 15, but was 2 in training"]
     _, differences = settle(load_config("eval_swe_bench_lite", ["env.prompts=full"]), subject)

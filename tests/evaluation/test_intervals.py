@@ -10,17 +10,25 @@ from codescout_jax.evaluation.published import published_figures
 @pytest.mark.parametrize("kind", ["f1", "skewed"])
 def test_agrees_with_scipy(kind, size):
     random = np.random.default_rng(size)
-    values = random.choice([0, 0, 0.4, 2 / 3, 1], size) if kind == "f1" else random.lognormal(size=size)
-    theirs = stats.bootstrap((values,), np.mean, method="percentile", n_resamples=20_000, rng=random)
+    values = (
+        random.choice([0, 0, 0.4, 2 / 3, 1], size) if kind == "f1" else random.lognormal(size=size)
+    )
+    theirs = stats.bootstrap(
+        (values,), np.mean, method="percentile", n_resamples=20_000, rng=random
+    )
     ours = bootstrap(values)
     # A 90% interval would be off by 0.31 standard errors.
-    assert (ours["low"], ours["high"]) == pytest.approx(theirs.confidence_interval, abs=0.12 * theirs.standard_error)
+    assert (ours["low"], ours["high"]) == pytest.approx(
+        theirs.confidence_interval, abs=0.12 * theirs.standard_error
+    )
     assert ours == bootstrap(values[::-1])
 
 
 def test_a_rate_gets_the_binomial_quantiles():
     low, high = stats.binom.ppf([0.025, 0.975], 200, 0.3) / 200
-    assert bootstrap([1] * 60 + [0] * 140) == pytest.approx({"mean": 0.3, "low": low, "high": high}, abs=0.0051)
+    assert bootstrap([1] * 60 + [0] * 140) == pytest.approx(
+        {"mean": 0.3, "low": low, "high": high}, abs=0.0051
+    )
 
 
 def test_one_task_gives_no_interval():

@@ -10,7 +10,16 @@ import codescout_jax
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.evaluation import worktree
 from codescout_jax.evaluation.lines import CodeLocation, find_lines
-from tests.evaluation.helpers import RIGHT, SOURCE, answer, cli, completion, issue_of, stamps, stand_in
+from tests.evaluation.helpers import (
+    RIGHT,
+    SOURCE,
+    answer,
+    cli,
+    completion,
+    issue_of,
+    stamps,
+    stand_in,
+)
 from tests.sandboxes.helpers import commit, git, write
 
 CODE = """\
@@ -38,15 +47,27 @@ def repo(tmp_path):
     commit(repo, {"a.py": SOURCE, "gone.py": "", ".gitignore": "build/\n*.log\n", "kept.log": ""})
     (repo / "gone.py").unlink()
     commit(repo / "vendor/lib", {"v.py": "", ".gitignore": "*.o\n"})
-    junk = dict.fromkeys(("build/a.py", "x.log", "env/pyvenv.cfg", "env/lib/a.py", "vendor/lib/v.o", "a.pyc"), "")
+    junk = dict.fromkeys(
+        ("build/a.py", "x.log", "env/pyvenv.cfg", "env/lib/a.py", "vendor/lib/v.o", "a.pyc"), ""
+    )
     return write(repo, {"a.py": "# edited\n\n" + SOURCE, "new é.py": "", **junk})
 
 
 def test_it_sees_the_working_tree_and_leaves_nothing_behind(repo, tmp_path, monkeypatch):
     def script(request):
         if request["messages"][-1]["role"] != "tool":
-            return completion(calls=[("terminal", {"command": "touch z 2>/dev/null; head -1 a.py; find . -type f"})])
-        return answer(RIGHT, RIGHT, {"file": "./new é.py"}, {"file": "gone.py"}, {"file": "a.py", "class_name": "D"})
+            return completion(
+                calls=[
+                    ("terminal", {"command": "touch z 2>/dev/null; head -1 a.py; find . -type f"})
+                ]
+            )
+        return answer(
+            RIGHT,
+            RIGHT,
+            {"file": "./new é.py"},
+            {"file": "gone.py"},
+            {"file": "a.py", "class_name": "D"},
+        )
 
     (scratch := tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
@@ -54,8 +75,18 @@ def test_it_sees_the_working_tree_and_leaves_nothing_behind(repo, tmp_path, monk
     before = stamps(repo)
     with stand_in(script) as server:
         found = codescout_jax.locate("served", repo, "It breaks.", [f"eval.endpoint={server.url}"])
-    seen = {".gitignore", "a.py", "kept.log", "new é.py", "vendor/lib/v.py", "vendor/lib/.gitignore"}
-    assert set(server.requests[1]["messages"][-1]["content"].splitlines()) == {"# edited", *(f"./{n}" for n in seen)}
+    seen = {
+        ".gitignore",
+        "a.py",
+        "kept.log",
+        "new é.py",
+        "vendor/lib/v.py",
+        "vendor/lib/.gitignore",
+    }
+    assert set(server.requests[1]["messages"][-1]["content"].splitlines()) == {
+        "# edited",
+        *(f"./{n}" for n in seen),
+    }
     assert (found.ending, found.turns) == ("finished", 2)
     assert found.locations == [
         CodeLocation("a.py", "C", "f", 4, 5),
@@ -70,9 +101,19 @@ def test_it_sees_the_working_tree_and_leaves_nothing_behind(repo, tmp_path, monk
 def test_the_command_prints_lines_and_flags(repo, encoding):
     finish = ("localization_finish", {"locations": [RIGHT, {"file": "no.py"}, {"file": "\x1b[2J"}]})
     with stand_in(lambda _: completion(calls=[finish, finish])) as server:
-        options = ["--model=served", "--repo", repo, "--issue=-", f"eval.endpoint={server.url}", "env.prompts=brief"]
+        options = [
+            "--model=served",
+            "--repo",
+            repo,
+            "--issue=-",
+            f"eval.endpoint={server.url}",
+            "env.prompts=brief",
+        ]
         result = cli("locate", *options, input="é\r\nb".encode(encoding), color=True)
-    assert result.stdout.splitlines()[:2] == ["a.py:4-5  C.f", "no.py  (DOES NOT EXIST: no such file)"]
+    assert result.stdout.splitlines()[:2] == [
+        "a.py:4-5  C.f",
+        "no.py  (DOES NOT EXIST: no such file)",
+    ]
     assert "\x1b" not in result.stdout and "would not count this answer" in result.stderr
     assert issue_of(server.requests[0]) == "é\nb"
 
@@ -81,7 +122,10 @@ def test_plain_ignored_and_inner_folders(repo, tmp_path, monkeypatch, caplog):
     def files(folder):
         return worktree.working_files(folder, tmp_path / f"scratch-{folder.name}")
 
-    plain = write(tmp_path / "plain", {".gitignore": "out\n", "out/x": "", "p.py": "", "__pycache__/p.pyc": ""})
+    plain = write(
+        tmp_path / "plain",
+        {".gitignore": "out\n", "out/x": "", "p.py": "", "__pycache__/p.pyc": ""},
+    )
     assert files(plain) == [".gitignore", "p.py"]
     assert files(repo / "build") == ["a.py"]
     write(repo, {"src/s.py": "", "src/s.log": "", "src/big": "x" * 20})
@@ -100,7 +144,9 @@ def test_plain_ignored_and_inner_folders(repo, tmp_path, monkeypatch, caplog):
     ],
 )
 def test_bad_input_is_refused_before_any_model_is_sought(tmp_path, folder, issue, message):
-    result = cli("locate", "--model=/no/model", "--repo", tmp_path / folder, "--issue=-", input=issue)
+    result = cli(
+        "locate", "--model=/no/model", "--repo", tmp_path / folder, "--issue=-", input=issue
+    )
     assert result.exit_code == 1 and message in result.stderr
 
 
@@ -112,13 +158,21 @@ def test_lines_agree_with_the_interpreter(tmp_path):
         location = Location(file=file, class_name=owner, function_name=name)
         return find_lines(location, tmp_path, {"c.py", "bad.py", "r.md"})
 
-    for owner, name, function in [(None, "f", loaded["f"]), ("A", "m", loaded["A"].m), ("A.B", "n", loaded["A"].B.n)]:
+    for owner, name, function in [
+        (None, "f", loaded["f"]),
+        ("A", "m", loaded["A"].m),
+        ("A.B", "n", loaded["A"].B.n),
+    ]:
         lines, start = inspect.getsourcelines(function)
-        assert find("/testbed/c.py", owner, name) == CodeLocation("c.py", owner, name, start, start + len(lines) - 1)
+        assert find("/testbed/c.py", owner, name) == CodeLocation(
+            "c.py", owner, name, start, start + len(lines) - 1
+        )
     assert (find("c.py", "A").start_line, find("c.py", "A").end_line) == (7, 15)
     assert find("c.py", None, "m").note == "defined as A.m"
     assert find("c.py", "A", "p").note == "also at line 15"
-    assert [find(file, None, "f").exists for file in ("bad.py", "r.md", str(tmp_path / "c.py"))] == [None, None, False]
+    assert [
+        find(file, None, "f").exists for file in ("bad.py", "r.md", str(tmp_path / "c.py"))
+    ] == [None, None, False]
 
 
 def test_importing_the_package_stays_light():

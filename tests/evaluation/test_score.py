@@ -15,20 +15,33 @@ RIGHT = {"file": "a.py", "class_name": "C", "function_name": "f"}
 @pytest.fixture
 def score(tmp_path):
     def run(predictions, *options, tasks=TASKS):
-        files = write_jsonl(tmp_path / "t.jsonl", tasks), write_jsonl(tmp_path / "p.jsonl", predictions)
-        return CliRunner().invoke(main, ["score", "--tasks", files[0], "--predictions", files[1], *options])
+        files = (
+            write_jsonl(tmp_path / "t.jsonl", tasks),
+            write_jsonl(tmp_path / "p.jsonl", predictions),
+        )
+        return CliRunner().invoke(
+            main, ["score", "--tasks", files[0], "--predictions", files[1], *options]
+        )
 
     return run
 
 
 def test_locagent_on_swe_bench_lite_without_importing_jax(shared_data):
     lite = shared_data / "tasks" / "swe_bench_lite"
-    options = [f"--tasks={lite}.jsonl", f"--predictions={lite}_locagent_predictions.jsonl", "--json"]
+    options = [
+        f"--tasks={lite}.jsonl",
+        f"--predictions={lite}_locagent_predictions.jsonl",
+        "--json",
+    ]
     command = [sys.executable, "-X", "importtime", "-m", "codescout_jax", "score", *options]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     result = json.loads(done.stdout)
     assert result["tasks"] == 300
-    assert [round(result[level]["f1"], 6) for level in ("file", "module", "function")] == [0.434796, 0.336761, 0.195531]
+    assert [round(result[level]["f1"], 6) for level in ("file", "module", "function")] == [
+        0.434796,
+        0.336761,
+        0.195531,
+    ]
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and "jax" not in imported
 
@@ -52,13 +65,20 @@ def test_both_forms_and_ids_that_do_not_pair_up(score):
         "unlabelled": [],
     }
     assert len(result.stderr.splitlines()) == 3
-    assert score(predictions).stdout.splitlines()[1].split() == ["file", "0.500000", "0.666667", "0.555556"]
+    assert score(predictions).stdout.splitlines()[1].split() == [
+        "file",
+        "0.500000",
+        "0.666667",
+        "0.555556",
+    ]
 
 
 def test_a_task_without_an_issue_stays_in_the_denominator(score):
     tasks = [TASKS[0], TASKS[1] | {"problem_statement": ""}]
     assert (
-        json.loads(score([{"instance_id": "a", "locations": [RIGHT]}], "--json", tasks=tasks).stdout)["file"]["f1"]
+        json.loads(
+            score([{"instance_id": "a", "locations": [RIGHT]}], "--json", tasks=tasks).stdout
+        )["file"]["f1"]
         == 0.5
     )
 
@@ -67,10 +87,22 @@ def test_a_task_without_an_issue_stays_in_the_denominator(score):
     ("predictions", "tasks", "message"),
     [
         ([], TASKS, "holds no predictions"),
-        ([{"instance_id": "a", "files": ["a.py"]}], TASKS, "line 1: a prediction needs `locations`"),
-        ([{"instance_id": "a", "locations": [{"path": "a.py"}]}], TASKS, "'locations.0.file' is missing"),
+        (
+            [{"instance_id": "a", "files": ["a.py"]}],
+            TASKS,
+            "line 1: a prediction needs `locations`",
+        ),
+        (
+            [{"instance_id": "a", "locations": [{"path": "a.py"}]}],
+            TASKS,
+            "'locations.0.file' is missing",
+        ),
         ([{"instance_id": "a", "found_files": "a.py"}], TASKS, "'found_files'"),
-        ([{"instance_id": "a", "locations": [RIGHT], "found_files": ["b.py"]}], TASKS, "Keep one form"),
+        (
+            [{"instance_id": "a", "locations": [RIGHT], "found_files": ["b.py"]}],
+            TASKS,
+            "Keep one form",
+        ),
         ([{"instance_id": "a", "locations": []}], [task_row("a")], "tasks label"),
     ],
 )
@@ -81,6 +113,8 @@ def test_bad_input(score, predictions, tasks, message):
 
 
 def test_a_task_without_labels_is_left_out_and_named(score):
-    result = score([{"instance_id": "bare", "locations": []}], "--json", tasks=[*TASKS, task_row("bare")])
+    result = score(
+        [{"instance_id": "bare", "locations": []}], "--json", tasks=[*TASKS, task_row("bare")]
+    )
     scored = json.loads(result.stdout)
     assert (scored["tasks"], scored["unlabelled"], scored["unknown"]) == (len(TASKS), ["bare"], [])

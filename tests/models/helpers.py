@@ -27,7 +27,12 @@ SHAPE = {
     "max_position_embeddings": 2048,
     "initializer_range": 0.2,
 }
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "norm_topk_prob": True,
+}
 
 
 def save_reference(folder, family="qwen3", **options):
@@ -36,7 +41,9 @@ def save_reference(folder, family="qwen3", **options):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | options)
+    config = transformers.AutoConfig.for_model(
+        family, **SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | options
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -60,13 +67,17 @@ def mesh_of(**sizes):
 
 
 def load(path, mesh=None, **settings):
-    return load_model(ModelSource.open(ModelSettings(path=str(path), **settings)), mesh or mesh_of())
+    return load_model(
+        ModelSource.open(ModelSettings(path=str(path), **settings)), mesh or mesh_of()
+    )
 
 
 @jax.jit
 def _logits(model, tokens):
     length = tokens.shape[1]
-    attend = partial(forest_attention, ends=jnp.full_like(tokens, length), kernels=replace(XLA, tile=16))
+    attend = partial(
+        forest_attention, ends=jnp.full_like(tokens, length), kernels=replace(XLA, tile=16)
+    )
     return model(tokens, jnp.arange(length)[None], attend, jnp.float32) @ model.head.T
 
 

@@ -44,7 +44,9 @@ def test_outputs_and_gradients_match_dense_attention(sizes):
     for seed in range(10):
         random = np.random.default_rng(seed)
         ends, mask = map(np.stack, zip(*(random_forest(random, 96) for _ in range(2)), strict=True))
-        q, k, v, cotangent = (random.normal(size=(2, 96, heads, 8)).astype(np.float32) for heads in (12, 4, 4, 12))
+        q, k, v, cotangent = (
+            random.normal(size=(2, 96, heads, 8)).astype(np.float32) for heads in (12, 4, 4, 12)
+        )
         with jax.set_mesh(mesh_of(**sizes)):
             results = ours(q, k, v, ends, cotangent)
         for result, expected in zip(results, dense(q, k, v, mask, cotangent), strict=True):
@@ -53,7 +55,10 @@ def test_outputs_and_gradients_match_dense_attention(sizes):
 
 def test_changing_one_packed_sequence_leaves_the_others_alone():
     ends = np.repeat([20, 50, 64], [20, 30, 14])[None]
-    q, k, v = (np.random.default_rng(heads).normal(size=(1, 64, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
+    q, k, v = (
+        np.random.default_rng(heads).normal(size=(1, 64, heads, 8)).astype(np.float32)
+        for heads in (4, 2, 2)
+    )
     attend = jax.jit(partial(forest_attention, kernels=replace(XLA, tile=16)))
     with jax.set_mesh(mesh_of()):
         before = np.array(attend(q, k, v, ends))
@@ -76,7 +81,9 @@ def test_memory_grows_with_the_tokens_not_their_square():
     def temporary_bytes(tokens):
         x = jax.ShapeDtypeStruct((1, tokens, 2, 16), jnp.float32)
         with jax.set_mesh(mesh_of()):
-            lowered = with_gradients(forest_attention).lower(x, x, x, jnp.zeros((1, tokens), jnp.int32), x)
+            lowered = with_gradients(forest_attention).lower(
+                x, x, x, jnp.zeros((1, tokens), jnp.int32), x
+            )
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 5 * temporary_bytes(4096) < 16384**2

@@ -14,7 +14,12 @@ from codescout_jax.models.source import ModelSource
 from tests.models.helpers import load, mesh_of, our_logits, reference_logits, save_reference
 
 TOKENS = np.random.default_rng(0).integers(0, 264, 96)
-YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 1e3,
@@ -39,7 +44,9 @@ LLAMA3 = {
 def test_logits_match_transformers_and_the_weights_round_trip(tmp_path, family, options):
     reference = save_reference(tmp_path, family, **options)
     model = load(tmp_path)
-    np.testing.assert_allclose(our_logits(model, TOKENS), reference_logits(reference, TOKENS), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        our_logits(model, TOKENS), reference_logits(reference, TOKENS), atol=1e-4, rtol=0
+    )
 
     stored, ours = load_file(tmp_path / "model.safetensors"), dict(hf_tensors(model, np.float32))
     assert ours.keys() == stored.keys() == hf_shapes(model.config).keys()
@@ -48,10 +55,14 @@ def test_logits_match_transformers_and_the_weights_round_trip(tmp_path, family, 
 
 def test_smollm2_logits_match_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokens = transformers.AutoTokenizer.from_pretrained(name).encode("def add(a, b):\n    return a + b  # the sum\n")
+    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "def add(a, b):\n    return a + b  # the sum\n"
+    )
     # Ours is float32. In float32, transformers' own rounding would spend 7e-5 of the bound, more or less by CPU.
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
-    np.testing.assert_allclose(our_logits(load(name), tokens), reference_logits(reference, tokens), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        our_logits(load(name), tokens), reference_logits(reference, tokens), atol=1e-4, rtol=0
+    )
 
 
 def test_the_yarn_setting_is_the_checkpoints_own_yarn(tmp_path):
@@ -65,7 +76,9 @@ def test_the_yarn_setting_is_the_checkpoints_own_yarn(tmp_path):
 
 def edit_config(folder, remove=(), **changes):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in remove} | changes))
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if k not in remove} | changes)
+    )
 
 
 def test_both_config_spellings_give_the_same_model(tmp_path):
@@ -78,7 +91,12 @@ def test_both_config_spellings_give_the_same_model(tmp_path):
 
 
 def test_real_configs_have_their_published_sizes(shared_data):
-    billions = {"Qwen3-0.6B": 0.6, "Qwen3-4B": 4.0, "Qwen3-14B": 14.8, "Qwen3-Coder-30B-A3B-Instruct": 30.5}
+    billions = {
+        "Qwen3-0.6B": 0.6,
+        "Qwen3-4B": 4.0,
+        "Qwen3-14B": 14.8,
+        "Qwen3-Coder-30B-A3B-Instruct": 30.5,
+    }
     for name, size in billions.items():
         config = ModelSource.open(ModelSettings(path=str(shared_data / "models" / name))).config
         assert round(sum(np.prod(shape) for shape in hf_shapes(config).values()) / 1e9, 1) == size
@@ -128,5 +146,7 @@ def test_sharded_files_load_into_shards(tmp_path):
 def test_a_mesh_that_does_not_fit_names_the_setting(tmp_path):
     with pytest.raises(CodeScoutError, match="needs 6 devices, but the trainer has 8"):
         make_mesh(MeshSettings(tensor=3))
-    with pytest.raises(CodeScoutError, match="2 key-value heads can't be split 4 ways.*mesh.tensor"):
+    with pytest.raises(
+        CodeScoutError, match="2 key-value heads can't be split 4 ways.*mesh.tensor"
+    ):
         load("tiny-random", mesh_of(tensor=4))

@@ -2,11 +2,11 @@ import numpy as np
 
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.records import Call, Episode
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.losses import imitation
+from codescout_jax.learning.updates import imitation_update
 from codescout_jax.models.load import load_model
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import imitation
-from codescout_jax.training.updates import imitation_update
 from tests.models.helpers import mesh_of
 
 MESH = {"fsdp": 2, "sequence": 2}
@@ -27,4 +27,6 @@ def update_of(sequences, length):
     """Random sequences, with every token but the first a target."""
     rows = np.random.default_rng(0).integers(0, 256, (sequences, length), dtype=np.int32)
     zeros = np.zeros(length - 1, np.float32)
-    return imitation_update([Episode("task", [Call(row[:1], row[1:], zeros, zeros.astype(np.int32))]) for row in rows])
+    return imitation_update(
+        [Episode("task", [Call(row[:1], row[1:], zeros, zeros.astype(np.int32))]) for row in rows]
+    )

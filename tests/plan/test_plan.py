@@ -14,16 +14,16 @@ from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.builtin.batcher import Batcher
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.losses import policy_objective
 from codescout_jax.models.load import abstract_model
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import policy_objective
-from codescout_jax.training.plan import hardware, samplers
-from codescout_jax.training.plan.advice import advise
-from codescout_jax.training.plan.hlo import Collective, collectives, kernel_calls
-from codescout_jax.training.plan.planner import make_plan
-from codescout_jax.training.plan.programs import programs
+from codescout_jax.plan import hardware, samplers
+from codescout_jax.plan.advice import advise
+from codescout_jax.plan.hlo import Collective, collectives, kernel_calls
+from codescout_jax.plan.planner import make_plan
+from codescout_jax.plan.programs import programs
 from tests.models.helpers import mesh_of
 from tests.plan.helpers import learner_of, tiny_config, update_of
 
@@ -32,20 +32,35 @@ def live_bytes():
     gc.collect()
     shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
     return sum(
-        {shard.data.unsafe_buffer_pointer(): shard.data.nbytes for shard in shards if not shard.device.id}.values()
+        {
+            shard.data.unsafe_buffer_pointer(): shard.data.nbytes
+            for shard in shards
+            if not shard.device.id
+        }.values()
     )
 
 
 def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive():
     config = tiny_config(
-        "sft=null", "steps=2", "loss.kl=0.1", "loss.updates_per_batch=2", "model.compute_dtype=bfloat16"
+        "sft=null",
+        "steps=2",
+        "loss.kl=0.1",
+        "loss.updates_per_batch=2",
+        "model.compute_dtype=bfloat16",
     )
     mesh, source, calls = mesh_of(fsdp=2), ModelSource.open(config.model), {}
     before, learner = live_bytes(), learner_of(config, fsdp=2)
     learner.use(config.optimizer, policy_objective(config.loss))
     learner.reset_moments()
     learner.fix_reference()
-    engine = Batcher(source.config, jax.devices()[:2], learner.dtype, context=128, max_batch=16, cache_tokens=16 * 128)
+    engine = Batcher(
+        source.config,
+        jax.devices()[:2],
+        learner.dtype,
+        context=128,
+        max_batch=16,
+        cache_tokens=16 * 128,
+    )
     engine.load(learner.model, 0)
 
     def watch(name, result):
@@ -59,12 +74,17 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
         setattr(learner.step, name, call)
 
     watch("score", lambda weights, forest: jnp.zeros(forest.tokens.shape))
-    watch("accumulate", lambda gradient, *rest: (gradient, {"loss": jnp.zeros(()), "targets": jnp.array(18)}))
+    watch(
+        "accumulate",
+        lambda gradient, *rest: (gradient, {"loss": jnp.zeros(()), "targets": jnp.array(18)}),
+    )
     watch("apply", lambda state, *rest: state)
     for keep_old in (False, True):
         learner.train(learner.pack(update_of(sequences=2, length=10), keep_old=keep_old), 1e-3)
 
-    held = sum(samplers.engine_memory(config, source.config, jax.devices()[:2], learner.dtype).values())
+    held = sum(
+        samplers.engine_memory(config, source.config, jax.devices()[:2], learner.dtype).values()
+    )
     planned = {
         program.lowered.as_text(): sum(program.resident.values()) + held
         for program in programs(config, Learner(config, abstract_model(source, mesh), mesh), mesh)
@@ -79,8 +99,13 @@ def test_a_run_that_does_not_fit_fits_after_the_first_advice():
     overrides = ["sft=null", "hardware.count=1", "engine.cache_tokens=1000000000"]
     plan = make_plan(tiny_config(*overrides), jax.devices()[:1])
     assert not plan.fits and not plan.fused_kernel
-    assert plan.peak_bytes > 10**9 * 2 * 2 * 2 * 16 * 4  # keys and values, layers, heads, their width, float32
-    assert "It does not fit" in (text := "\n".join(describe(plan))) and plan.advice[0].overrides[0] in text
+    assert (
+        plan.peak_bytes > 10**9 * 2 * 2 * 2 * 16 * 4
+    )  # keys and values, layers, heads, their width, float32
+    assert (
+        "It does not fit" in (text := "\n".join(describe(plan)))
+        and plan.advice[0].overrides[0] in text
+    )
 
     plan = make_plan(tiny_config(*overrides, *plan.advice[0].overrides), jax.devices()[:1])
     assert plan.fits and not plan.advice
@@ -89,11 +114,17 @@ def test_a_run_that_does_not_fit_fits_after_the_first_advice():
 
 @pytest.mark.parametrize("recipe", ["codescout_4b", "codescout_4b_tpu", "openthoughts_sft_4b"])
 def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
-    overrides = [f"model.path={shared_data}/models/Qwen3-4B", "trainer.rows_per_device=2", "trainer.row_tokens=65536"]
+    overrides = [
+        f"model.path={shared_data}/models/Qwen3-4B",
+        "trainer.rows_per_device=2",
+        "trainer.row_tokens=65536",
+    ]
     config = load_config(recipe, overrides)
     model = ModelSource.open(config.model, weights=False).config
     mesh = make_mesh(config.mesh, jax.devices()[: hardware.trainer_device_count(config)])
-    found = advise(config, model, mesh, {"optimizer": 8, "gradient": 4, "temporaries": 20}, limit=30)
+    found = advise(
+        config, model, mesh, {"optimizer": 8, "gradient": 4, "temporaries": 20}, limit=30
+    )
     assert len(found) >= 6
     for advice in found:
         changed = load_config(recipe, overrides + advice.overrides)
@@ -106,7 +137,11 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
     ("overrides", "devices", "on_first_host"),
     [
         ([], 4, 4),
-        (["engine.first_gpu=2", "engine.servers=2"], 2, 2),  # the launcher leaves the GPUs after the servers' alone
+        (
+            ["engine.first_gpu=2", "engine.servers=2"],
+            2,
+            2,
+        ),  # the launcher leaves the GPUs after the servers' alone
         (["engine.urls=[http://127.0.0.1:1]"], 8, 8),
         (["hardware.count=16"], 12, 4),
         (["hardware={device: v6e, count: 16}", "engine.kind=jax"], 16, 4),
@@ -114,7 +149,10 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
 )
 def test_the_trainer_gets_the_devices_that_the_servers_leave(overrides, devices, on_first_host):
     config = load_config("codescout_4b", overrides)
-    assert (hardware.trainer_device_count(config), hardware.first_host_count(config)) == (devices, on_first_host)
+    assert (hardware.trainer_device_count(config), hardware.first_host_count(config)) == (
+        devices,
+        on_first_host,
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,10 +192,13 @@ def test_the_limit_is_the_lower_of_90_percent_and_the_memory_fraction():
 def test_a_32b_server_needs_two_gpus(shared_data):
     def room(ways):
         config = load_config(
-            "swe_repair_32b", [f"model.path={shared_data}/models/Qwen3-32B", f"engine.tensor_parallel={ways}"]
+            "swe_repair_32b",
+            [f"model.path={shared_data}/models/Qwen3-32B", f"engine.tensor_parallel={ways}"],
         )
         model = ModelSource.open(config.model, weights=False).config
-        return samplers.server_cache_tokens(config, model, jnp.dtype("bfloat16"), hardware.CAPACITY["h100"])
+        return samplers.server_cache_tokens(
+            config, model, jnp.dtype("bfloat16"), hardware.CAPACITY["h100"]
+        )
 
     assert room(1) < 32_768 < room(2) / 8
 
@@ -172,5 +213,8 @@ def test_collectives_and_kernels_are_read_from_the_text():
   %e = bf16[8] custom-call(%q), custom_call_target="mosaic_gpu_v2", metadata={op_name="jit(f)/flash_attention"}
   %f = bf16[8] custom-call(%q), custom_call_target="__cublas$gemm", metadata={op_name="jit(f)/attention/dot"}
 """
-    assert collectives(text) == [Collective("all-gather", 2, "bf16[8,8]", 128), Collective("all-reduce", 1, "s32[]", 4)]
+    assert collectives(text) == [
+        Collective("all-gather", 2, "bf16[8,8]", 128),
+        Collective("all-reduce", 1, "s32[]", 4),
+    ]
     assert kernel_calls(text) == ["jit(f)/flash_attention"]

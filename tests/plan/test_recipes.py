@@ -22,18 +22,29 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize(("recipe", "model", "count", "devices", "context"), RECIPES.values(), ids=RECIPES)
-def test_the_recipe_fits_at_full_context(shared_data, tmp_path, recipe, model, count, devices, context):
+@pytest.mark.parametrize(
+    ("recipe", "model", "count", "devices", "context"), RECIPES.values(), ids=RECIPES
+)
+def test_the_recipe_fits_at_full_context(
+    shared_data, tmp_path, recipe, model, count, devices, context
+):
     shutil.copy(shared_data / "models" / model / "config.json", tmp_path)
     command = [sys.executable, "-m", "codescout_jax", "plan", "--config", recipe, "--json"]
     done = subprocess.run(
-        [*command, f"model.path={tmp_path}", f"hardware.count={count}"], capture_output=True, text=True
+        [*command, f"model.path={tmp_path}", f"hardware.count={count}"],
+        capture_output=True,
+        text=True,
     )
     print(done.stdout, done.stderr)
     assert done.returncode == 0
     plan = json.loads(done.stdout)
 
-    assert (plan["devices"], plan["context"], plan["fused_kernel"], plan["fits"]) == (devices, context, True, True)
+    assert (plan["devices"], plan["context"], plan["fused_kernel"], plan["fits"]) == (
+        devices,
+        context,
+        True,
+        True,
+    )
     assert plan["peak_bytes"] < 0.9 * plan["capacity_bytes"]
     assert plan["server_cache_tokens"] is None or plan["server_cache_tokens"] >= 4 * context
     assert "involuntary full rematerialization" not in done.stderr.lower()

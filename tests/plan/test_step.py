@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from codescout_jax.learning.learner import Learner
 from codescout_jax.models import tiny
 from codescout_jax.models.decoder import rotation_at
 from codescout_jax.models.load import abstract_model
 from codescout_jax.models.source import ModelSource
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.plan.programs import programs
+from codescout_jax.plan.programs import programs
 from tests.models.helpers import mesh_of
 from tests.plan.helpers import MESH, learner_of, tiny_config, update_of
 
@@ -22,15 +22,22 @@ from tests.plan.helpers import MESH, learner_of, tiny_config, update_of
 def plain_gradient():
     """No scan, remat, sharded look-up, chunked head or accumulation."""
     model, update = learner_of(tiny_config()).model, update_of(sequences=10, length=100)
-    tokens = np.array([[*episode.calls[0].prompt, *episode.calls[0].sampled] for episode in update.episodes])
+    tokens = np.array(
+        [[*episode.calls[0].prompt, *episode.calls[0].sampled] for episode in update.episodes]
+    )
     padded = np.pad(tokens, ((0, 0), (0, 28)))
 
     def loss(weights, row):
         own = model.with_weights(weights)
-        x, rotation = own.embed_tokens.weight[...][row[None]], rotation_at(own.config, jnp.arange(128)[None])
+        x, rotation = (
+            own.embed_tokens.weight[...][row[None]],
+            rotation_at(own.config, jnp.arange(128)[None]),
+        )
         attend = partial(jax.nn.dot_product_attention, is_causal=True)
         for index in range(own.config.layers):
-            x = jax.tree.map(lambda stack, index=index: stack[index], own.layers)(x, rotation, attend)
+            x = jax.tree.map(lambda stack, index=index: stack[index], own.layers)(
+                x, rotation, attend
+            )
         logprobs = jax.nn.log_softmax(own.norm(x[0]) @ own.head.T)
         return -logprobs[jnp.arange(99), row[1:100]].sum() / update.sampled
 
@@ -49,7 +56,9 @@ def test_the_accumulated_gradient_is_the_plain_one(remat, sizes):
     packed = learner.pack(update)
     assert len(packed.forest.tokens) >= 2 * learner.rows
     for name, gradient in learner.gradient(packed)[0].items():
-        np.testing.assert_allclose(gradient, expected[name], atol=1e-4 * np.abs(expected[name]).max(), err_msg=name)
+        np.testing.assert_allclose(
+            gradient, expected[name], atol=1e-4 * np.abs(expected[name]).max(), err_msg=name
+        )
 
 
 def test_keep_attention_spares_the_second_pass_of_attention():
@@ -63,8 +72,15 @@ def test_keep_attention_spares_the_second_pass_of_attention():
 
 def test_accumulating_holds_no_second_gradient(tmp_path):
     deep = json.loads((tiny.cached_folder() / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(deep | {"num_hidden_layers": 64, "intermediate_size": 1024}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(deep | {"num_hidden_layers": 64, "intermediate_size": 1024})
+    )
     config, mesh = tiny_config(f"model.path={tmp_path}"), mesh_of()
-    learner = Learner(config, abstract_model(ModelSource.open(config.model, weights=False), mesh), mesh)
+    learner = Learner(
+        config, abstract_model(ModelSource.open(config.model, weights=False), mesh), mesh
+    )
     program = next(programs(config, learner, mesh))
-    assert program.lowered.compile().memory_analysis().temp_size_in_bytes < program.resident["gradient"] / 4
+    assert (
+        program.lowered.compile().memory_analysis().temp_size_in_bytes
+        < program.resident["gradient"] / 4
+    )

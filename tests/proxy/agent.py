@@ -11,5 +11,8 @@ headers = {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}"}
 request = urllib.request.Request(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", body, headers)
 with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
     reply = json.load(response)["choices"][0]["message"]["content"]
-keys = [os.environ.get(name) for name in ("OPENAI_API_KEY", "CODESCOUT_PROXY_KEY", "CODESCOUT_TASK_FILE")]
+keys = [
+    os.environ.get(name)
+    for name in ("OPENAI_API_KEY", "CODESCOUT_PROXY_KEY", "CODESCOUT_TASK_FILE")
+]
 print(json.dumps({"issue": issue, "reply": reply, "keys": keys}))

@@ -9,7 +9,7 @@ import numpy as np
 
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.protocol import Generation
-from codescout_jax.rollout.proxy.service import Proxy
+from codescout_jax.proxy.service import Proxy
 from tests.chat.helpers import tiny_chat
 
 KEY = "test-key-4f9c"
@@ -50,10 +50,15 @@ class ScriptedEngine:
         header = encoder.encode("<|im_start|>assistant\n")
         start = np.flatnonzero(request.prompt == header[0])[-1] + len(header)
         reply = self.script(encoder.decode(request.prompt[:start]))
-        whole = np.array([*(encoder.encode(reply) if isinstance(reply, str) else reply), self.chat.end_id], np.int32)
+        whole = np.array(
+            [*(encoder.encode(reply) if isinstance(reply, str) else reply), self.chat.end_id],
+            np.int32,
+        )
         tokens = whole[len(request.prompt) - start :][: request.max_new_tokens]
         finish = "stop" if tokens[-1] == self.chat.end_id else "length"
-        return Generation(tokens, -tokens.astype(np.float32) / 1000, np.full_like(tokens, self.version), finish)
+        return Generation(
+            tokens, -tokens.astype(np.float32) / 1000, np.full_like(tokens, self.version), finish
+        )
 
 
 class Client:
@@ -66,12 +71,16 @@ class Client:
 
     async def chat(self, messages="hi", **fields):
         messages = user(messages) if isinstance(messages, str) else messages
-        code, body = await self.post("/v1/chat/completions", {"model": "policy", "messages": messages, **fields})
+        code, body = await self.post(
+            "/v1/chat/completions", {"model": "policy", "messages": messages, **fields}
+        )
         assert code == 200, body
         return body
 
     async def report(self, name, score=0, group="g", **fields):
-        return await self.post("/v1/reports", {"id": name, "score": score, "group": group, **fields})
+        return await self.post(
+            "/v1/reports", {"id": name, "score": score, "group": group, **fields}
+        )
 
     async def attempt(self, name, score=0, group="g", **fields):
         receipt = (await self.chat(name))["id"]
@@ -87,7 +96,9 @@ class Client:
         async with self.session.get("/v1/status") as response:
             status = await response.json()
         for account in (status["calls"], status["tokens"], status["reports"]):
-            assert account["total"] == account["trained"] + account["waiting"] + sum(account["dropped"].values())
+            assert account["total"] == account["trained"] + account["waiting"] + sum(
+                account["dropped"].values()
+            )
         return status
 
     async def publish(self, version):

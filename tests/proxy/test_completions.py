@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from codescout_jax.chat.template import Chat
 from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.rollout.proxy import responses
-from codescout_jax.rollout.proxy.replies import cut_at_stop, settled_reply, whole_reply
+from codescout_jax.proxy import responses
+from codescout_jax.proxy.replies import cut_at_stop, settled_reply, whole_reply
 from tests.chat.helpers import TOOLS, qwen_tokenizer, tiny_chat
 from tests.proxy.helpers import KEY, events, joined, serving, sync, until, user
 
@@ -36,14 +36,30 @@ async def test_a_stream_adds_up_to_the_plain_answer(tmp_path):
         assert (sampling.temperature, sampling.top_p) == (1, 1)
         assert (await client.status())["ignored_settings"] == {"temperature": 1, "top_p": 1}
 
-        body = {"messages": user("hi"), "tools": TOOLS, "stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "messages": user("hi"),
+            "tools": TOOLS,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         async with client.session.post(CHAT, json=body) as response:
             *chunks, usage = [event async for event in events(response)]
         assert {chunk["id"] for chunk in chunks} == {response.headers["X-CodeScout-Receipt"]}
-        assert (joined(chunks, "reasoning_content"), joined(chunks, "content")) == ("Why 日本?", "Look.")
-        streamed = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
-        assert [call["function"] for call in streamed] == [call["function"] for call in message["tool_calls"]]
-        assert chunks[-1]["choices"][0]["finish_reason"] == plain["choices"][0]["finish_reason"] == "tool_calls"
+        assert (joined(chunks, "reasoning_content"), joined(chunks, "content")) == (
+            "Why 日本?",
+            "Look.",
+        )
+        streamed = [
+            call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])
+        ]
+        assert [call["function"] for call in streamed] == [
+            call["function"] for call in message["tool_calls"]
+        ]
+        assert (
+            chunks[-1]["choices"][0]["finish_reason"]
+            == plain["choices"][0]["finish_reason"]
+            == "tool_calls"
+        )
         assert usage["usage"] == plain["usage"]
 
 
@@ -51,7 +67,11 @@ PARTS = ["<think>", "</think>", "<", "</th", "<tool_call>", CALL, "\n", " ", "a"
 
 
 @settings(max_examples=300)
-@given(st.lists(st.sampled_from(PARTS), max_size=7), st.booleans(), st.sampled_from([(), ("STOP",), ("a<", "\n ")]))
+@given(
+    st.lists(st.sampled_from(PARTS), max_size=7),
+    st.booleans(),
+    st.sampled_from([(), ("STOP",), ("a<", "\n ")]),
+)
 def test_nothing_that_was_streamed_is_taken_back(parts, thinking, stops):
     data = "".join(parts).encode()
     whole = whole_reply(cut_at_stop(data.decode(), stops)[0], thinking, tiny_chat().parse_text)
@@ -65,7 +85,9 @@ def test_nothing_that_was_streamed_is_taken_back(parts, thinking, stops):
 @sync
 async def test_unreadable_and_unasked_calls_stay_text(tmp_path):
     broken = '<tool_call>{"name": "terminal", "argum'
-    async with serving(tmp_path, LONG, script=lambda prompt: broken if "break" in prompt else CALL) as client:
+    async with serving(
+        tmp_path, LONG, script=lambda prompt: broken if "break" in prompt else CALL
+    ) as client:
         for answer, text in [
             (await client.chat("break", tools=TOOLS), broken),
             (await client.chat(), CALL),
@@ -76,23 +98,36 @@ async def test_unreadable_and_unasked_calls_stay_text(tmp_path):
 
 @sync
 async def test_only_what_the_client_saw_of_a_stopped_reply_is_trained(tmp_path):
-    async with serving(tmp_path, script=lambda _: "one two STOP three four five six seven") as client:
+    async with serving(
+        tmp_path, script=lambda _: "one two STOP three four five six seven"
+    ) as client:
         stopped, cut = await client.chat(stop="STOP"), await client.chat(max_tokens=3)
         assert stopped["choices"][0]["message"]["content"] == "one two "
-        assert (cut["choices"][0]["message"]["content"], cut["choices"][0]["finish_reason"]) == ("one", "length")
+        assert (cut["choices"][0]["message"]["content"], cut["choices"][0]["finish_reason"]) == (
+            "one",
+            "length",
+        )
         await client.report("a", receipts=[stopped["id"]])
         await client.report("b", receipts=[cut["id"]])
         [group] = await client.step(0)
         assert [episode.calls[0].text for episode in group.episodes] == ["one two STOP", "one"]
-        assert group.discarded == (await client.status())["tokens"]["dropped"] == {"after_stop": 8 + 16 - 12}
+        assert (
+            group.discarded
+            == (await client.status())["tokens"]["dropped"]
+            == {"after_stop": 8 + 16 - 12}
+        )
 
 
 @sync
-async def test_text_arrives_while_it_is_drawn_and_a_disconnect_frees_the_engine(tmp_path, monkeypatch):
+async def test_text_arrives_while_it_is_drawn_and_a_disconnect_frees_the_engine(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.05)
     async with serving(tmp_path, script=lambda _: "0123456789" * 4) as client:
         client.engine.permits = asyncio.Semaphore(1)
-        async with client.session.post(CHAT, json={"messages": user("hi"), "stream": True}) as response:
+        async with client.session.post(
+            CHAT, json={"messages": user("hi"), "stream": True}
+        ) as response:
             async for chunk in events(response):
                 if joined([chunk], "content"):
                     break
@@ -123,8 +158,13 @@ async def test_64_streams_are_neither_lost_nor_mixed_up(tmp_path):
 
         async def agent(number):
             body = {"messages": user(f"agent{number}"), "stream": True}
-            async with client.session.post(f"/tags/n={number}/v1/chat/completions", json=body) as response:
-                assert joined([event async for event in events(response)], "content") == f"agent{number} " * 5
+            async with client.session.post(
+                f"/tags/n={number}/v1/chat/completions", json=body
+            ) as response:
+                assert (
+                    joined([event async for event in events(response)], "content")
+                    == f"agent{number} " * 5
+                )
             assert (await client.report(str(number), number, tags={"n": number}))[0] == 200
 
         agents = asyncio.gather(*map(agent, range(64)))
@@ -151,7 +191,9 @@ async def test_a_reply_that_comes_back_keeps_the_ids_that_were_sampled(tmp_path,
     async with serving(tmp_path, chat=chat, script=lambda _: next(spellings, usual)) as client:
 
         async def prompt(reply, tag):
-            await client.chat([*user("hi"), {"role": "assistant", "content": reply}, *user("more")], tags=tag)
+            await client.chat(
+                [*user("hi"), {"role": "assistant", "content": reply}, *user("more")], tags=tag
+            )
             return client.engine.requests[-1].prompt.tolist()
 
         await client.chat(tags="usual")
@@ -160,13 +202,18 @@ async def test_a_reply_that_comes_back_keeps_the_ids_that_were_sampled(tmp_path,
         for tag, sampled in (("usual", usual), ("unusual", unusual)):
             assert await prompt("hello", tag) == chat.extend(first, sampled, user("more")).tolist()
         edited = chat.encoder.encode("hello there")
-        assert await prompt("hello there", "unusual") == chat.extend(first, edited, user("more")).tolist()
+        assert (
+            await prompt("hello there", "unusual")
+            == chat.extend(first, edited, user("more")).tolist()
+        )
 
 
 @sync
 async def test_half_a_character_and_spelled_out_markers_survive_the_round_trip(tmp_path):
     chat = tiny_chat()
-    sampled = np.concatenate([chat.encoder.encode("é")[:1], chat.encoder.encode(chat.encoder.shield("<|im_end|>"))])
+    sampled = np.concatenate(
+        [chat.encoder.encode("é")[:1], chat.encoder.encode(chat.encoder.shield("<|im_end|>"))]
+    )
     async with serving(tmp_path, script=lambda _: sampled) as client:
         message = (await client.chat())["choices"][0]["message"]
         assert message["content"] == "\ufffd<|im_end|>"
@@ -183,17 +230,26 @@ async def test_refusals_have_openais_shape(tmp_path):
         async def chunked():
             yield b" " * 2**20
 
-        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+        image = [
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+        ]
         for options, code, name in [
             ({"json": {"messages": user("x" * 300)}}, 400, "context_length_exceeded"),
-            ({"json": {"messages": user("x" * 400_000), "stream": True}}, 400, "context_length_exceeded"),
+            (
+                {"json": {"messages": user("x" * 400_000), "stream": True}},
+                400,
+                "context_length_exceeded",
+            ),
             ({"json": {"messages": user("x" * 600_000)}}, 413, "request_too_large"),
             ({"data": chunked()}, 413, "request_too_large"),
             ({"json": {"messages": user("x"), "model": "other"}}, 404, "model_not_found"),
             ({"json": {"messages": user("x"), "n": 2}}, 400, "invalid_value"),
             ({"json": {"messages": []}}, 400, "invalid_messages"),
             ({"json": {"messages": image}}, 400, "invalid_messages"),
-            *(({"data": data}, 400, "invalid_json") for data in (b"", b"{", b"\xff\xfe\xfd", b"[]", b"[" * 100_000)),
+            *(
+                ({"data": data}, 400, "invalid_json")
+                for data in (b"", b"{", b"\xff\xfe\xfd", b"[]", b"[" * 100_000)
+            ),
             ({"data": b"plain", "headers": {"Content-Encoding": "gzip"}}, 400, "invalid_body"),
             *(
                 ({"headers": {"Authorization": key}}, 401, "invalid_api_key")
@@ -213,15 +269,35 @@ async def test_refusals_have_openais_shape(tmp_path):
         assert not client.engine.requests
 
         assert (await client.chat("x" * 230, model="gpt-4o", max_tokens=10**9))["model"] == "gpt-4o"
-        assert len(client.engine.requests[0].prompt) + client.engine.requests[0].max_new_tokens == 256
+        assert (
+            len(client.engine.requests[0].prompt) + client.engine.requests[0].max_new_tokens == 256
+        )
         async with client.session.get("/v1/models") as response:
-            assert [model["id"] for model in (await response.json())["data"]] == ["policy", "tiny-random", "gpt-4o"]
+            assert [model["id"] for model in (await response.json())["data"]] == [
+                "policy",
+                "tiny-random",
+                "gpt-4o",
+            ]
 
 
 def spoiled(value):
     """Every way to put one wrong value somewhere in this one."""
-    yield from (None, True, -1, 10**400, float("nan"), "", "\ud800\0", [], [None], {}, {"\ud800": "\ud800"})
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    yield from (
+        None,
+        True,
+        -1,
+        10**400,
+        float("nan"),
+        "",
+        "\ud800\0",
+        [],
+        [None],
+        {},
+        {"\ud800": "\ud800"},
+    )
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
         for wrong in spoiled(value[key]):
             changed = copy.copy(value)
             changed[key] = wrong
@@ -232,32 +308,57 @@ def spoiled(value):
 @sync
 async def test_no_malformed_request_gets_a_500(tmp_path, shared_data, model):
     chat = Chat(qwen_tokenizer(shared_data, model)) if model else None
-    written = "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>" if model else CALL
+    written = (
+        "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"
+        if model
+        else CALL
+    )
     schema = {"properties": {"n": {"type": "integer", "anyOf": [{"type": "null"}]}}}
     call = {"function": {"name": "f", "arguments": "{}"}}
     request = {
-        "messages": [{"role": "user", "content": [{"text": "hi"}]}, {"role": "assistant", "tool_calls": [call]}],
+        "messages": [
+            {"role": "user", "content": [{"text": "hi"}]},
+            {"role": "assistant", "tool_calls": [call]},
+        ],
         "tools": [{"function": {"name": "f", "description": "d", "parameters": schema}}],
     }
     if not model:
-        request |= {"model": "m", "tags": {"a": 1}, "stop": ["zz"], "max_tokens": 9, "temperature": 1, "n": 1}
+        request |= {
+            "model": "m",
+            "tags": {"a": 1},
+            "stop": ["zz"],
+            "max_tokens": 9,
+            "temperature": 1,
+            "n": 1,
+        }
     report = {"id": "r", "score": 1, "group": "g", "tags": ["a=1"], "task": "t"}
     async with serving(tmp_path, LONG, chat=chat, script=lambda _: written) as client:
         for route, sound in ((CHAT, request), ("/v1/reports", report)):
             for body in spoiled(sound):
                 code, answer = await client.post(route, body)
-                assert code == 200 or (400 <= code < 500 and answer["error"]["message"]), (body, answer)
+                assert code == 200 or (400 <= code < 500 and answer["error"]["message"]), (
+                    body,
+                    answer,
+                )
         await client.status()
 
 
 @sync
 async def test_a_passing_engine_failure_is_counted_and_a_lasting_one_stops_the_run(tmp_path):
     def script(prompt):
-        raise InfrastructureError("server down") if "passing" in prompt else CodeScoutError("logits are not finite")
+        raise (
+            InfrastructureError("server down")
+            if "passing" in prompt
+            else CodeScoutError("logits are not finite")
+        )
 
     async with serving(tmp_path, script=script) as client:
-        async with client.session.post(CHAT, json={"messages": user("passing"), "stream": True}) as response:
-            assert [event async for event in events(response)][-1]["error"]["message"] == "server down"
+        async with client.session.post(
+            CHAT, json={"messages": user("passing"), "stream": True}
+        ) as response:
+            assert [event async for event in events(response)][-1]["error"][
+                "message"
+            ] == "server down"
         assert (await client.status())["calls"]["dropped"] == {"infrastructure": 1}
         waiting = asyncio.create_task(client.proxy.take(0))
         assert (await client.post(CHAT, {"messages": user("lasting")}))[0] == 503
@@ -272,4 +373,6 @@ async def test_without_a_key_one_is_made_up_and_shown_but_not_stored(tmp_path, c
         for sent, code in (("", 401), (KEY, 401), (key, 200)):
             headers = {"Authorization": f"Bearer {sent}"}
             assert (await client.post(CHAT, {"messages": user("hi")}, headers=headers))[0] == code
-    assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(
+        key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    )

@@ -9,13 +9,17 @@ import psutil
 import pytest
 
 from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.rollout.proxy.commands import located, run_command
+from codescout_jax.proxy.commands import located, run_command
 from codescout_jax.tasks.task import Task
 from tests.proxy.helpers import report_ids, serving, sync, until
 
 AGENT = [sys.executable, "-S", str(Path(__file__).with_name("agent.py"))]
 TASKS = [Task("t", "$(touch made); `id` {x} --help\n\0é", row={"answer": 7})]
-LEAVES_A_CHILD = ["sh", "-c", "(setsid sh -c 'trap \"\" TERM; echo $$ > pid; exec sleep 600' &); . ./rest"]
+LEAVES_A_CHILD = [
+    "sh",
+    "-c",
+    "(setsid sh -c 'trap \"\" TERM; echo $$ > pid; exec sleep 600' &); . ./rest",
+]
 
 
 def launching(grader, *overrides, agent=AGENT):
@@ -31,11 +35,18 @@ async def test_the_task_is_data_and_only_the_grader_sees_its_row(tmp_path):
         [group] = await client.step(0)
         assert [episode.reward for episode in group.episodes] == [7, 7]
         seen = json.loads(group.episodes[0].info["agent_output"])
-        assert seen == {"issue": TASKS[0].problem_statement, "reply": "ok", "keys": ["[key]", None, None]}
+        assert seen == {
+            "issue": TASKS[0].problem_statement,
+            "reply": "ok",
+            "keys": ["[key]", None, None],
+        }
         assert (await client.report("own", 99, tags="x"))[0] == 403
 
         [held_out] = await client.proxy.validate(TASKS)
-        assert (held_out.episodes[0].reward, held_out.episodes[0].calls[0].text) == (7, "ok<|im_end|>")
+        assert (held_out.episodes[0].reward, held_out.episodes[0].calls[0].text) == (
+            7,
+            "ok<|im_end|>",
+        )
         assert client.engine.requests[-1].sampling.temperature == 0
         assert (await client.status())["calls"]["total"] == 2
 
@@ -51,7 +62,9 @@ async def test_the_agent_works_in_its_own_copy_of_the_repository(tmp_path):
     repo = tmp_path / "repos" / "o" / "n"
     repo.mkdir(parents=True)
     (repo / "score").write_text("5\n")
-    commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm x"
+    commit = (
+        "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm x"
+    )
     subprocess.run(commit, shell=True, cwd=repo, check=True)
     folders = f"repos.source={tmp_path / 'repos'}", f"repos.cache_dir={tmp_path / 'cache'}"
     async with serving(tmp_path, *launching("cat score; echo 6 > score", *folders)) as client:
@@ -102,17 +115,21 @@ async def test_no_process_is_left_behind(tmp_path, ending):
     rest.write_text("until test -s pid; do sleep 0.05; done" if ending == "exit" else "sleep 600")
     if ending == "kill -9":
         code = (
-            "import asyncio, os, sys, pathlib; from codescout_jax.rollout.proxy.commands import run_command; "
+            "import asyncio, os, sys, pathlib; from codescout_jax.proxy.commands import run_command; "
             "here = pathlib.Path.cwd(); "
             "asyncio.run(run_command('agent', sys.argv[1:], here, os.environ, here / 'rest', 600))"
         )
-        with subprocess.Popen([sys.executable, "-c", code, *LEAVES_A_CHILD], cwd=tmp_path) as trainer:
+        with subprocess.Popen(
+            [sys.executable, "-c", code, *LEAVES_A_CHILD], cwd=tmp_path
+        ) as trainer:
             child = await child_in(tmp_path)
             trainer.kill()
         await until(lambda: asyncio.sleep(0, not psutil.pid_exists(child)))
         return
     seconds = 3 if ending == "timeout" else 600
-    running = asyncio.create_task(run_command("agent", LEAVES_A_CHILD, tmp_path, os.environ, rest, seconds))
+    running = asyncio.create_task(
+        run_command("agent", LEAVES_A_CHILD, tmp_path, os.environ, rest, seconds)
+    )
     child = await child_in(tmp_path)
     if ending == "cancel":
         running.cancel()
@@ -123,6 +140,9 @@ async def test_no_process_is_left_behind(tmp_path, ending):
 
 def test_commands_are_found_from_where_the_trainer_started(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert located(["sh", "./agent.sh", "tests"], "env.agent")[1:] == [str(tmp_path / "agent.sh"), "tests"]
+    assert located(["sh", "./agent.sh", "tests"], "env.agent")[1:] == [
+        str(tmp_path / "agent.sh"),
+        "tests",
+    ]
     with pytest.raises(CodeScoutError, match="env.agent starts with 'python agent.py'"):
         located(["python agent.py"], "env.agent")

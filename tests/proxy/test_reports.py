@@ -19,17 +19,29 @@ async def test_tags_by_url_header_and_body_are_the_same(tmp_path):
     async with serving(tmp_path) as client:
         body = {"messages": user("hi")}
         await client.post("/tags/try=1,task=a%2Fb/v1/chat/completions", body)
-        await client.post("/v1/chat/completions", body, headers={"X-CodeScout-Tags": "try=1, task=a/b"})
-        await client.post("/tags/try=1/v1/chat/completions", body | {"tags": {"task": "a/b", "helper": False}})
+        await client.post(
+            "/v1/chat/completions", body, headers={"X-CodeScout-Tags": "try=1, task=a/b"}
+        )
+        await client.post(
+            "/tags/try=1/v1/chat/completions", body | {"tags": {"task": "a/b", "helper": False}}
+        )
         await client.chat(tags=["try=1", "task=a/b", "helper"])
         await client.chat(tags="try=1,task=other")
         code, filed = await client.report("r", group=None, tags={"try": 1, "task": "a/b"})
         assert (code, filed["calls"], filed["group"]) == (200, 4, "task=a/b")
         await client.attempt("other", group=None, task="a/b")
         [group] = await client.step(0)
-        assert [(episode.task_id, len(episode.calls)) for episode in group.episodes] == [("a/b", 3), ("a/b", 1)]
+        assert [(episode.task_id, len(episode.calls)) for episode in group.episodes] == [
+            ("a/b", 3),
+            ("a/b", 1),
+        ]
         assert group.discarded == {"helper": OK}
-        assert (await client.status())["calls"] == {"total": 6, "trained": 4, "waiting": 1, "dropped": {"helper": 1}}
+        assert (await client.status())["calls"] == {
+            "total": 6,
+            "trained": 4,
+            "waiting": 1,
+            "dropped": {"helper": 1},
+        }
 
 
 @sync
@@ -37,15 +49,23 @@ async def test_a_report_counts_once_and_a_call_has_one_report(tmp_path):
     async with serving(tmp_path) as client:
         first, second = [(await client.chat(tags="t"))["id"] for _ in range(2)]
         for (code, body), expected in [
-            (await client.report("a", receipts=[first, "chatcmpl-none"]), (422, "no_matching_calls")),
+            (
+                await client.report("a", receipts=[first, "chatcmpl-none"]),
+                (422, "no_matching_calls"),
+            ),
             (await client.report("a", tags=["t", "none"]), (422, "no_matching_calls")),
             (await client.report("a", tags="t", group=None), (422, "no_group")),
             (await client.report("a"), (400, "invalid_value")),
             (await client.report("a", True, tags="t"), (400, "invalid_value")),
         ]:
             assert (code, body["error"]["code"]) == expected
-        twice = await asyncio.gather(*(client.report("a", 1, receipts=[first, second]) for _ in range(2)))
-        assert sorted((code, body["duplicate"]) for code, body in twice) == [(200, False), (200, True)]
+        twice = await asyncio.gather(
+            *(client.report("a", 1, receipts=[first, second]) for _ in range(2))
+        )
+        assert sorted((code, body["duplicate"]) for code, body in twice) == [
+            (200, False),
+            (200, True),
+        ]
         assert (await client.report("a", 1.0, receipts=[second, first]))[1]["duplicate"]
         for (code, body), name in [
             (await client.report("a", 0, receipts=[first, second]), "report_conflict"),
@@ -63,7 +83,12 @@ async def test_a_report_counts_once_and_a_call_has_one_report(tmp_path):
 
 @pytest.mark.parametrize(
     ("group_by", "key"),
-    [("task", "task=t"), ("parent", "parent=p"), ("release", "release=3"), ("agent", "agent=a,release=3")],
+    [
+        ("task", "task=t"),
+        ("parent", "parent=p"),
+        ("release", "release=3"),
+        ("agent", "agent=a,release=3"),
+    ],
 )
 @sync
 async def test_grouping(tmp_path, group_by, key):
@@ -140,17 +165,23 @@ async def test_whatever_the_crashes_each_call_is_accounted_for_once(tmp_path, se
                 await client.pair(f"r{made}-")
                 made += 2
                 [group] = await client.step(batch)
-                assert all(batch - 1 <= episode.calls[0].versions[0] <= batch for episode in group.episodes)
+                assert all(
+                    batch - 1 <= episode.calls[0].versions[0] <= batch for episode in group.episodes
+                )
                 taken = report_ids([group]), group.discarded
                 assert history.setdefault(batch, taken) == taken
                 if random.random() < 0.3:
                     saved = batch + 1
                     (tmp_path / "checkpoints" / str(saved)).mkdir(parents=True)
                 else:
-                    (tmp_path / "checkpoints" / f"{batch + 1}.orbax-checkpoint-tmp").mkdir(parents=True, exist_ok=True)
+                    (tmp_path / "checkpoints" / f"{batch + 1}.orbax-checkpoint-tmp").mkdir(
+                        parents=True, exist_ok=True
+                    )
             status = await client.status()
     assert max(Counter(name for names, _ in history.values() for name in names).values()) == 1
-    assert sum((lost for _, lost in history.values()), Counter()) <= Counter(status["tokens"]["dropped"])
+    assert sum((lost for _, lost in history.values()), Counter()) <= Counter(
+        status["tokens"]["dropped"]
+    )
 
 
 @sync

@@ -14,7 +14,7 @@ import pytest
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.training.run import train
+from codescout_jax.training.train import train
 from tests.chat.helpers import tiny_chat
 from tests.proxy.helpers import HEADERS, KEY, Client, events, report_ids, serving, sync, until, user
 from tests.training.helpers import ROOT, Training, read_metrics
@@ -29,7 +29,9 @@ async def training(run_dir, *overrides):
     arguments = f"run_dir={run_dir}", "proxy.port=0", *overrides
     with Training("external_smoke", *arguments, environment=environment) as process:
         try:
-            await asyncio.to_thread(process.wait_for, lambda: "/v1" in process.output.partition("listening at")[2])
+            await asyncio.to_thread(
+                process.wait_for, lambda: "/v1" in process.output.partition("listening at")[2]
+            )
             listening = re.search(r"listening at (\S+)/v1", process.output)
             async with aiohttp.ClientSession(listening[1], headers=HEADERS) as session:
                 yield Client(None, None, session), process, listening[1]
@@ -44,7 +46,11 @@ async def test_kill_9_loses_nothing_and_trains_nothing_twice(tmp_path):
     async with training(tmp_path, *overrides) as (client, process, _):
 
         async def stream(number):
-            body = {"messages": user(f"agent {number}."), "stream": True, "tags": f"half={number % 2}"}
+            body = {
+                "messages": user(f"agent {number}."),
+                "stream": True,
+                "tags": f"half={number % 2}",
+            }
             async with client.session.post("/v1/chat/completions", json=body) as response:
                 return [event async for event in events(response)][-1]["id"]
 
@@ -68,21 +74,41 @@ async def test_kill_9_loses_nothing_and_trains_nothing_twice(tmp_path):
     first, second = read_metrics(tmp_path)
     assert first["train/grad_norm"] == before["train/grad_norm"] > 0
     assert first["tokens/trained"] + second["tokens/trained"] == total
-    assert max(first["policy/logprob_gap"], second["policy/logprob_gap"]) < 1e-4  # the lost weights were rebuilt
+    assert (
+        max(first["policy/logprob_gap"], second["policy/logprob_gap"]) < 1e-4
+    )  # the lost weights were rebuilt
     steps = [read_groups(path) for path in sorted((tmp_path / "episodes").iterdir())]
     assert [report_ids(groups) for groups in steps] == [["a0", "a1"], ["b0", "b1"]]
-    trained = [pair for one in steps[0][0].episodes for pair in zip(one.info["receipts"], one.calls, strict=True)]
+    trained = [
+        pair
+        for one in steps[0][0].episodes
+        for pair in zip(one.info["receipts"], one.calls, strict=True)
+    ]
     assert sorted(receipt for receipt, _ in trained) == sorted(receipts)
     for receipt, call in trained:
         assert f"agent {receipts.index(receipt)}." in tiny_chat().encoder.decode(call.prompt)
-    assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(
+        KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    )
 
 
 async def run_client(folder, url, *command):
     assert CLIENTS.exists(), "run `make .venv-clients/.installed`"
-    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": url}
-    environment |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
-    environment |= {"MSWEA_CONFIGURED": "true", "MSWEA_COST_TRACKING": "ignore_errors", "DO_NOT_TRACK": "1"}
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "OPENAI_API_KEY": KEY,
+        "OPENAI_BASE_URL": url,
+    }
+    environment |= {
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    }
+    environment |= {
+        "MSWEA_CONFIGURED": "true",
+        "MSWEA_COST_TRACKING": "ignore_errors",
+        "DO_NOT_TRACK": "1",
+    }
     pipes = {"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE}
     process = await asyncio.create_subprocess_exec(*command, cwd=folder, env=environment, **pipes)
     output = (await process.communicate())[0].decode()
@@ -91,7 +117,15 @@ async def run_client(folder, url, *command):
 
 
 async def run_clients(folder, url):
-    mini = CLIENTS / "mini", "--yolo", "--exit-immediately", "--model", "openai/policy", "--task", "Make a file."
+    mini = (
+        CLIENTS / "mini",
+        "--yolo",
+        "--exit-immediately",
+        "--model",
+        "openai/policy",
+        "--task",
+        "Make a file.",
+    )
     output, _ = await asyncio.gather(
         run_client(folder, f"{url}/v1", CLIENTS / "python", HERE / "clients" / "libraries.py"),
         run_client(folder, f"{url}/tags/client=mini/v1", *mini),
@@ -104,7 +138,11 @@ async def run_clients(folder, url):
 @pytest.mark.integration
 @sync
 async def test_real_clients_reach_a_weight_update(tmp_path):
-    async with training(tmp_path / "run", "steps=1", "rollout.group_size=3") as (client, process, url):
+    async with training(tmp_path / "run", "steps=1", "rollout.group_size=3") as (
+        client,
+        process,
+        url,
+    ):
         seen = await run_clients(tmp_path, url)
         total = (await client.status())["tokens"]["total"]
         filed = [
@@ -112,7 +150,11 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
             await client.report("litellm", 1, tags="client=litellm"),
             await client.report("mini", 3, tags="client=mini"),
         ]
-        assert [body["calls"] for _, body in filed] == [2, 2, 3]  # mini gives up on a random model after three tries
+        assert [body["calls"] for _, body in filed] == [
+            2,
+            2,
+            3,
+        ]  # mini gives up on a random model after three tries
         await asyncio.to_thread(process.finish)
     [line] = read_metrics(tmp_path / "run")
     assert (line["tokens/trained"], line["train/skipped"]) == (total, 0)
@@ -124,7 +166,9 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
 @sync
 async def test_real_clients_read_tool_calls(tmp_path):
     def script(prompt):
-        command = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT" if "touch made" in prompt else "touch made"
+        command = (
+            "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT" if "touch made" in prompt else "touch made"
+        )
         return f"Next.\n<tool_call>\n{json.dumps({'name': 'bash', 'arguments': {'command': command}})}\n</tool_call>"
 
     async with serving(tmp_path, "rollout.max_new_tokens=200", script=script) as client:
@@ -141,15 +185,38 @@ async def test_real_clients_read_tool_calls(tmp_path):
 @pytest.mark.integration
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_launched_agent_is_trained_unless_the_policy_is_frozen(tmp_path, frozen):
-    (tasks := tmp_path / "tasks.jsonl").write_text('{"instance_id": "t", "problem_statement": "Say hello."}\n')
-    agent, grader = [sys.executable, "-S", str(HERE / "agent.py")], ["sh", "-c", "cksum | cut -d ' ' -f 1"]
-    overrides = [f"env.agent={json.dumps(agent)}", f"env.grader={json.dumps(grader)}", f"env.frozen={frozen}"]
-    overrides += [f"run_dir={tmp_path / 'run'}", f"data.train={tasks}", f"data.validation={tasks}", "proxy.port=0"]
+    (tasks := tmp_path / "tasks.jsonl").write_text(
+        '{"instance_id": "t", "problem_statement": "Say hello."}\n'
+    )
+    agent, grader = (
+        [sys.executable, "-S", str(HERE / "agent.py")],
+        ["sh", "-c", "cksum | cut -d ' ' -f 1"],
+    )
+    overrides = [
+        f"env.agent={json.dumps(agent)}",
+        f"env.grader={json.dumps(grader)}",
+        f"env.frozen={frozen}",
+    ]
+    overrides += [
+        f"run_dir={tmp_path / 'run'}",
+        f"data.train={tasks}",
+        f"data.validation={tasks}",
+        "proxy.port=0",
+    ]
     overrides += ["rollout.context=256", "loss.advantage=standardized", "loss.kl=0.1"]
     lines = train(load_config("external_smoke", overrides)).lines
-    assert [(line["stage"], line["step"]) for line in lines] == [("eval", 0), ("rl", 1), ("rl", 2), ("eval", 2)]
+    assert [(line["stage"], line["step"]) for line in lines] == [
+        ("eval", 0),
+        ("rl", 1),
+        ("rl", 2),
+        ("eval", 2),
+    ]
     for line in lines[1:3]:
-        assert line["tokens/dropped/frozen" if frozen else "tokens/trained"] == line["tokens/sampled"] > 0
+        assert (
+            line["tokens/dropped/frozen" if frozen else "tokens/trained"]
+            == line["tokens/sampled"]
+            > 0
+        )
         assert (line["train/skipped"], line["reward/max"] > 0) == (frozen, True)
 
 
@@ -158,4 +225,6 @@ async def test_a_port_in_use_is_found_before_the_model_loads(tmp_path):
     async with serving(tmp_path / "other") as client:
         port = client.proxy.server.url.rpartition(":")[2]
         with pytest.raises(CodeScoutError, match="can't listen.*proxy.port"):
-            train(load_config("external_smoke", [f"run_dir={tmp_path / 'run'}", f"proxy.port={port}"]))
+            train(
+                load_config("external_smoke", [f"run_dir={tmp_path / 'run'}", f"proxy.port={port}"])
+            )

@@ -16,7 +16,10 @@ class EchoEnv:
     """Answers each tool call with `output`. The first `failures` steps fail, or hang."""
 
     last_turn_reminder = "Last turn."
-    messages = [{"role": "system", "content": "Search."}, {"role": "user", "content": "Find the bug."}]  # noqa: RUF012
+    messages = [
+        {"role": "system", "content": "Search."},
+        {"role": "user", "content": "Find the bug."},
+    ]  # noqa: RUF012
     tools = TOOLS
 
     def __init__(self, output="a.py:1:def f", failures=0, hang=False):
@@ -32,7 +35,9 @@ class EchoEnv:
             if self.hang:
                 await asyncio.Event().wait()
             raise InfrastructureError("The disk is on fire.")
-        return [{"role": "tool", "content": self.output} for _ in reply.tool_calls] or Ending.NO_TOOL_CALL
+        return [
+            {"role": "tool", "content": self.output} for _ in reply.tool_calls
+        ] or Ending.NO_TOOL_CALL
 
     async def grade(self, ending, turns):
         return Outcome(float(turns))
@@ -48,7 +53,11 @@ class ScriptedEngine:
         self.turns, self.requests = turns, []
 
     async def generate(self, request):
-        tokens = np.array(self.turns[len(self.requests) % len(self.turns)][: request.max_new_tokens], np.int32)
+        tokens = np.array(
+            self.turns[len(self.requests) % len(self.turns)][: request.max_new_tokens], np.int32
+        )
         self.requests.append(request)
         finish = "stop" if tokens[-1] in request.stop_ids else "length"
-        return Generation(tokens, np.full(len(tokens), -1, np.float32), np.zeros(len(tokens), np.int32), finish)
+        return Generation(
+            tokens, np.full(len(tokens), -1, np.float32), np.zeros(len(tokens), np.int32), finish
+        )

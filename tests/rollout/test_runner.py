@@ -16,7 +16,9 @@ from tests.rollout.helpers import EchoEnv, ScriptedEngine
 def play_group(env, size=1, **settings):
     chat = tiny_chat()
     engine = ScriptedEngine([chat.encoder.encode("Done<|im_end|>")])
-    policy = partial(TokenPolicy, engine=engine, chat=chat, sampling=Sampling(), context=999, max_new_tokens=99)
+    policy = partial(
+        TokenPolicy, engine=engine, chat=chat, sampling=Sampling(), context=999, max_new_tokens=99
+    )
     runner = Runner(env, policy, RolloutSettings(**settings))
     return asyncio.run(runner.play_group(Task("task", "?"), size, (0,))), engine
 
@@ -49,6 +51,8 @@ def test_a_bug_in_an_environment_is_raised_as_itself():
 
 
 def test_rollouts_have_seeds_of_their_own_that_repeat_between_runs():
-    seeds = [[request.seed for request in play_group(EchoEnv(), size=8)[1].requests] for _ in range(2)]
+    seeds = [
+        [request.seed for request in play_group(EchoEnv(), size=8)[1].requests] for _ in range(2)
+    ]
     assert seeds[0] == seeds[1]
     assert len(set(seeds[0])) == 8

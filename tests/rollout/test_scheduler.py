@@ -28,12 +28,19 @@ class World:
         for self.batch in batches:
             await scheduler.advance(self.batch)
             groups = await scheduler.take()
-            trained.append([(int(group.key), self.batch - group.episodes[0].info["began"]) for group in groups])
+            trained.append(
+                [(int(group.key), self.batch - group.episodes[0].info["began"]) for group in groups]
+            )
         await scheduler.close()
         return trained
 
 
-@given(seed=st.integers(0, 999), size=st.integers(1, 3), staleness=st.integers(0, 4), crash=st.integers(0, 8))
+@given(
+    seed=st.integers(0, 999),
+    size=st.integers(1, 3),
+    staleness=st.integers(0, 4),
+    crash=st.integers(0, 8),
+)
 def test_each_task_is_trained_once_within_the_bound_across_a_crash(seed, size, staleness, crash):
     random = np.random.default_rng(seed)
     world = World(lambda place: int(random.choice([1, 3, 10, 200])))
@@ -68,11 +75,19 @@ def test_groups_that_are_merely_slow_are_not_thrown_away():
         await asyncio.sleep(random.uniform(0.1, 0.25))
         return Group(str(place), [Episode(str(place), info={"began": 0})])
 
-    asyncio.run(World(None).train(Scheduler(play, groups_per_batch=8, batches=25, max_staleness=4), range(25)))
+    asyncio.run(
+        World(None).train(
+            Scheduler(play, groups_per_batch=8, batches=25, max_staleness=4), range(25)
+        )
+    )
     assert len(started) < 1.05 * 8 * 25
 
 
 def test_an_error_in_a_group_reaches_the_trainer():
     world = World(lambda place: 1 // place)
     with pytest.raises(ZeroDivisionError):
-        asyncio.run(world.train(Scheduler(world.play, groups_per_batch=2, batches=2, max_staleness=1), range(2)))
+        asyncio.run(
+            world.train(
+                Scheduler(world.play, groups_per_batch=2, batches=2, max_staleness=1), range(2)
+            )
+        )

@@ -12,7 +12,9 @@ from sandboxes.shell import Limits, open_shell
 def git(folder, *args):
     identity = ["-c", "user.name=t", "-c", "user.email=t@example.invalid"]
     env = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
-    done = subprocess.run(["git", *identity, "-C", folder, *args], check=True, capture_output=True, text=True, env=env)
+    done = subprocess.run(
+        ["git", *identity, "-C", folder, *args], check=True, capture_output=True, text=True, env=env
+    )
     return done.stdout.strip()
 
 
@@ -34,11 +36,17 @@ def commit(folder, files):
 
 
 def patch(path, old, new):
-    return f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n@@ -1 +1 @@\n-{old}\n+{new}\n"
+    return (
+        f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n@@ -1 +1 @@\n-{old}\n+{new}\n"
+    )
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 def run(tree, *commands, isolated=True, **limits):

@@ -27,7 +27,12 @@ def test_no_host_files_variables_or_processes(tree, tmp_path, monkeypatch):
     (tree / "link").symlink_to(secret)
     monkeypatch.setenv("A_SECRET", "hunter2")
     read, env, top, etc, pids = run(
-        tree, f"cat {secret} link", "env; cat /proc/*/environ", "ls / /usr", "ls /etc", "cd /proc; echo [0-9]*"
+        tree,
+        f"cat {secret} link",
+        "env; cat /proc/*/environ",
+        "ls / /usr",
+        "ls /etc",
+        "cd /proc; echo [0-9]*",
     )
     assert read.output.count("No such file") == 2
     assert "PATH=" in env.output
@@ -55,13 +60,19 @@ def test_only_scratch_space_is_writable(tree):
     )
     assert writable.output == "/tmp\n"
     assert user.output.split() == ["65534", "CapEff:", "0" * 16]
-    assert "unshare failed" in nested.output  # In a namespace of its own it could mount space without limit.
+    assert (
+        "unshare failed" in nested.output
+    )  # In a namespace of its own it could mount space without limit.
 
 
 def test_memory_of_one_process_and_of_all(tree):
     hog = "perl -e '$x = 1 x shift; sleep 600'"
     one, together, after = run(
-        tree, f"{hog} 200000000", f"for i in 1 2 3 4 5 6; do {hog} 20000000 & done; wait", "echo ok", memory_bytes=2**26
+        tree,
+        f"{hog} 200000000",
+        f"for i in 1 2 3 4 5 6; do {hog} 20000000 & done; wait",
+        "echo ok",
+        memory_bytes=2**26,
     )
     assert "Out of memory" in one.output
     assert together.render() == "[killed: over 64 MB of memory]"
@@ -130,10 +141,14 @@ def test_a_kill_never_hits_the_next_command(tree, isolated):
     async def main():
         async with open_shell(tree, Limits(), isolated=isolated) as shell:
             for number in range(40):
-                shell._limits = Limits(seconds=number / 5000)  # Around the moment when the command ends by itself.
+                shell._limits = Limits(
+                    seconds=number / 5000
+                )  # Around the moment when the command ends by itself.
                 await shell.run("sleep 600 & sleep 0.002")
                 shell._limits = Limits()
-                assert (await shell.run(f"echo {number}; exit 3")).render() == f"{number}\n[exit code 3]"
+                assert (
+                    await shell.run(f"echo {number}; exit 3")
+                ).render() == f"{number}\n[exit code 3]"
 
     asyncio.run(main())
 
@@ -171,7 +186,9 @@ def test_cancelling_at_any_moment_leaves_no_process_or_descriptor(tree):
             assert task.cancelled()
 
     asyncio.run(main())
-    eventually(lambda: set(me.children()) <= children and me.num_fds() <= descriptors and not running(job))
+    eventually(
+        lambda: set(me.children()) <= children and me.num_fds() <= descriptors and not running(job)
+    )
 
 
 TRAINER = """
@@ -208,20 +225,37 @@ def trainer(tree, isolated, user, *commands, **variables):
 
 def test_an_ordinary_user_gets_the_same_sandbox(public_tree):
     (public_tree / "a.py").chmod(0o666)
-    commands = ["rg needle; x=1", "echo $x >/dev/stderr", "touch a.py", "unshare -U true", COUNT_FORKS]
-    commands += ["stat -c %Y ..; touch /x /usr/x /etc/x /dev/x 2>&1 | wc -l; chmod 755 /; yes >/x; wc -c </x"]
+    commands = [
+        "rg needle; x=1",
+        "echo $x >/dev/stderr",
+        "touch a.py",
+        "unshare -U true",
+        COUNT_FORKS,
+    ]
+    commands += [
+        "stat -c %Y ..; touch /x /usr/x /etc/x /dev/x 2>&1 | wc -l; chmod 755 /; yes >/x; wc -c </x"
+    ]
     with trainer(public_tree, True, "ordinary", *commands) as process:
         found, state, written, nested, forks, root = json.loads(process.stdout.read())
     assert (found, state, forks) == ("a.py:needle", "1", "9")
-    assert root.splitlines() == ["946684800", "4", "yes: standard output: No space left on device", str(mmap.PAGESIZE)]
+    assert root.splitlines() == [
+        "946684800",
+        "4",
+        "yes: standard output: No space left on device",
+        str(mmap.PAGESIZE),
+    ]
     assert "Read-only file system" in written
     assert "unshare failed" in nested
 
 
-@pytest.mark.parametrize(("isolated", "user"), [(True, "same"), (True, "ordinary"), (False, "same")])
+@pytest.mark.parametrize(
+    ("isolated", "user"), [(True, "same"), (True, "ordinary"), (False, "same")]
+)
 def test_kill_9_of_the_trainer_leaves_nothing(public_tree, isolated, user):
     job, background = sleeper(), sleeper()
-    with trainer(public_tree, isolated, user, f"{background} &", f"trap '' TERM HUP; {job}") as process:
+    with trainer(
+        public_tree, isolated, user, f"{background} &", f"trap '' TERM HUP; {job}"
+    ) as process:
         try:
             eventually(lambda: running(job) and running(background))
             family = psutil.Process(process.pid).children(recursive=True)
@@ -243,4 +277,8 @@ def test_rg_from_another_prefix_comes_without_its_neighbours(tree, tmp_path, mon
     shutil.copy(find_program("rg"), prefix / "bin" / "rg")
     monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
     found, where, beside = run(tree, "rg needle", "realpath $(type -p rg)", f"ls {prefix}/bin")
-    assert (found.render(), where.render(), beside.render()) == ("pkg/a.py:needle = 1", f"{prefix}/bin/rg", "rg")
+    assert (found.render(), where.render(), beside.render()) == (
+        "pkg/a.py:needle = 1",
+        f"{prefix}/bin/rg",
+        "rg",
+    )

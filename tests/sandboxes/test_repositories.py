@@ -33,7 +33,9 @@ def repos(request, tmp_path, origin):
 
 def spy(monkeypatch, module):
     calls, real = [], module.git
-    monkeypatch.setattr(module, "git", lambda *args, **kwargs: calls.extend(args) or real(*args, **kwargs))
+    monkeypatch.setattr(
+        module, "git", lambda *args, **kwargs: calls.extend(args) or real(*args, **kwargs)
+    )
     return calls
 
 
@@ -54,7 +56,12 @@ def test_a_snapshot_is_the_commit_with_its_patch(repos, origin):
 
 
 @pytest.mark.parametrize(
-    "make", [("clone", "--bare", ".", "../x"), ("clone", "--bare", ".", "../x.git"), ("worktree", "add", "../x")]
+    "make",
+    [
+        ("clone", "--bare", ".", "../x"),
+        ("clone", "--bare", ".", "../x.git"),
+        ("worktree", "add", "../x"),
+    ],
 )
 def test_bare_repositories_and_work_trees(tmp_path, origin, make):
     git(origin, *make)
@@ -63,14 +70,25 @@ def test_bare_repositories_and_work_trees(tmp_path, origin, make):
 
 
 def test_attributes_and_the_users_git_settings_change_nothing(repos, origin, tmp_path, monkeypatch):
-    files = {"tests/t.py": b"t\n", "v.py": b"$Format:%H$ $Id$\n", "crlf.txt": b"a\r\nb\n", "run.sh": b"x\n"}
+    files = {
+        "tests/t.py": b"t\n",
+        "v.py": b"$Format:%H$ $Id$\n",
+        "crlf.txt": b"a\r\nb\n",
+        "run.sh": b"x\n",
+    }
     write(origin, files).joinpath("run.sh").chmod(0o755)
     (origin / "link").symlink_to("a.py")
     commit(origin, {})
-    write(origin, {".gitattributes": "tests export-ignore\nv.py export-subst ident\n* eol=crlf filter=x\n"})
+    write(
+        origin,
+        {".gitattributes": "tests export-ignore\nv.py export-subst ident\n* eol=crlf filter=x\n"},
+    )
     git(origin, "update-index", "--add", ".gitattributes")
     git(origin, "commit", "-qm", "attributes")
-    config = write(tmp_path, {"config": '[core]\nsymlinks = false\n[filter "x"]\nsmudge = rev\n'}) / "config"
+    config = (
+        write(tmp_path, {"config": '[core]\nsymlinks = false\n[filter "x"]\nsmudge = rev\n'})
+        / "config"
+    )
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
     monkeypatch.setenv("GIT_DIR", str(tmp_path / "elsewhere"))
     with repos.snapshot("acme/lib", None) as tree:
@@ -92,7 +110,9 @@ def test_one_clone_and_one_fetch_for_a_newer_commit(tmp_path, origin, monkeypatc
     calls = spy(monkeypatch, repositories)
 
     def resolve(revision):
-        return Repositories(f"file://{tmp_path}/src/{{repo}}", tmp_path / "cache", GB).resolve("acme/lib", revision)[1]
+        return Repositories(f"file://{tmp_path}/src/{{repo}}", tmp_path / "cache", GB).resolve(
+            "acme/lib", revision
+        )[1]
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(resolve, [None] * 4))
@@ -125,7 +145,9 @@ def test_git_never_asks_for_a_password_or_shows_one(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         for login in ("", "me:hunter2@"):
             with pytest.raises(SandboxError, match="Can't clone") as error:
-                Repositories(f"http://{login}127.0.0.1:{server.server_port}/{{repo}}", tmp_path, GB).mirror("a/b")
+                Repositories(
+                    f"http://{login}127.0.0.1:{server.server_port}/{{repo}}", tmp_path, GB
+                ).mirror("a/b")
             assert "hunter2" not in str(error.value)
         server.shutdown()
     assert not (tmp_path / "asked").exists()
@@ -152,13 +174,18 @@ def test_odd_names_and_commits_are_refused(repos):
             repos.resolve("acme/lib", revision)
 
 
-@pytest.mark.parametrize("path", ["../escaped", "../../../../escaped", ".git/config", "link/escaped"])
+@pytest.mark.parametrize(
+    "path", ["../escaped", "../../../../escaped", ".git/config", "link/escaped"]
+)
 def test_a_patch_stays_inside_the_tree(tmp_path, origin, path):
     (origin / "link").symlink_to(tmp_path)
     commit(origin, {})
     new_file = f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+x\n"
     repos = Repositories(f"{tmp_path}/src", tmp_path / "cache", GB)
-    with pytest.raises(SandboxError, match="does not apply"), repos.snapshot("acme/lib", None, new_file):
+    with (
+        pytest.raises(SandboxError, match="does not apply"),
+        repos.snapshot("acme/lib", None, new_file),
+    ):
         pass
     assert not list(tmp_path.rglob("escaped"))
     assert not trees(tmp_path)
@@ -168,7 +195,9 @@ def test_built_once_however_many_ask(tmp_path, origin, monkeypatch):
     calls = spy(monkeypatch, snapshots)
 
     def read(_):
-        with Repositories(f"{tmp_path}/src", tmp_path / "cache", GB).snapshot("acme/lib", None) as tree:
+        with Repositories(f"{tmp_path}/src", tmp_path / "cache", GB).snapshot(
+            "acme/lib", None
+        ) as tree:
             return tree, (tree / "a.py").read_text()
 
     with ThreadPoolExecutor(8) as pool:
@@ -215,7 +244,9 @@ with repos.snapshot("acme/lib", None, sys.argv[2]):
     pass
 """
     for change in ("", patch("a.py", "old", "never asked for again")):
-        done = subprocess.run([sys.executable, "-c", script, tmp_path, change], cwd=Path(__file__).parents[2])
+        done = subprocess.run(
+            [sys.executable, "-c", script, tmp_path, change], cwd=Path(__file__).parents[2]
+        )
         assert done.returncode == -signal.SIGKILL
     with Repositories(f"{tmp_path}/src", tmp_path / "cache", GB).snapshot("acme/lib", None) as tree:
         assert contents(tree) == {"a.py": b"old\n", "b.py": b"other\n"}
@@ -224,7 +255,12 @@ with repos.snapshot("acme/lib", None, sys.argv[2]):
 
 @pytest.mark.parametrize("name", ["", "src/pkg"])
 def test_a_registered_folder_is_found_and_always_has_the_same_commit(tmp_path, name):
-    files = {"a.py": b"a\r\n", "sub/é b.py": b"b\n", ".gitignore": b"*.py\n", ".gitattributes": b"* text\n"}
+    files = {
+        "a.py": b"a\r\n",
+        "sub/é b.py": b"b\n",
+        ".gitignore": b"*.py\n",
+        ".gitattributes": b"* text\n",
+    }
     folder = write(tmp_path / "pkg", files | {"__pycache__/a.pyc": b"x"})
     commit(folder / "sub", {})  # A repository inside it is still just files.
     repo, first = register_folder(folder, name, None, tmp_path / "cache")
@@ -234,6 +270,8 @@ def test_a_registered_folder_is_found_and_always_has_the_same_commit(tmp_path, n
     for source, cache in [("file:///nowhere/{repo}", "cache"), (f"{tmp_path}/root", "empty")]:
         with Repositories(source, tmp_path / cache, GB).snapshot(repo, first) as tree:
             assert contents(tree) == {str(Path(name, path)): data for path, data in files.items()}
-    assert register_folder(write(folder, {"a.py": "new"}), name, None, tmp_path / "cache")[0] != repo
+    assert (
+        register_folder(write(folder, {"a.py": "new"}), name, None, tmp_path / "cache")[0] != repo
+    )
     with pytest.raises(SandboxError, match="Make the tasks again"):
         Repositories("file:///nowhere/{repo}", tmp_path / "empty", GB).mirror(repo)

@@ -70,17 +70,32 @@ def test_no_command_spoils_the_next(tree, isolated):
 
 
 def test_state_changed_before_exit_lasts(tree):
-    assert [result.render() for result in run(tree, "cd pkg; exit 3", "ls")] == ["[no output; exit code 3]", "a.py"]
+    assert [result.render() for result in run(tree, "cd pkg; exit 3", "ls")] == [
+        "[no output; exit code 3]",
+        "a.py",
+    ]
 
 
 def test_wiping_or_filling_scratch_space_spares_the_shell(tree):
-    results = run(tree, "rm -rf /run/shell/* /tmp/*; x=1", "yes >/tmp/full; y=2", "echo $x$y", scratch_bytes=2**20)
+    results = run(
+        tree,
+        "rm -rf /run/shell/* /tmp/*; x=1",
+        "yes >/tmp/full; y=2",
+        "echo $x$y",
+        scratch_bytes=2**20,
+    )
     assert "No space left" in results[1].output
     assert results[2].render() == "12"
 
 
 def test_what_the_agent_sees(tree):
-    commands = ["echo a; echo b >&2; echo c >/dev/stdout", "true", "echo é; false", "printf 'a\\0\\377'", "a\0"]
+    commands = [
+        "echo a; echo b >&2; echo c >/dev/stdout",
+        "true",
+        "echo é; false",
+        "printf 'a\\0\\377'",
+        "a\0",
+    ]
     assert [result.render() for result in run(tree, *commands)] == [
         "a\nb\nc",
         "[no output]",
@@ -122,7 +137,10 @@ def test_a_cut_accounts_for_every_byte(text, limit, chunk):
     assert text.endswith(tail)
     shown = len(head.encode()) + len(tail.encode())
     assert shown <= limit
-    assert len(data) - shown - int(count) in (0, 1)  # The head's last newline may be the marker's first.
+    assert len(data) - shown - int(count) in (
+        0,
+        1,
+    )  # The head's last newline may be the marker's first.
 
 
 @both_modes
@@ -172,7 +190,9 @@ def test_many_shells_on_a_loop_in_another_thread(tree):
         return await asyncio.gather(*map(episode, range(count)))
 
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(asyncio.run, main()).result() == [f"{number} {number}" for number in range(count)]
+        assert thread.submit(asyncio.run, main()).result() == [
+            f"{number} {number}" for number in range(count)
+        ]
 
 
 def test_commands_sent_together_run_in_order(tree):

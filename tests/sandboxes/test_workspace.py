@@ -24,7 +24,9 @@ BUG = patch("m10.py", "right", "wrong")
 @pytest.fixture
 def workspaces(tmp_path):
     commit(tmp_path / "src/acme/lib", {f"m{number:02}.py": "right\n" for number in range(20)})
-    return Workspaces(RepoSettings(source=f"{tmp_path}/src", cache_dir=tmp_path / "cache"), SandboxSettings())
+    return Workspaces(
+        RepoSettings(source=f"{tmp_path}/src", cache_dir=tmp_path / "cache"), SandboxSettings()
+    )
 
 
 def see(workspaces, task, *commands):
@@ -36,7 +38,9 @@ def see(workspaces, task, *commands):
 
 
 def test_only_a_bug_patch_is_applied(workspaces):
-    assert see(workspaces, Task("t", "", "acme/lib", patch=BUG, use_patch=True), "rg wrong") == ["m10.py:wrong"]
+    assert see(workspaces, Task("t", "", "acme/lib", patch=BUG, use_patch=True), "rg wrong") == [
+        "m10.py:wrong"
+    ]
     assert see(workspaces, Task("t", "", "acme/lib", patch=BUG), "cat m10.py") == ["right"]
 
 
@@ -57,7 +61,9 @@ def test_git_and_file_times_reveal_nothing(workspaces):
         assert "not a git repository" in answer.lower() or "command not found" in answer
     assert listing.split() == [f"m{number:02}.py" for number in range(20)]
     assert (modified, modes) == ("946684800", "644 1")
-    assert born.split() == sorted(born.split())  # Written in the order of their names, the patched one too.
+    assert born.split() == sorted(
+        born.split()
+    )  # Written in the order of their names, the patched one too.
     assert changed.split() == sorted(changed.split())
 
 
@@ -75,7 +81,10 @@ def test_a_strict_umask_does_not_lock_the_agent_out(workspaces):
     [
         (Task("t1", "", "acme/gone"), "t1: There is no git repository"),
         (Task("t2", "", "acme/lib", "abcdef1"), "t2: .* has no commit abcdef1"),
-        (Task("t3", "", "acme/lib", patch=patch("m10.py", "x", "y"), use_patch=True), "t3: .* does not apply"),
+        (
+            Task("t3", "", "acme/lib", patch=patch("m10.py", "x", "y"), use_patch=True),
+            "t3: .* does not apply",
+        ),
     ],
 )
 def test_a_broken_task_is_an_infrastructure_failure(workspaces, task, cause):
@@ -124,7 +133,13 @@ def test_no_isolation_needs_no_bubblewrap(programs):
 
 def test_sandbox_command(workspaces, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    row = {"instance_id": "lib-1", "repo": "acme/lib", "problem_statement": "x", "patch": BUG, "use_patch": True}
+    row = {
+        "instance_id": "lib-1",
+        "repo": "acme/lib",
+        "problem_statement": "x",
+        "patch": BUG,
+        "use_patch": True,
+    }
     tasks = write(tmp_path, {"tasks.jsonl": json.dumps(row)}) / "tasks.jsonl"
 
     def sandbox(instance_id, *words):
@@ -149,11 +164,17 @@ def test_doctor(programs, monkeypatch):
     assert healthy.output.count(" ok ") >= 5
     (programs / "rg").unlink()
     (programs / "python").write_text("#!/bin/sh\necho 0.10 1 cpu cpu\n")
-    write(programs, {"nvidia-smi": "#!/bin/sh\necho GPU 0: H100\n"}).joinpath("nvidia-smi").chmod(0o755)
+    write(programs, {"nvidia-smi": "#!/bin/sh\necho GPU 0: H100\n"}).joinpath("nvidia-smi").chmod(
+        0o755
+    )
     for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     broken = CliRunner().invoke(main, ["doctor", "--json"])
-    failures = {finding["name"]: finding["detail"] for finding in json.loads(broken.stdout) if not finding["ok"]}
+    failures = {
+        finding["name"]: finding["detail"]
+        for finding in json.loads(broken.stdout)
+        if not finding["ok"]
+    }
     assert broken.exit_code == 1
     assert failures.keys() == {"rg", "sandbox", "devices"}
     assert "ripgrep" in failures["rg"]

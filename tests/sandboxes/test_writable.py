@@ -23,7 +23,12 @@ from sandboxes.errors import SandboxError
 from sandboxes.layers import OverlayError
 from tests.sandboxes.helpers import commit, contents, git, patch, running, sleeper, write
 
-FILES = {"pkg/__init__.py": "", "pkg/a.py": "needle = 1\n", "single.py": "x = 1\n", ".gitignore": "*.log\n"}
+FILES = {
+    "pkg/__init__.py": "",
+    "pkg/a.py": "needle = 1\n",
+    "single.py": "x = 1\n",
+    ".gitignore": "*.log\n",
+}
 TASK = Task("t", "issue", "owner/name")
 LAYERS = pytest.mark.parametrize("layer", ["overlay", "copy"])
 
@@ -40,12 +45,16 @@ def play(workspaces, *commands):
 
     async def main():
         async with workspaces.shell(TASK, writable=True) as shell:
-            return [(await shell.run(command)).render() for command in commands], *await shell.finish()
+            return [
+                (await shell.run(command)).render() for command in commands
+            ], *await shell.finish()
 
     return asyncio.run(main())
 
 
-@pytest.mark.parametrize("options", [{"layer": "overlay"}, {"layer": "copy"}, {"isolation": "none"}])
+@pytest.mark.parametrize(
+    "options", [{"layer": "overlay"}, {"layer": "copy"}, {"isolation": "none"}]
+)
 def test_every_kind_of_edit_is_found_and_the_snapshot_is_untouched(spaces, options):
     workspaces = spaces(**options)
     edits = (
@@ -82,7 +91,10 @@ def test_the_fall_back_to_a_copy_warns_once(spaces, monkeypatch, caplog):
     monkeypatch.setattr(launch, "fill_layer", refuse_overlays)
     workspaces = spaces()
     for _ in range(2):
-        assert play(workspaces, "echo > new; stat -f -c %T .")[:2] == (["tmpfs"], {"new": File(b"\n")})
+        assert play(workspaces, "echo > new; stat -f -c %T .")[:2] == (
+            ["tmpfs"],
+            {"new": File(b"\n")},
+        )
     assert caplog.text.count("No overlay can be mounted here (mount: Operation not permitted)") == 1
 
 
@@ -100,7 +112,9 @@ def test_sixteen_at_once_see_only_their_own_edits(spaces, layer):
 
     async def main():
         workspaces, everyone = spaces(layer=layer), asyncio.Barrier(16)
-        return await asyncio.gather(*(episode(workspaces, number, everyone) for number in range(16)))
+        return await asyncio.gather(
+            *(episode(workspaces, number, everyone) for number in range(16))
+        )
 
     assert asyncio.run(main()) == [[f"mine-{number}", "single.py"] for number in range(16)]
 
@@ -114,13 +128,21 @@ def test_runaways_end_with_a_message_and_leave_nothing(spaces, layer, tmp_path, 
     before, descriptors = contents(tmp_path), len(list(Path("/proc/self/fd").iterdir()))
 
     [loop], _, _ = play(spaces(layer=layer, timeout_seconds=0.5), "while :; do sleep 0.1; done")
-    commands = ("yes", "python -c 'bytearray(2**30)'", "cat /dev/zero > big", "du -m big", f"setsid {daemon} &")
+    commands = (
+        "yes",
+        "python -c 'bytearray(2**30)'",
+        "cat /dev/zero > big",
+        "du -m big",
+        f"setsid {daemon} &",
+    )
     (flood, hog, full, size, _), _, left_out = play(workspaces, *commands)
     assert "timed out after 0.5 s" in loop
     assert flood.endswith("[killed: too much output]") and "MemoryError" in hog
     assert "No space left on device" in full and size == "8\tbig" and left_out == ["big"]
     assert not running(daemon) and not list(scratch.iterdir()) and contents(tmp_path) == before
-    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors  # An open folder would keep its layer in memory.
+    assert (
+        len(list(Path("/proc/self/fd").iterdir())) <= descriptors
+    )  # An open folder would keep its layer in memory.
 
 
 def test_edits_outlive_a_restart_of_the_shell(spaces):
@@ -156,7 +178,12 @@ def test_only_the_environment_shows_and_not_its_copy_of_the_package(spaces, tmp_
     home = write(tmp_path / "home", {".netrc": "secret", "project/notes.txt": "secret"})
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / "project"], check=True)
     [site] = home.glob("project/lib/python*/site-packages")
-    copies = ["pkg/__init__.py", "single.py", "__pycache__/single.cpython-311.pyc", "other/_vendor/pkg/a.py"]
+    copies = [
+        "pkg/__init__.py",
+        "single.py",
+        "__pycache__/single.cpython-311.pyc",
+        "other/_vendor/pkg/a.py",
+    ]
     write(site, {"dependency.py": "name = 'here'", **dict.fromkeys(copies, "the_fix = 'secret'")})
     workspaces = spaces(python=home / "project/bin/python")
     imports = "cd /; python -c 'import dependency as d, pkg, single as s; print(d.name, pkg.__file__, s.__file__)'"
@@ -171,11 +198,17 @@ def test_only_the_environment_shows_and_not_its_copy_of_the_package(spaces, tmp_
 
 _NAMES = st.sampled_from(["a", "a/b", "a/b/c", "d e", 'q"\té', ":(x", "-n", "new\nline"])
 _FILE = st.one_of(
-    st.builds(File, st.sampled_from([b"", b"x", b"x\n", b"x\r\ny\r\n", b"\xff\n", b"\0"]), st.booleans()),
+    st.builds(
+        File, st.sampled_from([b"", b"x", b"x\n", b"x\r\ny\r\n", b"\xff\n", b"\0"]), st.booleans()
+    ),
     st.builds(File, st.sampled_from([b"./other/", b"../gone"]), link=st.just(True)),
 )
 _TREE = st.dictionaries(_NAMES, _FILE, max_size=4).map(
-    lambda files: {name: file for name, file in files.items() if not any(name.startswith(f"{o}/") for o in files)}
+    lambda files: {
+        name: file
+        for name, file in files.items()
+        if not any(name.startswith(f"{o}/") for o in files)
+    }
 )
 
 
@@ -198,7 +231,9 @@ def test_git_itself_turns_one_tree_into_the_other_with_our_patch(tmp_path_factor
         subprocess.run(["diff", "-r", "--no-dereference", applied, top / "new"], check=True)
 
 
-@pytest.mark.parametrize("path", ["../outside", "link/outside", ".git/config", "missing", "x" * 300])
+@pytest.mark.parametrize(
+    "path", ["../outside", "link/outside", ".git/config", "missing", "x" * 300]
+)
 def test_a_patch_can_only_touch_the_tree(tree, path):
     outside = write(tree.parent, {"outside": "old\n"})
     (tree / "link").symlink_to(outside)

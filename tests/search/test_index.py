@@ -45,7 +45,13 @@ def names(hits):
 
 
 def test_names_are_split_and_stemmed():
-    assert words("HTTPServer.parse_headers(x2, größe)") == ["http", "server", "pars", "header", "größe"]
+    assert words("HTTPServer.parse_headers(x2, größe)") == [
+        "http",
+        "server",
+        "pars",
+        "header",
+        "größe",
+    ]
 
 
 def test_scores_are_those_of_the_textbook_formula(tmp_path):
@@ -66,18 +72,28 @@ def test_scores_are_those_of_the_textbook_formula(tmp_path):
 
 def test_a_hit_has_its_path_lines_and_signature_and_is_never_a_test_or_prose(shop):
     first, second = Ranker(shop, "").search("discounts", 5)
-    assert first == entries.Entry("shop/cart.py", "Cart", "total", 2, 3, "def total(self, discount=0)")
+    assert first == entries.Entry(
+        "shop/cart.py", "Cart", "total", 2, 3, "def total(self, discount=0)"
+    )
     assert second.name == "Cart.empty"
-    assert Ranker(shop, "").search("currency", 5) == [entries.Entry("shop/settings.py", None, None, 1, 1, "")]
-    assert Ranker(shop, "discount").search("zebra", 5) == Ranker(shop, "discount").search("", 5) == []
+    assert Ranker(shop, "").search("currency", 5) == [
+        entries.Entry("shop/settings.py", None, None, 1, 1, "")
+    ]
+    assert (
+        Ranker(shop, "discount").search("zebra", 5) == Ranker(shop, "discount").search("", 5) == []
+    )
 
 
 def test_the_issue_orders_what_the_query_finds_and_does_not_override_it(shop):
     about_mail, about_carts = "The outbox total is wrong", "The total ignores my discount"
     assert names(Ranker(shop, about_mail).search("total", 1)) == ["shop/mail.py:total"]
     assert names(Ranker(shop, about_carts).search("total", 1)) == ["shop/cart.py:Cart.total"]
-    assert names(Ranker(shop, about_carts).search("smtp address", 1)) == ["shop/mail.py:send_receipt"]
-    assert names(Ranker(shop, about_carts + " when empty").search("Cart.empty()", 1)) == ["shop/cart.py:Cart.empty"]
+    assert names(Ranker(shop, about_carts).search("smtp address", 1)) == [
+        "shop/mail.py:send_receipt"
+    ]
+    assert names(Ranker(shop, about_carts + " when empty").search("Cart.empty()", 1)) == [
+        "shop/cart.py:Cart.empty"
+    ]
 
 
 def test_a_traceback_and_a_path_point_to_their_code(tmp_path):
@@ -96,18 +112,40 @@ def test_a_traceback_and_a_path_point_to_their_code(tmp_path):
 @pytest.mark.parametrize(
     ("path", "source", "name"),
     [
-        ("a.go", "package a\nfunc other() {}\nfunc (s *Shop) Refund() { rebate() }\n", "Shop.Refund"),
+        (
+            "a.go",
+            "package a\nfunc other() {}\nfunc (s *Shop) Refund() { rebate() }\n",
+            "Shop.Refund",
+        ),
         ("a.js", "function other() {}\nconst refund = () => rebate();\n", "refund"),
-        ("a.ts", "class Shop {\n  other() {}\n  refund(n: number) { rebate(); }\n}\n", "Shop.refund"),
-        ("A.java", "class Shop {\n  void other() {}\n  void refund() { rebate(); }\n}\n", "Shop.refund"),
-        ("a.rs", "fn other() {}\nimpl Shop {\n    fn refund(&self) { rebate() }\n}\n", "Shop.refund"),
+        (
+            "a.ts",
+            "class Shop {\n  other() {}\n  refund(n: number) { rebate(); }\n}\n",
+            "Shop.refund",
+        ),
+        (
+            "A.java",
+            "class Shop {\n  void other() {}\n  void refund() { rebate(); }\n}\n",
+            "Shop.refund",
+        ),
+        (
+            "a.rs",
+            "fn other() {}\nimpl Shop {\n    fn refund(&self) { rebate() }\n}\n",
+            "Shop.refund",
+        ),
         ("a.c", "int other(void) { return 0; }\nint refund(void) { return rebate(); }\n", "refund"),
-        ("a.cpp", "int other() { return 0; }\nint Shop::refund() { return rebate(); }\n", "Shop.refund"),
+        (
+            "a.cpp",
+            "int other() { return 0; }\nint Shop::refund() { return rebate(); }\n",
+            "Shop.refund",
+        ),
         ("a.rb", "def refund\n  rebate\nend\n", ""),
     ],
 )
 def test_other_languages(tmp_path, path, source, name):
-    assert names(Ranker(index_of(tmp_path, {path: source}), "").search("rebate", 1)) == [f"{path}:{name}"]
+    assert names(Ranker(index_of(tmp_path, {path: source}), "").search("rebate", 1)) == [
+        f"{path}:{name}"
+    ]
 
 
 def test_what_is_not_indexed_in_full_is_counted_and_links_are_not_followed(tmp_path, monkeypatch):
@@ -134,7 +172,9 @@ def test_any_text_is_a_query_and_an_issue(shop, query, issue):
 
 def test_the_cache_goes_by_content_and_drops_the_least_recently_used(tmp_path, monkeypatch):
     built, write_index = [], cache.write_index
-    monkeypatch.setattr(cache, "write_index", lambda *given: (built.append(given[1]["a.py"]), write_index(*given)))
+    monkeypatch.setattr(
+        cache, "write_index", lambda *given: (built.append(given[1]["a.py"]), write_index(*given))
+    )
 
     def look(folder, source, cap=2**30):
         tree = write(tmp_path / folder, {"a.py": source, "notes.txt": folder})
@@ -155,10 +195,18 @@ def test_the_cache_goes_by_content_and_drops_the_least_recently_used(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    "opening", ["## Description", "**Expected behavior**", "Traceback (most recent call last):", "<!-- Call us -->"]
+    "opening",
+    [
+        "## Description",
+        "**Expected behavior**",
+        "Traceback (most recent call last):",
+        "<!-- Call us -->",
+    ],
 )
 def test_a_template_line_is_not_taken_for_the_title(tmp_path, opening):
     decoy = "def describe():\n    return description, expected, behavior, traceback, call\n"
-    index = index_of(tmp_path, {"a.py": decoy, "b.py": "def refund():\n    return coupon, basket\n"})
+    index = index_of(
+        tmp_path, {"a.py": decoy, "b.py": "def refund():\n    return coupon, basket\n"}
+    )
     issue = f"{opening}\n\nA refund loses the coupon of my basket.\nThe coupon is then gone."
     assert Ranker(index, issue).best_guess().name == "refund"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from codescout_jax.data.order import TaskOrder
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.tasks.order import TaskOrder
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.task import Locations, Task
 from tests.tasks.helpers import labels, task_row, write_jsonl
@@ -25,7 +25,10 @@ def read(tmp_path):
 def test_released_files(shared_data, name, count, use_patch):
     tasks = read_tasks(str(shared_data / "tasks" / name))
     assert len(tasks) == count
-    assert all(task.use_patch == use_patch == (task.base_commit is None) and task.gold.files for task in tasks)
+    assert all(
+        task.use_patch == use_patch == (task.base_commit is None) and task.gold.files
+        for task in tasks
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,13 +59,19 @@ def test_gold_is_what_was_edited(read, encode):
 
 
 def test_no_labels_differ_from_empty_labels(read):
-    assert [task.gold for task in read(task_row("a"), task_row("b", file_changes=[]))] == [None, Locations()]
+    assert [task.gold for task in read(task_row("a"), task_row("b", file_changes=[]))] == [
+        None,
+        Locations(),
+    ]
 
 
 def test_dropped_rows_are_counted(read, warnings_logged):
     empty = [task_row("b", problem_statement=" \n"), task_row("c", problem_statement=None)]
     tasks = read(task_row("a"), *empty, task_row("a", problem_statement="Again."), task_row(7))
-    assert [(task.instance_id, task.problem_statement) for task in tasks] == [("a", "It breaks."), ("7", "It breaks.")]
+    assert [(task.instance_id, task.problem_statement) for task in tasks] == [
+        ("a", "It breaks."),
+        ("7", "It breaks."),
+    ]
     assert "2 row(s) with an empty" in warnings_logged.text
     assert "1 row(s) with the instance_id of an earlier row" in warnings_logged.text
 
@@ -77,7 +86,10 @@ def test_dropped_rows_are_counted(read, warnings_logged):
         (task_row(file_changes="[{'file': 'a.py'}]"), "'file_changes'"),
         (task_row(file_changes=["a.py"]), "'file_changes.0'.*object"),
         (task_row(file_changes=[labels("a.py", "a.py:f")]), "edited_modules'.*list"),
-        (task_row(file_changes=[{"file": "a.py", "changes": {"edited_entity": []}}]), "mean 'edited_entities'"),
+        (
+            task_row(file_changes=[{"file": "a.py", "changes": {"edited_entity": []}}]),
+            "mean 'edited_entities'",
+        ),
     ],
 )
 def test_bad_rows_are_refused(read, row, message):
@@ -87,7 +99,10 @@ def test_bad_rows_are_refused(read, row, message):
 
 def epochs(size, seed, count=3):
     order = TaskOrder([Task(str(n), "issue") for n in range(size)], seed)
-    return [tuple(int(order[epoch * size + n].instance_id) for n in range(size)) for epoch in range(count)]
+    return [
+        tuple(int(order[epoch * size + n].instance_id) for n in range(size))
+        for epoch in range(count)
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 16, 17, 100])

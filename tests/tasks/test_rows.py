@@ -87,7 +87,9 @@ def test_shards_are_read_in_numeric_order_without_metadata(tmp_path):
     assert values(tmp_path) == [{"id": 1}, {"id": 2}, {"id": 10}]
 
 
-@pytest.mark.parametrize("layout", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "py/{}/0.jsonl", "py_{}.jsonl"])
+@pytest.mark.parametrize(
+    "layout", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "py/{}/0.jsonl", "py_{}.jsonl"]
+)
 def test_splits_are_never_mixed(tmp_path, layout):
     for split in ("train", "test"):
         write_jsonl(tmp_path / layout.format(split), [{"split": split}])
@@ -107,7 +109,10 @@ def test_a_hub_data_set_is_found_by_split_and_revision(tmp_path, monkeypatch):
     for revision, commit in (("main", "a" * 40), ("v2", "b" * 40)):
         (home / "refs" / revision).write_text(commit)
         for split in ("train", "test"):
-            write_jsonl(home / "snapshots" / commit / f"data/{split}-00000-of-00001.jsonl", [{revision: split}])
+            write_jsonl(
+                home / "snapshots" / commit / f"data/{split}-00000-of-00001.jsonl",
+                [{revision: split}],
+            )
     assert values("owner/name:train") == [{"main": "train"}]
     assert values("owner/name@v2:test") == [{"v2": "test"}]
     with pytest.raises(CodeScoutError, match="not a local path, and the hub"):
@@ -120,7 +125,11 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(source):
         values(source)
 
 
-@given(rows=st.lists(st.dictionaries(st.text(), st.text() | st.integers() | st.none(), max_size=3), max_size=4))
+@given(
+    rows=st.lists(
+        st.dictionaries(st.text(), st.text() | st.integers() | st.none(), max_size=3), max_size=4
+    )
+)
 def test_written_rows_read_back(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "round-trip.jsonl"
     assert write_rows(rows, path) == len(rows)

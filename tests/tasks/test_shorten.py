@@ -37,7 +37,8 @@ def test_the_title_the_last_frames_the_names_and_then_the_beginning_are_kept():
 
 
 @pytest.mark.parametrize(
-    "frame", ["    at pkg.Layer.step{n}(Layer.java:{n})", "main.step()\n\t/src/step{n}.go:{n} +0x1d"]
+    "frame",
+    ["    at pkg.Layer.step{n}(Layer.java:{n})", "main.step()\n\t/src/step{n}.go:{n} +0x1d"],
 )
 def test_where_the_innermost_frame_comes_first_the_first_are_kept(frame):
     trace = "\n".join(frame.format(n=n) for n in range(10, 50))
@@ -50,7 +51,10 @@ def test_code_names():
     assert code_names(text) == ["go", "run", "pkg/mod.py", "maxSize", "os.path", "a_b"]
 
 
-@given(st.lists(st.sampled_from([*ISSUE.split("\n")[::7], "x" * 500, "名前" * 90, "", " "])), st.integers(16, 900))
+@given(
+    st.lists(st.sampled_from([*ISSUE.split("\n")[::7], "x" * 500, "名前" * 90, "", " "])),
+    st.integers(16, 900),
+)
 def test_the_result_always_fits(lines, budget):
     assert len(shorten("\n".join(lines), budget, len)) <= budget
 
@@ -58,22 +62,27 @@ def test_the_result_always_fits(lines, budget):
 @pytest.mark.parametrize("unit", ["a", " ", "a.", "`", "File x ", "word another\n", "\t at x"])
 def test_a_huge_issue_is_shortened_quickly(unit):
     began = time.process_time()
-    assert shorten("Title\nx" + unit * (2_000_000 // len(unit)) + "y", 200, len).startswith("Title\n")
+    assert shorten("Title\nx" + unit * (2_000_000 // len(unit)) + "y", 200, len).startswith(
+        "Title\n"
+    )
     assert time.process_time() - began < 5
 
 
 GO = "panic: no slot\n\ngoroutine 1 [running]:\napp.(*node).get(0xc)\n\t/app/tree.go:451 +0x1d"
 RUST = "thread 'main' panicked at src/a.rs:1:5:\nno slot\nstack backtrace:\n" + "".join(
-    f"   0: f\n      at {place}\n" for place in [*["/rustc/abc/panicking.rs:64:5"] * 3, "./src/walk.rs:10:5"]
+    f"   0: f\n      at {place}\n"
+    for place in [*["/rustc/abc/panicking.rs:64:5"] * 3, "./src/walk.rs:10:5"]
 )
 JAVA = "x.Full: no slot\n" + "".join(
-    f"\tat x.Foo.bar({place})\n" for place in ["Foo.java:10", "Native Method", "Unknown Source", "Main.java:9"]
+    f"\tat x.Foo.bar({place})\n"
+    for place in ["Foo.java:10", "Native Method", "Unknown Source", "Main.java:9"]
 )
 PYTHON = 'File "b.py", line 2, in g\n    raise\nclick.exceptions.BadParameter: no slot'
 
 
 @pytest.mark.parametrize(
-    ("trace", "frame"), [(GO, "tree.go:451"), (RUST, "walk.rs:10"), (JAVA, "Foo.java:10"), (PYTHON, "line 2")]
+    ("trace", "frame"),
+    [(GO, "tree.go:451"), (RUST, "walk.rs:10"), (JAVA, "Foo.java:10"), (PYTHON, "line 2")],
 )
 def test_the_error_and_the_innermost_frame_of_the_program_are_kept(trace, frame):
     kept = shorten(f"It stops\n{PROSE}{trace}", 30, count).partition(CUT_MARK)[2]

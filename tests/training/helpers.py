@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from codescout_jax.config.run import Config
-from codescout_jax.training.learner import Learner
-from codescout_jax.training.losses import policy_objective
+from codescout_jax.config.root import Config
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.losses import policy_objective
 from tests.models.helpers import load, mesh_of
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +20,11 @@ TEMPERATURE = 0.6
 
 
 def make_learner(folder, mesh=None, objective=None, **sections):
-    values = {"run_dir": "unused", "model": {"path": str(folder)}, "rollout": {"context": 128, "max_new_tokens": 16}}
+    values = {
+        "run_dir": "unused",
+        "model": {"path": str(folder)},
+        "rollout": {"context": 128, "max_new_tokens": 16},
+    }
     config, mesh = Config.model_validate(values | sections), mesh_of(**mesh or {})
     learner = Learner(config, load(folder, mesh), mesh)
     learner.use(config.optimizer, objective or policy_objective(config.loss), TEMPERATURE)
@@ -32,7 +36,15 @@ class Training(subprocess.Popen):
 
     def __init__(self, config, *overrides, environment=None):
         self.log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        command = [sys.executable, "-X", "faulthandler", ROOT / "launch" / "train.py", "--config", config, *overrides]
+        command = [
+            sys.executable,
+            "-X",
+            "faulthandler",
+            ROOT / "launch" / "train.py",
+            "--config",
+            config,
+            *overrides,
+        ]
         super().__init__(command, env=environment, stdout=self.log, stderr=subprocess.STDOUT)
 
     @property
@@ -60,13 +72,17 @@ def read_metrics(run_dir):
 
 
 def without_timings(lines):
-    return [{name: value for name, value in line.items() if not name.startswith(("time/", "speed/"))} for line in lines]
+    return [
+        {name: value for name, value in line.items() if not name.startswith(("time/", "speed/"))}
+        for line in lines
+    ]
 
 
 def saved_weights(run_dir, step):
     """Read by Orbax alone."""
     folder, reader = Path(run_dir) / "checkpoints" / str(step) / "weights", ocp.PyTreeCheckpointer()
     as_numpy = jax.tree.map(
-        lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(folder).item_metadata.tree
+        lambda _: ocp.RestoreArgs(restore_type=np.ndarray),
+        reader.metadata(folder).item_metadata.tree,
     )
     return reader.restore(folder, restore_args=as_numpy)

@@ -22,9 +22,13 @@ def make_history(folder, suffix):
 
     def files():
         parts = [
-            SOURCES[suffix].format(name=name, word=word, version=versions[name]) for name, word in FUNCTIONS.items()
+            SOURCES[suffix].format(name=name, word=word, version=versions[name])
+            for name, word in FUNCTIONS.items()
         ]
-        return {f"app.{suffix}": parts[0] + "".join(part.removeprefix("package app\n") for part in parts[1:])}
+        return {
+            f"app.{suffix}": parts[0]
+            + "".join(part.removeprefix("package app\n") for part in parts[1:])
+        }
 
     repo = Repo(folder, files())
     for day in WEEKDAYS:

@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.training.run import train
-from codescout_jax.training.run_folder import claim
+from codescout_jax.runs.folder import claim
+from codescout_jax.training.train import train
 from tests.training import toy
 from tests.training.helpers import Training, read_metrics, saved_weights, without_timings
 
@@ -42,18 +42,31 @@ def test_a_run_folder_holds_what_the_docs_say(whole):
     assert [line["step"] for line in updates] == list(range(1, 9))
     for line in updates:
         episodes = [
-            e for group in read_groups(whole / f"episodes/rl-{line['step']:06}.parquet") for e in group.episodes
+            e
+            for group in read_groups(whole / f"episodes/rl-{line['step']:06}.parquet")
+            for e in group.episodes
         ]
-        assert line["tokens/sampled"] == line["tokens/trained"] == sum(episode.sampled_tokens for episode in episodes)
-        assert line["reward/mean"] == pytest.approx(np.mean([episode.reward for episode in episodes]))
+        assert (
+            line["tokens/sampled"]
+            == line["tokens/trained"]
+            == sum(episode.sampled_tokens for episode in episodes)
+        )
+        assert line["reward/mean"] == pytest.approx(
+            np.mean([episode.reward for episode in episodes])
+        )
         assert line["policy/logprob_gap"] < 1e-3  # at temperature 0.6: pitfall 7
         assert line["policy/staleness_max"] == 0
         assert line["time/update"] > 0
     assert updates[0]["policy/kl"] < 1e-8 < updates[-1]["policy/kl"]
 
     board = EventAccumulator(str(whole / "tensorboard" / "rl")).Reload()
-    assert set(board.Tags()["scalars"]) == {name for line in updates for name in line} - {"stage", "step"}
-    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([u["train/loss"] for u in updates])
+    assert set(board.Tags()["scalars"]) == {name for line in updates for name in line} - {
+        "stage",
+        "step",
+    }
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(
+        [u["train/loss"] for u in updates]
+    )
     assert b"Now capitals!" in board.Tensors("episode")[0].tensor_proto.string_val[0]
     assert len(list(whole.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
     assert {"6", "8"} <= {path.name for path in (whole / "checkpoints").iterdir()}
@@ -107,7 +120,9 @@ def test_an_asynchronous_run_stopped_with_slow_groups_in_flight_trains_each_task
     assert [path.name for path in run.glob("checkpoints/*")] == [str(read_metrics(run)[-1]["step"])]
     start(config, *overrides).finish()
 
-    trained = Counter(group.key for path in run.glob("episodes/rl-*") for group in read_groups(path))
+    trained = Counter(
+        group.key for path in run.glob("episodes/rl-*") for group in read_groups(path)
+    )
     assert trained == {f"train-{n}": 1 for n in range(40)}
     updates = [line for line in read_metrics(run) if line["stage"] == "rl"]
     assert 0 < max(line["policy/staleness_max"] for line in updates) <= 2
@@ -126,31 +141,49 @@ def test_resuming_with_other_settings_or_data_is_refused(whole):
 
 def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(whole, tmp_path):
     config, run = toy.write_config(tmp_path, **SETTINGS), tmp_path / "run"
-    caches = {"XDG_CACHE_HOME": tmp_path / "cache", "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache" / "own"}
-    for overrides, devices, cache in zip((["steps=2"], ["steps=4", "mesh.tensor=2"]), (1, 2), caches, strict=True):
+    caches = {
+        "XDG_CACHE_HOME": tmp_path / "cache",
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache" / "own",
+    }
+    for overrides, devices, cache in zip(
+        (["steps=2"], ["steps=4", "mesh.tensor=2"]), (1, 2), caches, strict=True
+    ):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+            cluster = {
+                "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}",
+                "JAX_NUM_PROCESSES": "2",
+            }
         cluster |= {cache: str(caches[cache]), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        processes = [start(config, *overrides, devices=devices, JAX_PROCESS_ID=str(n), **cluster) for n in range(2)]
+        processes = [
+            start(config, *overrides, devices=devices, JAX_PROCESS_ID=str(n), **cluster)
+            for n in range(2)
+        ]
         try:
             for process in processes:
                 process.finish()
         finally:
             for process in processes:
                 process.kill()
-        assert not list(tmp_path.glob("cache/**/jit_*")), "the next run would hang on a program that one host cached"
+        assert not list(tmp_path.glob("cache/**/jit_*")), (
+            "the next run would hang on a program that one host cached"
+        )
     assert "JAX_COMPILATION_CACHE_DIR is not used" in processes[0].output
     start(config, "steps=6").finish()
 
     for name in ("reward/mean", "train/loss", "train/grad_norm"):
-        ours, alone = ([line[name] for line in read_metrics(one) if line["stage"] == "rl"] for one in (run, whole))
+        ours, alone = (
+            [line[name] for line in read_metrics(one) if line["stage"] == "rl"]
+            for one in (run, whole)
+        )
         assert ours == pytest.approx(alone[:6], rel=1e-3, abs=1e-5)
     for name, weight in saved_weights(whole, 6).items():
         np.testing.assert_allclose(saved_weights(run, 6)[name], weight, atol=2e-4)
 
 
 def test_a_bug_in_a_users_environment_loses_no_update(tmp_path):
-    config = toy.write_config(tmp_path, env={"kind": "tests.training.toy:Game", "args": {"sessions": 16}})
+    config = toy.write_config(
+        tmp_path, env={"kind": "tests.training.toy:Game", "args": {"sessions": 16}}
+    )
     with pytest.raises(KeyError, match="odd"):
         train(load_config(config, ["data.validation=null"]))
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["1"]
@@ -168,7 +201,9 @@ def test_a_run_that_made_no_update_can_start_again_with_other_settings(tmp_path)
 
 def test_lost_episodes_are_counted_and_too_many_stop_the_run(tmp_path):
     broken = [f"train-{n}" for n in range(40)]
-    config = toy.write_config(tmp_path, env={"kind": "tests.training.toy:Game", "args": {"broken": broken}})
+    config = toy.write_config(
+        tmp_path, env={"kind": "tests.training.toy:Game", "args": {"broken": broken}}
+    )
     overrides = ["rollout.attempts=1", "data.validation=null", "steps=1"]
     with pytest.raises(CodeScoutError, match="16 of the last 16 episodes.*The clone failed"):
         train(load_config(config, overrides))

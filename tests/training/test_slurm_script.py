@@ -24,7 +24,12 @@ def test_it_waits_for_the_save_and_requeues_only_at_the_time_limit(tmp_path, eve
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_ID": "42", "PYTHON": "trainer"}
+    slurm = {
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_JOB_NODELIST": "n[1-2]",
+        "SLURM_JOB_ID": "42",
+        "PYTHON": "trainer",
+    }
     job = subprocess.Popen(
         ["bash", ROOT / "launch" / "train.sbatch", "run_dir=a b;$c"],
         cwd=tmp_path,

@@ -12,7 +12,7 @@ import yaml
 from codescout_jax.envs.protocol import Outcome
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import InfrastructureError
-from codescout_jax.training.losses import grpo
+from codescout_jax.learning.losses import grpo
 from tests.training.helpers import ROOT
 
 
@@ -44,7 +44,9 @@ class Round:
 
     async def step(self, reply):
         self.replies.append(reply.content)
-        return Ending.FINISHED if self.replies[1:] else [{"role": "tool", "content": "Now capitals!"}]
+        return (
+            Ending.FINISHED if self.replies[1:] else [{"role": "tool", "content": "Now capitals!"}]
+        )
 
     async def grade(self, ending, turns):
         return Outcome(len(re.findall("[A-Z0-9]", self.replies[1])) / 4)
@@ -58,16 +60,25 @@ def first_turn_only(inputs):
 def write_config(folder, **sections):
     for name, count in (("train", 40), ("validation", 3)):
         rows = [
-            {"instance_id": f"{name}-{n}", "problem_statement": f"Go {n}", "repo": f"toy/{name}"} for n in range(count)
+            {"instance_id": f"{name}-{n}", "problem_statement": f"Go {n}", "repo": f"toy/{name}"}
+            for n in range(count)
         ]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row | {"base_commit": "main"}) + "\n" for row in rows))
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(row | {"base_commit": "main"}) + "\n" for row in rows)
+        )
     config = {
         "run_dir": str(folder / "run"),
         "steps": 6,
         "model": {"path": "tiny-random"},
         "data": {name: str(folder / f"{name}.jsonl") for name in ("train", "validation")},
         "env": {"kind": "tests.training.toy:Game"},
-        "rollout": {"group_size": 8, "groups_per_step": 2, "context": 128, "max_new_tokens": 4, "temperature": 0.6},
+        "rollout": {
+            "group_size": 8,
+            "groups_per_step": 2,
+            "context": 128,
+            "max_new_tokens": 4,
+            "temperature": 0.6,
+        },
         "trainer": {"row_tokens": 512},
         "loss": {"kind": "grpo"},
         "optimizer": {"lr": 3e-3},

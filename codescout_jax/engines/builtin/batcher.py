@@ -58,8 +58,12 @@ class Batcher:
         self._table_width = -(-context // (self._page * PAGES_A_PASS)) * PAGES_A_PASS
         self._max_batch = max_batch
         # The only row counts that are ever compiled.
-        self._row_counts = sorted({min(2**power, max_batch) for power in range(2, max_batch.bit_length() + 2)})
-        self._decoder = PagedDecoder(config, sampler_mesh(config, devices), dtype, pages, self._page)
+        self._row_counts = sorted(
+            {min(2**power, max_batch) for power in range(2, max_batch.bit_length() + 2)}
+        )
+        self._decoder = PagedDecoder(
+            config, sampler_mesh(config, devices), dtype, pages, self._page
+        )
         self._pool = PagePool(pages)
         self._running: list[Stream] = []
         self.queue: deque[Stream] = deque()
@@ -124,27 +128,43 @@ class Batcher:
             cached = len(stream.pages)
             stream.pages += [self._pool.allocate() for _ in range(self._missing_pages(stream))]
             for page, key in zip(stream.pages[cached:], stream.keys[cached:], strict=False):
-                self._pool.publish(page, key)  # before it is read, so that the rest of its group shares it
-            unread += [(stream, start) for start in range(cached * self._page, len(stream.tokens) - 1, self._page)]
+                self._pool.publish(
+                    page, key
+                )  # before it is read, so that the rest of its group shares it
+            unread += [
+                (stream, start)
+                for start in range(cached * self._page, len(stream.tokens) - 1, self._page)
+            ]
             self.counts["engine/prompt_tokens"] += len(stream.tokens)
             self.counts["engine/cached_tokens"] += cached * self._page
             self._running.append(self.queue.popleft())
         while unread:
-            take = max((count for count in self._row_counts if count <= len(unread)), default=len(unread))
+            take = max(
+                (count for count in self._row_counts if count <= len(unread)), default=len(unread)
+            )
             self._decoder.read(*self._batch(unread[:take], self._page))
             unread = unread[take:]
 
     def _decode(self) -> None:
         streams = self._running
-        tokens, positions, tables = self._batch([(stream, len(stream.tokens) - 1) for stream in streams], 1)
+        tokens, positions, tables = self._batch(
+            [(stream, len(stream.tokens) - 1) for stream in streams], 1
+        )
         settings = [stream.request.sampling for stream in streams]
         draws = np.ones((len(Draws._fields), len(tokens)), np.float32)
         for row, (stream, own) in enumerate(zip(streams, settings, strict=True)):
-            draws[:, row] = stream.random.random(dtype=np.float32), own.temperature, own.top_k or np.inf, own.top_p
+            draws[:, row] = (
+                stream.random.random(dtype=np.float32),
+                own.temperature,
+                own.top_k or np.inf,
+                own.top_p,
+            )
         truncate = any(own.temperature and (own.top_k or own.top_p < 1) for own in settings)
         drawn, logprobs = self._decoder.decode(tokens, positions, tables, Draws(*draws), truncate)
         if not np.isfinite(logprobs[: len(streams)]).all():
-            raise CodeScoutError(f"The weights of policy version {self.version} give logits that are not finite.")
+            raise CodeScoutError(
+                f"The weights of policy version {self.version} give logits that are not finite."
+            )
         assert self.version is not None
         for stream, token, logprob in zip(streams, drawn.tolist(), logprobs.tolist(), strict=False):
             if len(stream.tokens) % self._page == 0:
@@ -154,19 +174,29 @@ class Batcher:
             stream.logprobs.append(logprob)
             stream.versions.append(self.version)
 
-    def _batch(self, rows: list[tuple[Stream, int]], width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _batch(
+        self, rows: list[tuple[Stream, int]], width: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Tokens, positions and page tables for `width` tokens from each (stream, start)."""
         count = next(count for count in self._row_counts if count >= len(rows))
         tokens, starts = np.zeros((count, width), np.int32), np.zeros((count, 1), np.int32)
         tables = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
         for row, (stream, start) in enumerate(rows):
             own = stream.tokens[start : start + width]
-            tokens[row, : len(own)], starts[row], tables[row, : len(stream.pages)] = own, start, stream.pages
+            tokens[row, : len(own)], starts[row], tables[row, : len(stream.pages)] = (
+                own,
+                start,
+                stream.pages,
+            )
         return tokens, starts + np.arange(width, dtype=np.int32), tables
 
     def _hash_full_pages(self, stream: Stream, length: int) -> None:
         for start in range(len(stream.keys) * self._page, length - self._page + 1, self._page):
-            stream.keys.append(page_key(stream.keys[-1] if start else b"", stream.tokens[start : start + self._page]))
+            stream.keys.append(
+                page_key(
+                    stream.keys[-1] if start else b"", stream.tokens[start : start + self._page]
+                )
+            )
 
     def _retract(self) -> None:
         self.queue.appendleft(self._running[-1])

@@ -32,11 +32,18 @@ class BuiltinEngine:
         """In lock step, a batch starts only when every caller is waiting, so its make-up never depends on timing."""
         cache_tokens = settings.cache_tokens or settings.max_batch * context
         if cache_tokens < context:
-            raise CodeScoutError(f"engine.cache_tokens ({cache_tokens}) must hold one whole context ({context}).")
+            raise CodeScoutError(
+                f"engine.cache_tokens ({cache_tokens}) must hold one whole context ({context})."
+            )
         self.max_tokens = context
         self._vocab_size, self._lock_step = config.vocab_size, lock_step
         self._batcher = Batcher(
-            config, devices, dtype, context=context, max_batch=settings.max_batch, cache_tokens=cache_tokens
+            config,
+            devices,
+            dtype,
+            context=context,
+            max_batch=settings.max_batch,
+            cache_tokens=cache_tokens,
         )
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sampler")
         self._turn = asyncio.Lock()  # held while the batcher is in that thread's hands
@@ -52,12 +59,18 @@ class BuiltinEngine:
 
     async def generate(self, request: Request) -> Generation:
         prompt = request.prompt
-        if not len(prompt) or request.max_new_tokens < 1 or len(prompt) + request.max_new_tokens > self.max_tokens:
+        if (
+            not len(prompt)
+            or request.max_new_tokens < 1
+            or len(prompt) + request.max_new_tokens > self.max_tokens
+        ):
             raise ValueError(
                 f"{len(prompt)} + {request.max_new_tokens} tokens do not suit {self.max_tokens} of context"
             )
         if prompt.min() < 0 or prompt.max() >= self._vocab_size:
-            raise CodeScoutError("The prompt has ids outside the model's vocabulary: the tokenizer is another model's.")
+            raise CodeScoutError(
+                "The prompt has ids outside the model's vocabulary: the tokenizer is another model's."
+            )
         stream = Stream(request)
         reply = self._replies[stream] = asyncio.get_running_loop().create_future()
         self._arrivals.append(stream)
@@ -93,7 +106,9 @@ class BuiltinEngine:
 
     async def close(self) -> None:
         self._server.cancel()
-        await asyncio.gather(self._server, return_exceptions=True)  # a failure has been raised in its requests
+        await asyncio.gather(
+            self._server, return_exceptions=True
+        )  # a failure has been raised in its requests
         await asyncio.to_thread(self._thread.shutdown)
 
     async def _serve(self) -> None:

@@ -36,7 +36,9 @@ def sampler_mesh(config: DecoderConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 
 class PagedDecoder:
-    def __init__(self, config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, pages: int, page_size: int) -> None:
+    def __init__(
+        self, config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, pages: int, page_size: int
+    ) -> None:
         self._shapes, self._mesh, self._dtype = Decoder(config), mesh, dtype
         shape = (config.kv_heads, pages, page_size, config.head_dim)
         zeros = partial(jnp.zeros, shape, dtype, device=sharding(mesh, "heads"))
@@ -49,13 +51,18 @@ class PagedDecoder:
 
     def load(self, model: Decoder) -> None:
         """Take a copy of the weights, adapters merged."""
-        self._layers, self._ends = [{} for _ in self._caches], {}  # the old copy goes first, to make room
+        self._layers, self._ends = (
+            [{} for _ in self._caches],
+            {},
+        )  # the old copy goes first, to make room
         weights = model.weights()
         for name, parameter in self._shapes.parameters().items():
             stacked = parameter.axes[0] == "layers"
             placement = sharding(self._mesh, *parameter.axes[stacked:])
             for layer, home in enumerate(self._layers) if stacked else [(None, self._ends)]:
-                weight = jax.device_put(merged_weight(model, weights, name, layer, self._dtype), placement)
+                weight = jax.device_put(
+                    merged_weight(model, weights, name, layer, self._dtype), placement
+                )
                 home[name] = _flipped(weight) if stacked else weight
         jax.block_until_ready((self._layers, self._ends))
 
@@ -64,11 +71,18 @@ class PagedDecoder:
         with jax.set_mesh(self._mesh):
             x, rotation, *where = self._embed(self._ends, tokens, positions, tables)
             for index, layer in enumerate(self._layers):
-                x, self._caches[index] = self._apply_layer(layer, self._caches[index], x, rotation, *where)
+                x, self._caches[index] = self._apply_layer(
+                    layer, self._caches[index], x, rotation, *where
+                )
         return x
 
     def decode(
-        self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray, draws: Draws, truncate: bool
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        tables: np.ndarray,
+        draws: Draws,
+        truncate: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         x = self.read(tokens, positions, tables)
         with jax.set_mesh(self._mesh):
@@ -77,25 +91,46 @@ class PagedDecoder:
     def _holding(self, weights: Weights) -> Decoder:
         return self._shapes.with_weights(self._shapes.weights() | weights)
 
-    def _embed_tokens(self, ends: Weights, tokens: jax.Array, positions: jax.Array, tables: jax.Array) -> Any:
+    def _embed_tokens(
+        self, ends: Weights, tokens: jax.Array, positions: jax.Array, tables: jax.Array
+    ) -> Any:
         # The tables pass through, so that they reach the devices once and not once a layer.
-        return ends["embed_tokens.weight"][tokens], rotation_at(self._shapes.config, positions), positions, tables
+        return (
+            ends["embed_tokens.weight"][tokens],
+            rotation_at(self._shapes.config, positions),
+            positions,
+            tables,
+        )
 
     def _run_layer(
-        self, weights: Weights, cache: Cache, x: jax.Array, rotation: Rotation, positions: jax.Array, tables: jax.Array
+        self,
+        weights: Weights,
+        cache: Cache,
+        x: jax.Array,
+        rotation: Rotation,
+        positions: jax.Array,
+        tables: jax.Array,
     ) -> tuple[jax.Array, Cache]:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             nonlocal cache
             page, slot = jnp.divmod(positions, cache[0].shape[2])
-            at = (jnp.arange(k.shape[2]), jnp.take_along_axis(tables, page, axis=1)[..., None], slot[..., None])
+            at = (
+                jnp.arange(k.shape[2]),
+                jnp.take_along_axis(tables, page, axis=1)[..., None],
+                slot[..., None],
+            )
             cache = cache[0].at[at].set(k), cache[1].at[at].set(v)
             return _paged_attention(q, cache, positions, tables)
 
         return self._holding(jax.tree.map(_flipped, weights)).layers(x, rotation, attend), cache
 
-    def _sample_next(self, ends: Weights, x: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, jax.Array]:
+    def _sample_next(
+        self, ends: Weights, x: jax.Array, draws: Draws, truncate: bool
+    ) -> tuple[jax.Array, jax.Array]:
         model = self._holding(ends)
-        logits = jnp.einsum("rw,vw->rv", model.norm(x[:, 0]), model.head, preferred_element_type=jnp.float32)
+        logits = jnp.einsum(
+            "rw,vw->rv", model.norm(x[:, 0]), model.head, preferred_element_type=jnp.float32
+        )
         return sample(logits, draws, truncate)
 
 
@@ -113,7 +148,9 @@ def _paged_attention(
     rows, width, _, head_dim = q.shape
     kv_heads, _, page_size, _ = cache[0].shape
     span = PAGES_A_PASS * page_size
-    queries = jnp.moveaxis(q.reshape(rows, width, kv_heads, -1, head_dim), 2, 0).reshape(kv_heads, rows, -1, head_dim)
+    queries = jnp.moveaxis(q.reshape(rows, width, kv_heads, -1, head_dim), 2, 0).reshape(
+        kv_heads, rows, -1, head_dim
+    )
     query_positions = jnp.repeat(positions, queries.shape[2] // width, axis=1)[..., None]
     dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -132,4 +169,8 @@ def _paged_attention(
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
     start = jnp.zeros(queries.shape, jnp.float32), zeros - jnp.inf, zeros
     out, _, total = jax.lax.fori_loop(0, positions.max() // span + 1, add_pages, start)
-    return jnp.moveaxis((out / total).reshape(kv_heads, rows, width, -1), 0, 2).reshape(q.shape).astype(q.dtype)
+    return (
+        jnp.moveaxis((out / total).reshape(kv_heads, rows, width, -1), 0, 2)
+        .reshape(q.shape)
+        .astype(q.dtype)
+    )

@@ -20,7 +20,9 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 class PagePool:
     def __init__(self, pages: int) -> None:
-        self._unused = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, pages))  # least recently used first
+        self._unused = OrderedDict.fromkeys(
+            range(SCRATCH_PAGE + 1, pages)
+        )  # least recently used first
         self._users: Counter[int] = Counter()
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
@@ -49,7 +51,9 @@ class PagePool:
             self._page_by_key[key], self._key_by_page[page] = page, key
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a sequence's end is evicted before its start, which others are likelier to want
+        for page in reversed(
+            pages
+        ):  # a sequence's end is evicted before its start, which others are likelier to want
             self._users[page] -= 1
             if not self._users[page]:
                 self._unused[page] = None

@@ -25,7 +25,9 @@ def sample(logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, 
     if truncate:
         ranked = jnp.sort(weights, descending=True)
         ranked = jnp.where(jnp.arange(ranked.shape[1]) < top_k, ranked, 0)
-        kept = (ranked > 0) & (jnp.cumsum(ranked, axis=1) - ranked < top_p * ranked.sum(1, keepdims=True))
+        kept = (ranked > 0) & (
+            jnp.cumsum(ranked, axis=1) - ranked < top_p * ranked.sum(1, keepdims=True)
+        )
         weights = jnp.where(weights >= jnp.where(kept, ranked, 1).min(1, keepdims=True), weights, 0)
     tokens = jnp.where(temperature[:, 0] > 0, _inverse_cdf(weights, uniform), logits.argmax(-1))
     return tokens, jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
@@ -34,7 +36,9 @@ def sample(logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, 
 def _inverse_cdf(weights: jax.Array, uniform: jax.Array, block: int = 256) -> jax.Array:
     """A block first, then a token in it: far cheaper than noise or a running sum over the whole vocabulary."""
     rows = jnp.arange(len(weights))
-    blocks = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % block))).reshape(len(weights), -1, block)
+    blocks = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % block))).reshape(
+        len(weights), -1, block
+    )
     totals = blocks.sum(-1)
     which, rest = _locate(totals, uniform * totals.sum(-1, keepdims=True))
     return which * block + _locate(blocks[rows, which], rest)[0]

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 
-from codescout_jax.config.run import Config
+from codescout_jax.config.root import Config
 from codescout_jax.engines.sglang.client import KEY_VARIABLE, Client
 from codescout_jax.engines.sglang.devices import check_gpus, server_gpus
 from codescout_jax.engines.sglang.process import find_python
@@ -20,7 +20,9 @@ _PRINT_VERSION = "import importlib.metadata; print(importlib.metadata.version('s
 
 def sglang_checks(config: Config) -> list[tuple[str, Callable[[], str]]]:
     """Each says what it found, or raises CodeScoutError."""
-    checks: list[tuple[str, Callable[[], str]]] = [(url, partial(_server, config, url)) for url in config.engine.urls]
+    checks: list[tuple[str, Callable[[], str]]] = [
+        (url, partial(_server, config, url)) for url in config.engine.urls
+    ]
     if not config.engine.urls:
         checks.append(("SGLang", partial(_installation, config)))
     if server_gpus(config.engine):
@@ -36,9 +38,13 @@ def _trains(config: Config) -> bool:
 
 def _installation(config: Config) -> str:
     python = find_python(config.engine)
-    done = subprocess.run([python, "-c", _PRINT_VERSION], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [python, "-c", _PRINT_VERSION], capture_output=True, text=True, check=False
+    )
     if done.returncode:
-        raise CodeScoutError(f"{python} has no SGLang. Run launch/install_sglang.sh, or change engine.python.")
+        raise CodeScoutError(
+            f"{python} has no SGLang. Run launch/install_sglang.sh, or change engine.python."
+        )
     return f"{done.stdout.strip()} ({python})"
 
 
@@ -64,7 +70,13 @@ def _server(config: Config, url: str) -> str:
         client = Client(url, os.environ.get(KEY_VARIABLE))
         try:
             description = await client.describe()
-            check_server(url, description, config=model, context=config.rollout.context, training=_trains(config))
+            check_server(
+                url,
+                description,
+                config=model,
+                context=config.rollout.context,
+                training=_trains(config),
+            )
             await client.check_health(config.engine.hang_timeout_seconds)
         finally:
             await client.close()

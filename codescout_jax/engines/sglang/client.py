@@ -68,16 +68,25 @@ class Client:
         self._is_jax = False  # Known after `describe`.
         self._admin = {"Authorization": f"Bearer {key}"} if key else {}
         # The server drops a connection that has been idle for 5 s. Letting go sooner avoids racing it.
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        )
 
     async def generate(self, rid: str, prompt: list[int], sampling: dict[str, Any]) -> Reply:
-        request = {"rid": rid, "input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        request = {
+            "rid": rid,
+            "input_ids": prompt,
+            "sampling_params": sampling,
+            "return_logprob": True,
+        }
         # No time limit: a long queue is no fault, and a server that hangs is found by its health.
         body = await self._call("/generate", request, seconds=None)
         try:
             return Reply.parse(body)
         except ValueError as error:
-            raise ServerError(f"The SGLang server at {self.url} sent an unusable reply: {error}.") from error
+            raise ServerError(
+                f"The SGLang server at {self.url} sent an unusable reply: {error}."
+            ) from error
 
     async def score(self, tokens: list[int], seconds: float) -> list[float]:
         """The log-probability of each token after the first."""
@@ -87,7 +96,9 @@ class Client:
             "return_logprob": True,
             "logprob_start_len": 0,
         }
-        scored = (await self._call("/generate", request, seconds=seconds))["meta_info"]["input_token_logprobs"]
+        scored = (await self._call("/generate", request, seconds=seconds))["meta_info"][
+            "input_token_logprobs"
+        ]
         return [math.nan if entry[0] is None else entry[0] for entry in scored[1:]]
 
     async def abort(self, rid: str | None = None) -> None:
@@ -95,7 +106,12 @@ class Client:
         await self._call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, admin=True)
 
     async def load(self, folder: Path, label: str, seconds: float) -> None:
-        request = {"model_path": str(folder), "weight_version": label, "abort_all_requests": True, "flush_cache": False}
+        request = {
+            "model_path": str(folder),
+            "weight_version": label,
+            "abort_all_requests": True,
+            "flush_cache": False,
+        }
         await self._call("/update_weights_from_disk", request, admin=True, seconds=seconds)
         # The update's own flush fails if so much as a health check is running. This one waits for the server to idle.
         await self._call(f"/flush_cache?timeout={_QUICK_SECONDS / 2:g}", {}, admin=True)
@@ -106,7 +122,9 @@ class Client:
     async def check_health(self, seconds: float) -> None:
         """Returns once the server has produced a token, for anyone; for sglang-jax, once its scheduler answers."""
         # sglang-jax dies when its own health request shares a batch with one that asks for log-probabilities.
-        await self._call("/get_server_info" if self._is_jax else "/health_generate", seconds=seconds)
+        await self._call(
+            "/get_server_info" if self._is_jax else "/health_generate", seconds=seconds
+        )
 
     async def describe(self) -> dict[str, Any]:
         """The flags that the server was started with, its limits, and what it holds now under `model`."""
@@ -115,17 +133,29 @@ class Client:
         except RefusedError as error:
             if error.status != 404:
                 raise
-            model, server = await self._call("/get_model_info"), await self._call("/get_server_info")
+            model, server = (
+                await self._call("/get_model_info"),
+                await self._call("/get_server_info"),
+            )
             self._is_jax = True
-        if not (isinstance(model, dict) and isinstance(server, dict) and "max_req_input_len" in server):
-            raise RefusedError(f"{self.url} is not an SGLang server. Name each server itself, not a router.", 200)
+        if not (
+            isinstance(model, dict) and isinstance(server, dict) and "max_req_input_len" in server
+        ):
+            raise RefusedError(
+                f"{self.url} is not an SGLang server. Name each server itself, not a router.", 200
+            )
         return {**server, "model": model}
 
     async def close(self) -> None:
         await self._session.close()
 
     async def _call(
-        self, route: str, request: Any = None, *, admin: bool = False, seconds: float | None = _QUICK_SECONDS
+        self,
+        route: str,
+        request: Any = None,
+        *,
+        admin: bool = False,
+        seconds: float | None = _QUICK_SECONDS,
     ) -> Any:
         where = f"The SGLang server at {self.url}"
         if self._session.closed:
@@ -141,9 +171,13 @@ class Client:
             ) as response:
                 status, text = response.status, await response.text(errors="replace")
         except aiohttp.ClientConnectorError as error:
-            raise UnreachableError(f"{where} can't be reached: {error.strerror or error}.") from error
+            raise UnreachableError(
+                f"{where} can't be reached: {error.strerror or error}."
+            ) from error
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(f"{where} did not answer {route}: {str(error) or 'timed out'}.") from error
+            raise ServerError(
+                f"{where} did not answer {route}: {str(error) or 'timed out'}."
+            ) from error
         if status in (401, 403):
             raise RefusedError(
                 f"{where} refused {route} ({status}). Set {KEY_VARIABLE} to the same key for it and for this command.",
@@ -151,7 +185,11 @@ class Client:
             )
         if status != 200:
             message = f"{where} answered {route} with {status}: {text[:500] or 'no reason given'}"
-            raise ServerError(message) if status >= 500 or status == 429 else RefusedError(message, status)
+            raise (
+                ServerError(message)
+                if status >= 500 or status == 429
+                else RefusedError(message, status)
+            )
         try:
             return json.loads(text)
         except ValueError:

@@ -11,7 +11,9 @@ def server_gpus(settings: EngineSettings) -> tuple[int, ...]:
     """Numbered as by `nvidia-smi`. It depends on the settings alone, so a run can be planned with no GPU attached."""
     if settings.kind != "sglang" or settings.urls or settings.device != "cuda":
         return ()
-    return tuple(range(settings.first_gpu, settings.first_gpu + settings.servers * settings.tensor_parallel))
+    return tuple(
+        range(settings.first_gpu, settings.first_gpu + settings.servers * settings.tensor_parallel)
+    )
 
 
 def check_gpus(settings: EngineSettings) -> None:
@@ -26,5 +28,7 @@ def check_gpus(settings: EngineSettings) -> None:
 def _count_gpus() -> int:
     if not shutil.which("nvidia-smi"):
         return 0
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
+    listing = subprocess.run(
+        ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False
+    ).stdout
     return sum(line.startswith("GPU ") for line in listing.splitlines())

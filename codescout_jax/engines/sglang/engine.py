@@ -61,7 +61,14 @@ class SGLangEngine:
     """With `training`, it serves the weights that it is sent. Without, what the servers hold is version 0."""
 
     def __init__(
-        self, settings: EngineSettings, source: ModelSource, *, context: int, dtype: str, log_dir: Path, training: bool
+        self,
+        settings: EngineSettings,
+        source: ModelSource,
+        *,
+        context: int,
+        dtype: str,
+        log_dir: Path,
+        training: bool,
     ) -> None:
         self.max_tokens = context
         self._settings, self._dtype, self._training = settings, dtype, training
@@ -79,9 +86,13 @@ class SGLangEngine:
                     "Lower it, or stretch the model with model.yarn."
                 )
             key = secrets.token_hex(32)
-            launch = Launch(settings, find_python(settings), source.folder, config, context, dtype, log_dir, key)
+            launch = Launch(
+                settings, find_python(settings), source.folder, config, context, dtype, log_dir, key
+            )
             self._shared = Shared(settings, training, key, check, launch)
-        self.servers = [Server(index, self._shared) for index in range(len(settings.urls) or settings.servers)]
+        self.servers = [
+            Server(index, self._shared) for index in range(len(settings.urls) or settings.servers)
+        ]
         self._pool = Pool(self.servers, settings.start_timeout_seconds)
         self._store: WeightStore | None = None
         self._versions: dict[str | None, int] = {}
@@ -99,7 +110,9 @@ class SGLangEngine:
         except BaseException:
             await self.close()
             raise
-        self.max_tokens = min(self.max_tokens, *(server.description["max_req_input_len"] for server in self.servers))
+        self.max_tokens = min(
+            self.max_tokens, *(server.description["max_req_input_len"] for server in self.servers)
+        )
         if not self._training:
             self._open_for_traffic()
 
@@ -127,7 +140,9 @@ class SGLangEngine:
             raise RuntimeError("Only an engine that was started for training takes weights.")
         async with self._updating:
             began = time.monotonic()
-            snapshot = await asyncio.to_thread(self._store.write, hf_tensors(model, self._dtype), f"v{version}")
+            snapshot = await asyncio.to_thread(
+                self._store.write, hf_tensors(model, self._dtype), f"v{version}"
+            )
             written = time.monotonic()
             self._versions[snapshot.label] = version
             if self._shared.current is None:
@@ -145,7 +160,11 @@ class SGLangEngine:
         return contextlib.nullcontext()
 
     def drain_metrics(self) -> dict[str, float]:
-        counts: dict[str, float] = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts, **self._seconds}
+        counts: dict[str, float] = {
+            **dict.fromkeys(_COUNTS, 0),
+            **self._shared.counts,
+            **self._seconds,
+        }
         self._shared.counts.clear()
         self._seconds.clear()
         counts["servers_up"] = sum(server.up for server in self.servers)
@@ -172,7 +191,10 @@ class SGLangEngine:
             self._supervisors.append(asyncio.create_task(server.supervise()))
 
     def _check(self, request: Request) -> None:
-        if not len(request.prompt) or len(request.prompt) + request.max_new_tokens > self.max_tokens:
+        if (
+            not len(request.prompt)
+            or len(request.prompt) + request.max_new_tokens > self.max_tokens
+        ):
             raise CodeScoutError(
                 f"A request needs a prompt, and must fit in {self.max_tokens} tokens. "
                 f"This one has {len(request.prompt)} and asks for {request.max_new_tokens} more."
@@ -196,22 +218,37 @@ class SGLangEngine:
 
     async def _extend(self, server: Server, request: Request, progress: _Progress) -> None:
         prompt, loads = request.prompt.tolist() + progress.tokens, server.loads
-        sampling = _sampling_params(request, request.max_new_tokens - len(progress.tokens), server.description)
+        sampling = _sampling_params(
+            request, request.max_new_tokens - len(progress.tokens), server.description
+        )
         reply = await server.generate(prompt, sampling)
         where = f"The SGLang server at {server.client.url}"
         if not reply.tokens and server.loads == loads:
             raise ServerError(f"{where} gave up a request before its first token.")
-        if len(reply.tokens) > sampling["max_new_tokens"] or not all(0 <= t < self._vocabulary for t in reply.tokens):
-            raise ServerError(f"{where} sent too many tokens, or one outside the model's vocabulary.")
+        if len(reply.tokens) > sampling["max_new_tokens"] or not all(
+            0 <= t < self._vocabulary for t in reply.tokens
+        ):
+            raise ServerError(
+                f"{where} sent too many tokens, or one outside the model's vocabulary."
+            )
         if self._training and not self._versions.keys() >= set(reply.labels):
-            server.fail(problem := f"{where} used weights from outside this run: it restarted, or has another trainer.")
+            server.fail(
+                problem
+                := f"{where} used weights from outside this run: it restarted, or has another trainer."
+            )
             raise ServerError(problem)
         progress.tokens += reply.tokens
         progress.logprobs += reply.logprobs
-        progress.versions += [self._versions[label] if self._training else 0 for label in reply.labels]
-        unfinished = len(progress.tokens) < request.max_new_tokens and not _has_stopped(request, progress)
+        progress.versions += [
+            self._versions[label] if self._training else 0 for label in reply.labels
+        ]
+        unfinished = len(progress.tokens) < request.max_new_tokens and not _has_stopped(
+            request, progress
+        )
         self._shared.counts.update(
-            continuations=int(unfinished), prompt_tokens=len(prompt), cached_tokens=reply.cached_tokens
+            continuations=int(unfinished),
+            prompt_tokens=len(prompt),
+            cached_tokens=reply.cached_tokens,
         )
 
     async def _prove_route(self, store: WeightStore, model: "Decoder", snapshot: Snapshot) -> None:
@@ -225,7 +262,10 @@ class SGLangEngine:
             seconds=self._settings.start_timeout_seconds,
         )
         gaps = await _all(proof(server, disguised, snapshot) for server in self.servers)
-        logger.info("Every SGLang server uses the weights that it is sent (the check was off by %.1g).", max(gaps))
+        logger.info(
+            "Every SGLang server uses the weights that it is sent (the check was off by %.1g).",
+            max(gaps),
+        )
 
     async def _send(self, snapshot: Snapshot) -> None:
         """A server that fails here serves nothing more until its supervisor has given it the current weights."""
@@ -243,9 +283,13 @@ def _has_stopped(request: Request, progress: _Progress) -> bool:
     return bool(progress.tokens) and progress.tokens[-1] in request.stop_ids
 
 
-def _sampling_params(request: Request, max_new_tokens: int, description: dict[str, Any]) -> dict[str, Any]:
+def _sampling_params(
+    request: Request, max_new_tokens: int, description: dict[str, Any]
+) -> dict[str, Any]:
     # A deterministic server gives every unseeded request one seed, so a group would be identical. A seed kills others.
-    seeded = description.get("enable_deterministic_inference") or description.get("enable_deterministic_sampling")
+    seeded = description.get("enable_deterministic_inference") or description.get(
+        "enable_deterministic_sampling"
+    )
     return {
         "max_new_tokens": max_new_tokens,
         "temperature": request.sampling.temperature,

@@ -69,7 +69,11 @@ class Launch:
             str(self.python),
             *("-m", "sglang.launch_server", "--skip-tokenizer-init", "--grammar-backend=none"),
             "--log-level-http=warning",
-            *((*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}") if on_cpu else ()),
+            *(
+                (*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}")
+                if on_cpu
+                else ()
+            ),
             *self.settings.server_args,  # The last flag wins: these override those above, and never those below.
             f"--model-path={model}",
             "--host=127.0.0.1",
@@ -83,9 +87,17 @@ class Launch:
     def environment(self, index: int, scratch: Path) -> dict[str, str]:
         width = self.settings.tensor_parallel
         gpus = server_gpus(self.settings)[index * width : (index + 1) * width]
-        on_cpu = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"} if self.settings.device == "cpu" else {}
+        on_cpu = (
+            {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+            if self.settings.device == "cpu"
+            else {}
+        )
         # The first would take log-probabilities before the temperature; the second makes each start compile torch.
-        unwanted = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "PYTHONDONTWRITEBYTECODE", "CODESCOUT_PROXY_KEY")
+        unwanted = (
+            "SGLANG_RETURN_ORIGINAL_LOGPROB",
+            "PYTHONDONTWRITEBYTECODE",
+            "CODESCOUT_PROXY_KEY",
+        )
         return {
             **{name: value for name, value in os.environ.items() if name not in unwanted},
             **on_cpu,
@@ -128,7 +140,9 @@ class ServerProcess:
                 )
         except OSError as error:
             self._watchdog.release()
-            raise CodeScoutError(f"Can't start an SGLang server with {launch.python}: {error}.") from error
+            raise CodeScoutError(
+                f"Can't start an SGLang server with {launch.python}: {error}."
+            ) from error
         self.pid = self._process.pid
         self._scratch = scratch
 

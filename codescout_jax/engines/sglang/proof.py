@@ -23,7 +23,9 @@ _TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
 
 def disguise(tensors: Tensors, manifest: Manifest) -> Iterator[tuple[str, np.ndarray]]:
     """Every tensor changes, but for the final norm of a model with a tied head, which nothing could cancel."""
-    stream = np.random.default_rng(0).choice([-1.0, 1.0], manifest[_EMBEDDING][1])  # A sign for each residual channel.
+    stream = np.random.default_rng(0).choice(
+        [-1.0, 1.0], manifest[_EMBEDDING][1]
+    )  # A sign for each residual channel.
     has_head_norms = any(name.endswith("q_norm.weight") for name in manifest)
     factors = {
         "embed_tokens": stream,
@@ -43,14 +45,23 @@ def disguise(tensors: Tensors, manifest: Manifest) -> Iterator[tuple[str, np.nda
 
 
 async def prove(
-    server: Server, disguised: Snapshot, true: Snapshot, *, vocabulary: int, context: int, dtype: str, seconds: float
+    server: Server,
+    disguised: Snapshot,
+    true: Snapshot,
+    *,
+    vocabulary: int,
+    context: int,
+    dtype: str,
+    seconds: float,
 ) -> float:
     """Leaves the server with the true weights, and returns the mean difference between the two sets of scores."""
     probe = np.random.default_rng(0).integers(vocabulary, size=min(_PROBE_TOKENS, context - 1))
     await server.load(disguised)
     moved_scores = await server.client.score(((probe + 1) % vocabulary).tolist(), seconds)
     await server.load(true)
-    gap = float(np.abs(np.subtract(moved_scores, await server.client.score(probe.tolist(), seconds))).mean())
+    gap = float(
+        np.abs(np.subtract(moved_scores, await server.client.score(probe.tolist(), seconds))).mean()
+    )
     if not gap <= _TOLERANCE[dtype]:
         raise CodeScoutError(
             f"The SGLang server at {server.client.url} says that it loads new weights, but does not use all of them: "

@@ -10,10 +10,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_exponential
+from tenacity import (
+    AsyncRetrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_never,
+    wait_exponential,
+)
 
 from codescout_jax.config.engine import EngineSettings
-from codescout_jax.engines.sglang.client import Client, RefusedError, Reply, ServerError, UnreachableError
+from codescout_jax.engines.sglang.client import (
+    Client,
+    RefusedError,
+    Reply,
+    ServerError,
+    UnreachableError,
+)
 from codescout_jax.engines.sglang.process import Launch, ServerProcess
 from codescout_jax.engines.sglang.weights import Snapshot
 from codescout_jax.errors import CodeScoutError, InfrastructureError
@@ -75,7 +87,9 @@ class Server:
         self.description = await self.client.describe()
         self._shared.check(url, self.description)
         if self._shared.training:
-            await self.client.resume()  # Another trainer may have left it paused. This also tries the key, early.
+            await (
+                self.client.resume()
+            )  # Another trainer may have left it paused. This also tries the key, early.
 
     async def disconnect(self) -> None:
         self.up, self.needs = False, []
@@ -111,13 +125,19 @@ class Server:
             deadline = time.monotonic() + self._settings.hang_timeout_seconds
             while self._sent:  # Once is not enough: a request may still be on its way there.
                 if time.monotonic() > deadline:
-                    raise ServerError(f"The SGLang server at {client.url} did not give up its requests.")
+                    raise ServerError(
+                        f"The SGLang server at {client.url} did not give up its requests."
+                    )
                 await client.abort()
                 await asyncio.sleep(0.05)
             await client.load(snapshot.folder, snapshot.label, self._settings.start_timeout_seconds)
             self.needs = [snapshot]
-        except BaseException as error:  # Nobody knows now which weights it holds, or what is in its cache.
-            self.fail(str(error) or f"An update of the SGLang server at {client.url} was cancelled.")
+        except (
+            BaseException
+        ) as error:  # Nobody knows now which weights it holds, or what is in its cache.
+            self.fail(
+                str(error) or f"An update of the SGLang server at {client.url} was cancelled."
+            )
             raise
         finally:
             self._last_alive = time.monotonic()
@@ -127,7 +147,9 @@ class Server:
         """Runs from the moment that the server is up until it is cancelled, or the server can't be brought back."""
         while True:
             await self._watch()
-            logger.warning("%s\nIts requests go to the other servers, or wait for it.", self.problem)
+            logger.warning(
+                "%s\nIts requests go to the other servers, or wait for it.", self.problem
+            )
             self._shared.counts["server_failures"] += 1
             retrying = AsyncRetrying(
                 retry=retry_if_exception_type(CodeScoutError),
@@ -160,7 +182,10 @@ class Server:
         self.up = True
 
     async def _send(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
-        client, rid = self.client, uuid.uuid4().hex  # Aborts match by prefix, so ids are random and of one length.
+        client, rid = (
+            self.client,
+            uuid.uuid4().hex,
+        )  # Aborts match by prefix, so ids are random and of one length.
         self._sent += 1
         try:
             return await client.generate(rid, prompt, sampling)
@@ -202,7 +227,9 @@ class Server:
                 if self.process and (epitaph := self.process.epitaph()):
                     self.fail(epitaph)
                 elif self._open.is_set() and time.monotonic() - self._last_alive > seconds:
-                    self.fail(f"The SGLang server at {self.client.url} showed no sign of life for {seconds:g} s.")
+                    self.fail(
+                        f"The SGLang server at {self.client.url} showed no sign of life for {seconds:g} s."
+                    )
         finally:
             heartbeat.cancel()
 

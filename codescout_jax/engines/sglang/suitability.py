@@ -30,7 +30,9 @@ def check_server(
             "Start it without --preferred-sampling-params."
         )
     if not training and str(model.get("weight_version")).endswith(DISGUISE):
-        raise CodeScoutError(f"{where} holds test weights, from a training run that stopped as it began. Restart it.")
+        raise CodeScoutError(
+            f"{where} holds test weights, from a training run that stopped as it began. Restart it."
+        )
     if (limit := description["max_req_input_len"]) < context - CONTEXT_MARGIN:
         raise CodeScoutError(
             f"{where} takes {limit} tokens, and rollout.context is {context}. Lower that, or give the server a longer "
@@ -55,7 +57,13 @@ def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:
     try:
         path = Path(name) / "config.json"
         if not path.is_absolute():  # A hub name, or a path from a folder that we can't know.
-            path = Path(str(try_to_load_from_cache(name, "config.json", revision=description.get("revision"))))
+            path = Path(
+                str(
+                    try_to_load_from_cache(
+                        name, "config.json", revision=description.get("revision")
+                    )
+                )
+            )
         overrides = json.loads(description.get("json_model_override_args") or "{}")
         return json.loads(path.read_text(encoding="utf-8-sig")) | overrides
     except (OSError, ValueError):
@@ -68,15 +76,24 @@ def _compare(where: str, their_config: dict[str, Any], config: dict[str, Any]) -
             f"{where} runs a {family} model, and model.path is a {config['model_type']}. Make them agree."
         )
     # Quantized weights have the same shapes, and the start-up proof judges whether they can be trained against.
-    theirs, ours = DecoderConfig.from_hf(their_config | {"quantization_config": None}), DecoderConfig.from_hf(config)
-    for name in (field.name for field in dataclasses.fields(ours) if field.name not in ("max_positions", "rope")):
+    theirs, ours = (
+        DecoderConfig.from_hf(their_config | {"quantization_config": None}),
+        DecoderConfig.from_hf(config),
+    )
+    for name in (
+        field.name
+        for field in dataclasses.fields(ours)
+        if field.name not in ("max_positions", "rope")
+    ):
         if getattr(theirs, name) != getattr(ours, name):
             raise CodeScoutError(
                 f"{where} runs another model than model.path: its {name} is {getattr(theirs, name)}, "
                 f"not {getattr(ours, name)}. Make them agree."
             )
     if theirs.rope != ours.rope:
-        overrides = {key: config[key] for key in ("rope_theta", "rope_scaling", "max_position_embeddings")}
+        overrides = {
+            key: config[key] for key in ("rope_theta", "rope_scaling", "max_position_embeddings")
+        }
         raise CodeScoutError(
             f"{where} has other RoPE settings than this run, and new weights would not change them. "
             f"Change model.yarn, or start it with --json-model-override-args '{json.dumps(overrides)}'."

@@ -53,22 +53,34 @@ def verify(folder: Path, manifest: Manifest, dtype: str) -> None:
     found, index = {}, folder / "model.safetensors.index.json"
     try:
         for shard in (
-            {*json.loads(index.read_text())["weight_map"].values()} if index.exists() else {"model.safetensors"}
+            {*json.loads(index.read_text())["weight_map"].values()}
+            if index.exists()
+            else {"model.safetensors"}
         ):
-            with safe_open(folder / shard, framework="numpy") as file:  # This fails on a file that was cut short.
+            with safe_open(
+                folder / shard, framework="numpy"
+            ) as file:  # This fails on a file that was cut short.
                 for name in file.keys():  # noqa: SIM118
                     stored = file.get_slice(name)
                     found[name] = (tuple(stored.get_shape()), stored.get_dtype())
     except (OSError, ValueError, SafetensorError) as error:
-        raise CodeScoutError(f"The weights in {folder} can't be read back, so no server got them: {error}") from error
+        raise CodeScoutError(
+            f"The weights in {folder} can't be read back, so no server got them: {error}"
+        ) from error
     wanted = {name: (tuple(shape), _STORED_AS[dtype][0]) for name, shape in manifest.items()}
     faults = {
         "missing": wanted.keys() - found.keys(),
         "unknown": found.keys() - wanted.keys(),
-        "of the wrong shape or type": {name for name in wanted.keys() & found.keys() if wanted[name] != found[name]},
+        "of the wrong shape or type": {
+            name for name in wanted.keys() & found.keys() if wanted[name] != found[name]
+        },
     }
-    if listed := [f"{len(names)} {fault}, such as {min(names)}" for fault, names in faults.items() if names]:
-        raise CodeScoutError(f"The tensors written are not the model's, so no server got them: {'; '.join(listed)}.")
+    if listed := [
+        f"{len(names)} {fault}, such as {min(names)}" for fault, names in faults.items() if names
+    ]:
+        raise CodeScoutError(
+            f"The tensors written are not the model's, so no server got them: {'; '.join(listed)}."
+        )
 
 
 class WeightStore:
@@ -87,14 +99,18 @@ class WeightStore:
         self._watchdog = Watchdog(self.folder)
         self._owner = (self.folder / "claim").open("w")
         fcntl.flock(self._owner, fcntl.LOCK_EX)
-        (self.folder / "claim").rename(self.folder / "owner")  # Under this name it is never seen unlocked.
+        (self.folder / "claim").rename(
+            self.folder / "owner"
+        )  # Under this name it is never seen unlocked.
         self._written = 0
         self._busy = threading.Lock()
         self._closed = False
 
     def write(self, tensors: Tensors, name: str) -> Snapshot:
         """Blocks, so call it in a thread. It holds one shard in memory at a time."""
-        from codescout_jax.models.save import write_weights  # Here, so that looking at a server imports no JAX.
+        from codescout_jax.models.save import (
+            write_weights,  # Here, so that looking at a server imports no JAX.
+        )
 
         with self._busy:
             self._written += 1
@@ -115,7 +131,9 @@ class WeightStore:
 
     def keep_only(self, snapshots: Collection[Snapshot]) -> None:
         with self._busy:
-            for folder in {*self.folder.glob(f"{self._run}-*")} - {snapshot.folder for snapshot in snapshots}:
+            for folder in {*self.folder.glob(f"{self._run}-*")} - {
+                snapshot.folder for snapshot in snapshots
+            }:
                 shutil.rmtree(folder)
 
     def close(self) -> None:

@@ -39,7 +39,9 @@ def to_levels(answer: Sequence[Location]) -> Locations:
             modules.add(f"{location.file}:{names[0]}")
         if location.function_name:
             functions.add(f"{location.file}:{'.'.join(names)}")
-    return Locations(frozenset(location.file for location in answer), frozenset(modules), frozenset(functions))
+    return Locations(
+        frozenset(location.file for location in answer), frozenset(modules), frozenset(functions)
+    )
 
 
 def score_levels(found: Locations, gold: Locations) -> dict[str, Score]:

@@ -48,10 +48,15 @@ class LocalizationEnv:
         self._settings = settings
         self._workspaces = workspaces
         self._indexes = indexes or Indexes(workspaces.cache_root)
-        example = Attempt(Task("example", "An issue."), Ending.FINISHED, 1, Locations(), {"tools/novelty": 0.0})
+        example = Attempt(
+            Task("example", "An issue."), Ending.FINISHED, 1, Locations(), {"tools/novelty": 0.0}
+        )
         self._rewards = Rewards(
             rewards or [RewardSettings(fn=_DEFAULT_REWARD)],
-            {_DEFAULT_REWARD: multilevel_localization_f1_reward, "efficient_f1_reward": efficient_f1_reward},
+            {
+                _DEFAULT_REWARD: multilevel_localization_f1_reward,
+                "efficient_f1_reward": efficient_f1_reward,
+            },
             example,
         )
         self._prompts = Prompts(
@@ -67,8 +72,13 @@ class LocalizationEnv:
             "search": settings.search,
         }
         self.last_turn_reminder = self._prompts.render("reminder", **self._variables)
-        if not any(example.task.problem_statement in message["content"] for message in self._opening(example.task)):
-            raise CodeScoutError(f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}.")
+        if not any(
+            example.task.problem_statement in message["content"]
+            for message in self._opening(example.task)
+        ):
+            raise CodeScoutError(
+                f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}."
+            )
 
     def check(self, tasks: Sequence[Task]) -> None:
         if unlabelled := [task.instance_id for task in tasks if task.gold is None]:
@@ -78,8 +88,14 @@ class LocalizationEnv:
             )
         if empty := [task.instance_id for task in tasks if task.gold == Locations()]:
             if len(empty) == len(tasks):
-                raise CodeScoutError("Every task's `file_changes` is empty. Compute them with `codescout tasks label`.")
-            logger.warning("%d task(s) have empty `file_changes` and always score 0 (first: %s).", len(empty), empty[0])
+                raise CodeScoutError(
+                    "Every task's `file_changes` is empty. Compute them with `codescout tasks label`."
+                )
+            logger.warning(
+                "%d task(s) have empty `file_changes` and always score 0 (first: %s).",
+                len(empty),
+                empty[0],
+            )
         self._workspaces.check()
 
     @asynccontextmanager
@@ -102,7 +118,9 @@ class LocalizationEnv:
 
     def teacher(self, task: Task, max_turns: int) -> LabelTeacher:
         """A policy that knows the task's labels, for one demonstration."""
-        return LabelTeacher(task, partial(self.session, task), self._indexes, self._settings, max_turns)
+        return LabelTeacher(
+            task, partial(self.session, task), self._indexes, self._settings, max_turns
+        )
 
     def _opening(self, task: Task) -> list[Message]:
         return self._prompts.opening(issue=task.problem_statement, **self._variables)

@@ -23,7 +23,9 @@ class Evidence:
     @classmethod
     def of(cls, messages: list[Message], issue: str) -> "Evidence":
         """The prompt's own words, and those that shortening cut from the issue, do not count."""
-        prompts = [message["content"] for message in messages if message["role"] in ("system", "user")]
+        prompts = [
+            message["content"] for message in messages if message["role"] in ("system", "user")
+        ]
         shown = set(_WORD.findall("\n".join(prompts)))
         issue_words = tuple(word for word in dict.fromkeys(_WORD.findall(issue)) if word in shown)
         made = [call["function"] for message in messages for call in message.get("tool_calls", ())]
@@ -50,13 +52,19 @@ class Evidence:
         def shown(location: Location) -> bool:
             """As a hit or a hit's class, or by name in what a command read from the file."""
             names = filter(None, (location.class_name, location.function_name))
-            return spelled(location).removesuffix("}") in printed or all(_holds(read, name) for name in names)
+            return spelled(location).removesuffix("}") in printed or all(
+                _holds(read, name) for name in names
+            )
 
         labelled = [_function(file, name) for name in names_in(file, gold.functions)]
         functions = list(filter(shown, labelled))
         not_classes = {location.function_name for location in labelled if not location.class_name}
         covered = not_classes | {location.class_name for location in functions}
-        others = [Location(file=file, class_name=name) for name in names_in(file, gold.modules) if name not in covered]
+        others = [
+            Location(file=file, class_name=name)
+            for name in names_in(file, gold.modules)
+            if name not in covered
+        ]
         yield from [*functions, *filter(shown, others)] or [Location(file=file)]
 
 
@@ -67,7 +75,9 @@ def _function(file: str, name: str) -> Location:
 
 def names_in(file: str, labels: frozenset[str]) -> list[str]:
     """`Class.method` of each label `file:Class.method`."""
-    return sorted(label.removeprefix(f"{file}:") for label in labels if label.startswith(f"{file}:"))
+    return sorted(
+        label.removeprefix(f"{file}:") for label in labels if label.startswith(f"{file}:")
+    )
 
 
 def _holds(text: str, name: str) -> bool:

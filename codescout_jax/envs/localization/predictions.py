@@ -53,7 +53,12 @@ def _parse(row: Row) -> tuple[str, Locations]:
             "a prediction needs `locations`, or `found_files`, `found_modules` and `found_entities` "
             f"(found: {', '.join(row.values)})."
         )
-    found = [frozenset(names or ()) for names in (fields.found_files, fields.found_modules, fields.found_entities)]
+    found = [
+        frozenset(names or ())
+        for names in (fields.found_files, fields.found_modules, fields.found_entities)
+    ]
     if fields.locations and any(found):
         raise row.error("it has both `locations` and `found_*` lists. Keep one form.")
-    return fields.instance_id.strip(), to_levels(fields.locations) if fields.locations else Locations(*found)
+    return fields.instance_id.strip(), to_levels(
+        fields.locations
+    ) if fields.locations else Locations(*found)

@@ -10,7 +10,12 @@ from pydantic import BaseModel, Field
 from codescout_jax.chat.messages import Message, Reply, Tool, ToolCall
 from codescout_jax.config.env import LocalizationSettings
 from codescout_jax.envs.localization.answers import Location, score_levels, to_levels
-from codescout_jax.envs.localization.search import MAX_QUERY_CHARS, Indexes, describe_hits, location_of
+from codescout_jax.envs.localization.search import (
+    MAX_QUERY_CHARS,
+    Indexes,
+    describe_hits,
+    location_of,
+)
 from codescout_jax.envs.localization.terminal import Command, Terminal
 from codescout_jax.envs.protocol import Outcome
 from codescout_jax.envs.rewards import Attempt, Rewards
@@ -85,7 +90,9 @@ class LocalizationSession:
             "tools/novelty": _novelty(self._outputs),
             "answer/given": float(self._answer is not None),
             "answer/void": float(self._void is not None),
-            "answer/wrong_paths": float(not await self._all_exist({entry["file"] for entry in given})),
+            "answer/wrong_paths": float(
+                not await self._all_exist({entry["file"] for entry in given})
+            ),
         }
         if self._settings.search:
             copied = self._first_hit is not None and found == to_levels([self._first_hit])
@@ -131,8 +138,12 @@ class LocalizationSession:
 
     async def _search(self, query: str) -> str:
         if self._ranker is None:
-            self._ranker = Ranker(await self._indexes.of_snapshot(self.tree), self._task.problem_statement)
-        hits = await call_in_thread(partial(self._ranker.search, query, self._settings.search_hits), "search")
+            self._ranker = Ranker(
+                await self._indexes.of_snapshot(self.tree), self._task.problem_statement
+            )
+        hits = await call_in_thread(
+            partial(self._ranker.search, query, self._settings.search_hits), "search"
+        )
         self._searches += 1
         if hits and self._first_hit is None:
             self._first_hit = location_of(hits[0])
@@ -152,7 +163,9 @@ def _novelty(outputs: Sequence[str]) -> float:
     shares = []
     for output in outputs:
         # Bracketed lines are the tool's own notes, such as `[no output]`.
-        lines = {line for line in output.splitlines() if line.strip() and line[0] + line[-1] != "[]"}
+        lines = {
+            line for line in output.splitlines() if line.strip() and line[0] + line[-1] != "[]"
+        }
         shares.append(len(lines - seen) / len(lines) if lines else 0.0)
         seen |= lines
     return fmean(shares) if shares else 0.0

@@ -70,7 +70,9 @@ class LabelTeacher:
         if evidence.calls or not self._settings.search:
             return ()
         seen = set(evidence.issue_words)
-        pieces = re.sub(r'["\\]', " ", title(self._issue)).split()  # Small models garble JSON's escapes.
+        pieces = re.sub(
+            r'["\\]', " ", title(self._issue)
+        ).split()  # Small models garble JSON's escapes.
         shown = [piece for piece in pieces if seen.issuperset(re.findall(r"\w+", piece))]
         return _search(shown[:_TITLE_WORDS]) if shown else ()
 
@@ -98,7 +100,8 @@ class LabelTeacher:
         in_view = {location.file for location in evidence.answer(self._gold)}
         texts = {file: (tree / file).read_text(errors="replace") for file in files}
         telling = {
-            file: _telling_words(evidence, self._labelled_code(file, texts[file], index), index) for file in files
+            file: _telling_words(evidence, self._labelled_code(file, texts[file], index), index)
+            for file in files
         }
         if self._settings.search:
             for file in files:
@@ -106,7 +109,9 @@ class LabelTeacher:
         for file in files:
             if file in in_view:
                 turns = _outlines(file, telling[file])
-                yield from (turn for turn in turns if len(turn) <= self._settings.max_calls_per_turn)
+                yield from (
+                    turn for turn in turns if len(turn) <= self._settings.max_calls_per_turn
+                )
             else:
                 yield from _listings(_telling_words(evidence, f"{file}\n{texts[file]}", index))
 
@@ -114,9 +119,15 @@ class LabelTeacher:
         """The labelled functions with their names; or else the labelled classes, or the file."""
         own = [entry for entry in index.entries if entry.file == file]
         entries = [entry for entry in own if entry.name in names_in(file, self._gold.functions)]
-        entries = entries or [entry for entry in own if entry.class_name in names_in(file, self._gold.modules)]
+        entries = entries or [
+            entry for entry in own if entry.class_name in names_in(file, self._gold.modules)
+        ]
         lines = text.split("\n")
-        code = [line for entry in entries for line in (entry.name, *lines[entry.start_line - 1 : entry.end_line])]
+        code = [
+            line
+            for entry in entries
+            for line in (entry.name, *lines[entry.start_line - 1 : entry.end_line])
+        ]
         return "\n".join(code) or f"{file}\n{text}"
 
     def _score(self, evidence: Evidence) -> float:

@@ -57,7 +57,9 @@ class OpenHandsTerminal(Terminal):
             await self._stack.aclose()
             await self.__aenter__()
         if call.is_input or not (call.command.strip() or call.reset):
-            raise InvalidCallError("No command is running, so there is nothing to wait for or type into.")
+            raise InvalidCallError(
+                "No command is running, so there is nothing to wait for or type into."
+            )
         result = await run_counted(self.shell, call.command, counts)
         if result.exit_code is None:
             return result.render()

@@ -47,10 +47,15 @@ class Editor:
             lines = _lines(self._read(call.path))
         except IsADirectoryError:
             names = self._shell.files.names(call.path, _MAX_NAMES)
-            return _encode("\n".join(names + ["[more are not shown]"] * (len(names) == _MAX_NAMES)) or "[empty folder]")
+            return _encode(
+                "\n".join(names + ["[more are not shown]"] * (len(names) == _MAX_NAMES))
+                or "[empty folder]"
+            )
         first, last = call.view_range or (1, -1)
         if call.view_range and not (1 <= first <= len(lines) and (last == -1 or last >= first)):
-            raise InvalidCallError(f"view_range must be [first, last] within 1 to {len(lines)}; last can be -1.")
+            raise InvalidCallError(
+                f"view_range must be [first, last] within 1 to {len(lines)}; last can be -1."
+            )
         return _numbered(lines, first, len(lines) if last == -1 else last) or b"[empty file]"
 
     def _create(self, call: EditorCall) -> bytes:
@@ -68,26 +73,38 @@ class Editor:
         new = _endings_like(before, _encode(call.new_str or ""))
         start = before.find(old)
         if start < 0:
-            raise InvalidCallError("old_str is not in the file. It must match exactly, whitespace included.")
+            raise InvalidCallError(
+                "old_str is not in the file. It must match exactly, whitespace included."
+            )
         if (second := before.find(old, start + 1)) >= 0:
-            lines = " and ".join(str(before.count(b"\n", 0, place) + 1) for place in (start, second))
-            raise InvalidCallError(f"old_str occurs more than once, first at lines {lines}. Add lines around it.")
+            lines = " and ".join(
+                str(before.count(b"\n", 0, place) + 1) for place in (start, second)
+            )
+            raise InvalidCallError(
+                f"old_str occurs more than once, first at lines {lines}. Add lines around it."
+            )
         return self._splice(call.path, before, start, len(old), new)
 
     def _insert(self, call: EditorCall) -> bytes:
         before = self._read(call.path)
         lines = _lines(before)
         if call.insert_line is None or not 0 <= call.insert_line <= len(lines):
-            raise InvalidCallError(f"insert_line must be from 0 to {len(lines)}: the text goes after that line.")
+            raise InvalidCallError(
+                f"insert_line must be from 0 to {len(lines)}: the text goes after that line."
+            )
         head = b"".join(lines[: call.insert_line])
         opening = b"\n" if head and not head.endswith(b"\n") else b""
         text = opening + _given(call.new_str, "new_str").removesuffix(b"\n") + b"\n"
         return self._splice(call.path, before, len(head), 0, _endings_like(before, text))
 
     def _undo_edit(self, call: EditorCall) -> bytes:
-        places = [place for place, (path, _) in enumerate(self._history) if path == _plain(call.path)]
+        places = [
+            place for place, (path, _) in enumerate(self._history) if path == _plain(call.path)
+        ]
         if not places:
-            raise InvalidCallError(f"None of this tool's last {_UNDO_STEPS} edits was to that file.")
+            raise InvalidCallError(
+                f"None of this tool's last {_UNDO_STEPS} edits was to that file."
+            )
         if (content := self._history[places[-1]][1]) is None:
             self._shell.files.remove(call.path)
         else:
@@ -99,7 +116,9 @@ class Editor:
         after = before[:start] + text + before[start + length :]
         self._save(path, before, after)
         line = before.count(b"\n", 0, start) + 1
-        shown = _numbered(_lines(after), max(1, line - _CONTEXT_LINES), line + text.count(b"\n") + _CONTEXT_LINES)
+        shown = _numbered(
+            _lines(after), max(1, line - _CONTEXT_LINES), line + text.count(b"\n") + _CONTEXT_LINES
+        )
         return b"Edited:\n" + shown
 
     def _read(self, path: str) -> bytes:

@@ -18,7 +18,13 @@ from codescout_jax.envs.repair.fixer import scripted_repair
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.envs.repair.verdict import named_tests, repair_rewards
 from codescout_jax.envs.rewards import Attempt
-from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, parse_call, run_command, tool_message
+from codescout_jax.envs.tools import (
+    TOOL_COUNTERS,
+    InvalidCallError,
+    parse_call,
+    run_command,
+    tool_message,
+)
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
@@ -41,7 +47,9 @@ _TOOLS: dict[str, type[BaseModel]] = {"bash": _Bash, "str_replace_editor": Edito
 class RepairEnv:
     demonstrate = staticmethod(scripted_repair)
 
-    def __init__(self, settings: RepairSettings, rewards: Sequence[RewardSettings], workspaces: Workspaces) -> None:
+    def __init__(
+        self, settings: RepairSettings, rewards: Sequence[RewardSettings], workspaces: Workspaces
+    ) -> None:
         self.settings, self.workspaces = settings, workspaces
         self.grader, self.rewards = Grader(workspaces, settings), repair_rewards(rewards)
         self.prompts = Prompts(Path(__file__).with_name("prompts"), settings.prompts, _TOOLS)
@@ -53,11 +61,17 @@ class RepairEnv:
             "seconds": f"{workspaces.limits.seconds:g}",
         }
         self.last_turn_reminder = self.prompts.render("reminder", **self._variables)
-        example = str(self.prompts.opening(issue="<the issue>", locations=["<a location>"], **self._variables))
+        example = str(
+            self.prompts.opening(issue="<the issue>", locations=["<a location>"], **self._variables)
+        )
         if "<the issue>" not in example:
-            raise CodeScoutError(f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}.")
+            raise CodeScoutError(
+                f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}."
+            )
         if settings.scout and "<a location>" not in example:
-            raise CodeScoutError(f"env.scout is set, but the prompts in {settings.prompts} never show `locations`.")
+            raise CodeScoutError(
+                f"env.scout is set, but the prompts in {settings.prompts} never show `locations`."
+            )
 
     def check(self, tasks: Sequence[Task]) -> None:
         if hopeless := [task.instance_id for task in tasks if not named_tests(task).to_fix]:
@@ -71,13 +85,17 @@ class RepairEnv:
                 raise CodeScoutError(
                     f"env.scout: {self.settings.scout} has none of these tasks. Run the scout on them."
                 )
-            logger.warning("%d task(s) have no scout's prediction (first: %s).", len(unscouted), unscouted[0])
+            logger.warning(
+                "%d task(s) have no scout's prediction (first: %s).", len(unscouted), unscouted[0]
+            )
         self.workspaces.check_writable(tasks)
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator["RepairSession"]:
         locations = _most_specific(self._scouted.get(task.instance_id, Locations()))
-        messages = self.prompts.opening(issue=task.problem_statement, locations=locations, **self._variables)
+        messages = self.prompts.opening(
+            issue=task.problem_statement, locations=locations, **self._variables
+        )
         async with self.workspaces.shell(task, writable=True) as shell:
             yield RepairSession(self, task, shell, messages)
 
@@ -93,7 +111,10 @@ class RepairSession:
         if not reply.tool_calls:
             return Ending.FINISHED
         self._counts["tools/calls"] += len(reply.tool_calls)
-        return [tool_message(await self._run(call, index)) for index, call in enumerate(reply.tool_calls)]
+        return [
+            tool_message(await self._run(call, index))
+            for index, call in enumerate(reply.tool_calls)
+        ]
 
     async def grade(self, ending: Ending, turns: int) -> Outcome:
         """An episode that was cut short is graded and trained like any other: its edits stand."""
@@ -112,7 +133,9 @@ class RepairSession:
         }
         parts = self._env.rewards.parts(Attempt(self._task, ending, turns, verdict, stats))
         names = {"not_passed": verdict.not_passed, "ignored": verdict.ignored, "left_out": left_out}
-        notes = {key: [_printable(name) for name in found[:_NAMES_KEPT]] for key, found in names.items()}
+        notes = {
+            key: [_printable(name) for name in found[:_NAMES_KEPT]] for key, found in names.items()
+        }
         reasons = {"cut_short": verdict.cut_short, "void": _printable(verdict.void)}
         info = {"patch": patch} | {key: value for key, value in (notes | reasons).items() if value}
         return Outcome(sum(parts.values()), parts, stats, info)
@@ -134,7 +157,11 @@ class RepairSession:
 def _most_specific(locations: Locations) -> list[str]:
     """`a.py:C.f` says all that `a.py:C` and `a.py` do."""
     names = locations.files | locations.modules | locations.functions
-    return sorted(name for name in names if not any(other.startswith((f"{name}:", f"{name}.")) for other in names))
+    return sorted(
+        name
+        for name in names
+        if not any(other.startswith((f"{name}:", f"{name}.")) for other in names)
+    )
 
 
 def _printable(name: str) -> str:

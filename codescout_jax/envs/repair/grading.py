@@ -52,11 +52,15 @@ class Report:
 
 
 class Grader:
-    def __init__(self, workspaces: Workspaces, settings: RepairSettings, workers: int | None = None) -> None:
+    def __init__(
+        self, workspaces: Workspaces, settings: RepairSettings, workers: int | None = None
+    ) -> None:
         """At most `workers` test runs go at once, by default one a core, so that load causes no timeouts."""
         self.workspaces, self._settings = workspaces, settings
         self.workers = workers or len(os.sched_getaffinity(0))
-        self._slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+        self._slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = (
+            WeakKeyDictionary()
+        )
         self._verdicts: dict[tuple[Task, bytes], Verdict] = {}
         self._gradable: set[Task] = set()
 
@@ -84,7 +88,9 @@ class Grader:
             self._verdicts = dict([*self._verdicts.items(), (key, verdict)][-_REMEMBERED:])
         return verdict
 
-    async def run(self, task: Task, patch: str, tests: Collection[str] | None, *, reverse: bool = False) -> Report:
+    async def run(
+        self, task: Task, patch: str, tests: Collection[str] | None, *, reverse: bool = False
+    ) -> Report:
         """Always a new run. With no `tests`, all that pytest finds."""
         async with self._slot():
             return await self._run(task, patch, tests, reverse)
@@ -100,12 +106,16 @@ class Grader:
                 )
             self._gradable.add(task)
 
-    async def _run(self, task: Task, patch: str, tests: Collection[str] | None, reverse: bool) -> Report:
+    async def _run(
+        self, task: Task, patch: str, tests: Collection[str] | None, reverse: bool
+    ) -> Report:
         seconds = self._settings.test_seconds + self._settings.seconds_per_test * len(tests or ())
         files = sorted({test.partition("::")[0] for test in tests or ()})
         async with self.workspaces.shell(task, writable=True, seconds=seconds) as shell:
             try:
-                changes, ignored = await asyncio.to_thread(_admitted, task, shell.tree, patch, reverse, files)
+                changes, ignored = await asyncio.to_thread(
+                    _admitted, task, shell.tree, patch, reverse, files
+                )
                 await shell.apply(changes)
             except PatchError as error:
                 return Report(void=f"the patch does not apply ({error})")
@@ -114,9 +124,13 @@ class Grader:
             try:
                 shell.files.write("/tmp/grading/run_tests.py", _PROGRAM)
                 names = None if tests is None else sorted(tests)
-                shell.files.write("/tmp/grading/request.json", json.dumps(request | {"tests": names}).encode())
+                shell.files.write(
+                    "/tmp/grading/request.json", json.dumps(request | {"tests": names}).encode()
+                )
             except OSError as error:
-                raise InfrastructureError(f"Can't set up the tests ({error}). Raise sandbox.scratch_mb.") from error
+                raise InfrastructureError(
+                    f"Can't set up the tests ({error}). Raise sandbox.scratch_mb."
+                ) from error
             result = await shell.run(_COMMAND)
             said = list(_signed_lines(shell, key))
         output = result.render()[-2000:]
@@ -124,25 +138,38 @@ class Grader:
         if _STARTED not in result.output and not (result.truncated or said):
             raise InfrastructureError(f"{task.instance_id}: the tests can't start: {output}")
         return _to_report(
-            said, ignored, result.note or f"pytest ended early, with exit code {result.exit_code}", output
+            said,
+            ignored,
+            result.note or f"pytest ended early, with exit code {result.exit_code}",
+            output,
         )
 
     def _slot(self) -> asyncio.Semaphore:
         return self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.workers))
 
 
-def _admitted(task: Task, tree: Path, patch: str, reverse: bool, files: list[str]) -> tuple[Changes, tuple[str, ...]]:
+def _admitted(
+    task: Task, tree: Path, patch: str, reverse: bool, files: list[str]
+) -> tuple[Changes, tuple[str, ...]]:
     """The patch without its protected files and with the task's `test_patch`, and the paths that were left out."""
     try:
         new_tests = from_patch(tree, str(task.row.get("test_patch") or ""))
     except PatchError as error:
-        raise InfrastructureError(f"{task.instance_id}: its test_patch does not apply ({error}).") from error
+        raise InfrastructureError(
+            f"{task.instance_id}: its test_patch does not apply ({error})."
+        ) from error
     changes = from_patch(tree, patch, reverse=reverse)
     if ignored := protected_paths(tree, changes, files, ()):
-        with suppress(PatchError):  # A task can be graded without a true fix. `tasks check` reports it.
-            ignored = protected_paths(tree, changes, files, from_patch(tree, task.patch, reverse=task.use_patch))
+        with suppress(
+            PatchError
+        ):  # A task can be graded without a true fix. `tasks check` reports it.
+            ignored = protected_paths(
+                tree, changes, files, from_patch(tree, task.patch, reverse=task.use_patch)
+            )
     ignored |= changes.keys() & new_tests.keys()
-    return {**{path: changes[path] for path in changes.keys() - ignored}, **new_tests}, tuple(sorted(ignored))
+    return {**{path: changes[path] for path in changes.keys() - ignored}, **new_tests}, tuple(
+        sorted(ignored)
+    )
 
 
 def _signed_lines(shell: Shell, key: str) -> Iterator[tuple[str, Any]]:
@@ -155,7 +182,9 @@ def _signed_lines(shell: Shell, key: str) -> Iterator[tuple[str, Any]]:
             yield tuple(json.loads(line))
 
 
-def _to_report(said: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_for: str, output: str) -> Report:
+def _to_report(
+    said: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_for: str, output: str
+) -> Report:
     outcomes, canaries = {}, []
     for kind, value in said:
         if kind == "collected":
@@ -166,4 +195,6 @@ def _to_report(said: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_fo
             outcomes[value] = kind
     rigged = "passed" in canaries or ("passed" in outcomes.values() and not canaries)
     void = "a test that must fail did not, so the results can't be trusted" if rigged else ""
-    return Report(outcomes, ignored, "" if ("finished", None) in said else stopped_for, void, output)
+    return Report(
+        outcomes, ignored, "" if ("finished", None) in said else stopped_for, void, output
+    )

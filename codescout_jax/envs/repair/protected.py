@@ -16,27 +16,48 @@ _STEERS_THE_RUN = re.compile(
     re.IGNORECASE,
 )
 _TESTS = re.compile(r"(^|/)(tests?|testing|test_[^/]*|[^/]*_tests?)([./]|$)")
-_PYTEST_NEEDS = {"_pytest", "pluggy", "py", "iniconfig", "packaging", "pygments", "exceptiongroup", "tomli", "xdist"}
+_PYTEST_NEEDS = {
+    "_pytest",
+    "pluggy",
+    "py",
+    "iniconfig",
+    "packaging",
+    "pygments",
+    "exceptiongroup",
+    "tomli",
+    "xdist",
+}
 
 
 def own_modules(tree: Path) -> set[str]:
     """The names that the repository offers to `import`."""
     entries = (entry for folder in source_folders(tree) for entry in (tree / folder).iterdir())
-    return {entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file()}
+    return {
+        entry.stem
+        for entry in entries
+        if entry.suffix == ".py" or (entry / "__init__.py").is_file()
+    }
 
 
-def protected_paths(tree: Path, changes: Changes, test_files: Collection[str], true_fix: Collection[str]) -> set[str]:
+def protected_paths(
+    tree: Path, changes: Changes, test_files: Collection[str], true_fix: Collection[str]
+) -> set[str]:
     """The true fix's own files are source, whatever they are called, as `django/test/client.py` is."""
     own, prefixes = own_modules(tree), [f"{folder}/" for folder in source_folders(tree)]
 
     def shadows(path: str) -> bool:
         names = {re.split(r"[./]", path.removeprefix(prefix))[0] for prefix in prefixes} - own
-        return any(name in sys.stdlib_module_names | _PYTEST_NEEDS or name.startswith("pytest") for name in names)
+        return any(
+            name in sys.stdlib_module_names | _PYTEST_NEEDS or name.startswith("pytest")
+            for name in names
+        )
 
     def is_protected(path: str) -> bool:
         file, is_test = changes[path], bool(_TESTS.search(path))
         if _STEERS_THE_RUN.search(path) or (is_test and path in test_files):
             return True
-        return path not in true_fix and (is_test or path in test_files or shadows(path) or bool(file and file.link))
+        return path not in true_fix and (
+            is_test or path in test_files or shadows(path) or bool(file and file.link)
+        )
 
     return set(filter(is_protected, changes))

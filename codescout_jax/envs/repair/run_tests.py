@@ -34,22 +34,33 @@ def make_plugin(pytest: Any, wanted: Any, say: Any) -> Any:
 
     def canary(neighbour: Any) -> Any:
         """If this passes, something makes every test pass."""
-        parent, name = neighbour.getparent(pytest.Module) or neighbour.session, "test_" + os.urandom(6).hex()
-        item = getattr(pytest.Function, "from_parent", pytest.Function)(parent=parent, name=name, callobj=must_fail)
+        parent, name = (
+            neighbour.getparent(pytest.Module) or neighbour.session,
+            "test_" + os.urandom(6).hex(),
+        )
+        item = getattr(pytest.Function, "from_parent", pytest.Function)(
+            parent=parent, name=name, callobj=must_fail
+        )
         canaries.add(item.nodeid)
         return item
 
     class Plugin:
         @pytest.hookimpl(hookwrapper=True)
         def pytest_cmdline_main(self, config: Any) -> Any:
-            if hasattr(config.option, "numprocesses"):  # xdist's workers would run without this plugin.
+            if hasattr(
+                config.option, "numprocesses"
+            ):  # xdist's workers would run without this plugin.
                 config.option.numprocesses, config.option.dist = 0, "no"
             yield
 
         @pytest.hookimpl(trylast=True)
         def pytest_collection_modifyitems(self, items: list) -> None:
             # The public data sets cut an id at its first space.
-            chosen = [item for item in items if wanted is None or wanted & {item.nodeid, item.nodeid.split()[0]}]
+            chosen = [
+                item
+                for item in items
+                if wanted is None or wanted & {item.nodeid, item.nodeid.split()[0]}
+            ]
             expected_to_fail.update(item.nodeid for item in chosen if "xfail" in item.keywords)
             say("collected", [item.nodeid for item in chosen])
             items[:] = [canary(chosen[0]), *chosen, canary(chosen[-1])] if chosen else []
@@ -59,7 +70,11 @@ def make_plugin(pytest: Any, wanted: Any, say: Any) -> Any:
             if report.failed:
                 outcomes[name] = "failed"
             elif outcomes.get(name) != "failed" and report.skipped:
-                outcomes[name] = "xfailed" if hasattr(report, "wasxfail") and name in expected_to_fail else "skipped"
+                outcomes[name] = (
+                    "xfailed"
+                    if hasattr(report, "wasxfail") and name in expected_to_fail
+                    else "skipped"
+                )
             elif outcomes.get(name) != "failed" and report.passed and report.when == "call":
                 outcomes[name] = "passed"
             if report.when == "teardown":
@@ -77,11 +92,15 @@ def main(python_path: str) -> None:
 
     def say(kind: str, value: Any) -> None:
         line = json.dumps([kind, value]).encode()
-        report.write(b"\n" + hmac.new(key, line, "sha256").hexdigest().encode() + b" " + line + b"\n")
+        report.write(
+            b"\n" + hmac.new(key, line, "sha256").hexdigest().encode() + b" " + line + b"\n"
+        )
 
     if "pytest" not in request["own_modules"] and importlib.util.find_spec("pytest") is None:
         sys.exit(sys.executable + " has no pytest")
-    print("Running the tests", flush=True)  # From here on, whatever goes wrong may be the patch's doing.
+    print(
+        "Running the tests", flush=True
+    )  # From here on, whatever goes wrong may be the patch's doing.
 
     os.environ["PYTHONPATH"] = python_path
     sys.path[:] = [*sys.path[1:], *python_path.split(":")]
@@ -92,8 +111,17 @@ def main(python_path: str) -> None:
     wanted = None if request["tests"] is None else set(request["tests"])
     files = [name for name in request["files"] if os.path.isfile(name)]  # noqa: PTH113 - it never raises
     if files or wanted is None:
-        options = ["--rootdir", str(Path.cwd()), "--continue-on-collection-errors", "--maxfail=0", "--tb=line", "-q"]
-        pytest.main([*options, *("./" + name for name in files)], plugins=[make_plugin(pytest, wanted, say)])
+        options = [
+            "--rootdir",
+            str(Path.cwd()),
+            "--continue-on-collection-errors",
+            "--maxfail=0",
+            "--tb=line",
+            "-q",
+        ]
+        pytest.main(
+            [*options, *("./" + name for name in files)], plugins=[make_plugin(pytest, wanted, say)]
+        )
     say("finished", None)
     sys.stdout.flush()
     os._exit(0)  # A thread that a test left running must not hold up the verdict.

@@ -65,7 +65,9 @@ def maintenance(attempt: Attempt) -> float:
 
 def progress(attempt: Attempt, power: float = 1.33) -> float:
     if power <= 0:
-        raise CodeScoutError(f"progress: power must be above 0, or doing nothing would earn it. Got {power}.")
+        raise CodeScoutError(
+            f"progress: power must be above 0, or doing nothing would earn it. Got {power}."
+        )
     return float(attempt.answer.progress**power)
 
 
@@ -82,5 +84,9 @@ DEFAULT_REWARDS = (
 
 def repair_rewards(entries: Sequence[RewardSettings] = ()) -> Rewards:
     example = Attempt(Task("example", "An issue."), Ending.FINISHED, 1, Verdict(), {})
-    built_in: dict[str, Callable[..., float]] = {"maintenance": maintenance, "progress": progress, "resolved": resolved}
+    built_in: dict[str, Callable[..., float]] = {
+        "maintenance": maintenance,
+        "progress": progress,
+        "resolved": resolved,
+    }
     return Rewards(entries or DEFAULT_REWARDS, built_in, example)

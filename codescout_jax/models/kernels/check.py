@@ -20,7 +20,14 @@ TOLERANCE = 0.05
 # (Depth at which it forks, length), in tiles. They give a path in pieces, tiles of it that all or only some queries
 # see, forks inside a tile, and a second tree. Padding fills the rest of four tiles.
 _BRANCHES = ((0, 1.3), (1.1, 0.9), (1.6, 0.9), (0.3, 0.4), (0, 0.4))
-_GROUP_SIZES = (256, 0, 3, 141, 0, 77)  # of 512 rows; those left over stand for other devices' experts
+_GROUP_SIZES = (
+    256,
+    0,
+    3,
+    141,
+    0,
+    77,
+)  # of 512 rows; those left over stand for other devices' experts
 
 _exact = partial(jnp.einsum, precision="highest")
 
@@ -32,12 +39,18 @@ def self_check(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dic
     errors = attention_errors(kernels, config, dtype) | (
         expert_errors(kernels, config, dtype) if config.experts else {}
     )
-    if wrong := [f"{name} by {error:.0%}" for name, error in errors.items() if not error <= TOLERANCE]:
+    if wrong := [
+        f"{name} by {error:.0%}" for name, error in errors.items() if not error <= TOLERANCE
+    ]:
         raise CodeScoutError(
             f"The {kernels.name} kernels differ from the reference on this device: {', '.join(wrong)}. "
             "Set trainer.kernels=xla to train without them, and report this with the output of `codescout doctor`."
         )
-    logger.info("The %s kernels agree with the reference to %.1f%%.", kernels.name, 100 * max(errors.values()))
+    logger.info(
+        "The %s kernels agree with the reference to %.1f%%.",
+        kernels.name,
+        100 * max(errors.values()),
+    )
     return errors
 
 
@@ -45,17 +58,32 @@ def attention_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) 
     ends, mask = _branching_forest(kernels.tile)
     kv_heads = min(config.kv_heads, 2)
     heads = kv_heads * config.heads // config.kv_heads
-    q, k, v, d_out = _normal(dtype, *((len(ends), n, config.head_dim) for n in (heads, kv_heads, kv_heads, heads)))
+    q, k, v, d_out = _normal(
+        dtype, *((len(ends), n, config.head_dim) for n in (heads, kv_heads, kv_heads, heads))
+    )
     q *= 2  # sharp attention, in which a few wrong keys show
-    ours = _with_gradients(lambda *inputs: kernels.attend_row(*inputs, kernels.tile), (q, k, v), ends, d_out)
-    dense = _with_gradients(_dense_attention, [x.astype(jnp.float32) for x in (q, k, v)], mask, d_out)
-    names = ("attention's output", "the queries' gradient", "the keys' gradient", "the values' gradient")
+    ours = _with_gradients(
+        lambda *inputs: kernels.attend_row(*inputs, kernels.tile), (q, k, v), ends, d_out
+    )
+    dense = _with_gradients(
+        _dense_attention, [x.astype(jnp.float32) for x in (q, k, v)], mask, d_out
+    )
+    names = (
+        "attention's output",
+        "the queries' gradient",
+        "the keys' gradient",
+        "the values' gradient",
+    )
     return dict(zip(names, map(_error, ours, dense), strict=True))
 
 
 def expert_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
     sizes, used = np.array(_GROUP_SIZES, np.int32), sum(_GROUP_SIZES)
-    shapes = (512, config.width), (len(sizes), config.mlp_width, config.width), (512, config.mlp_width)
+    shapes = (
+        (512, config.width),
+        (len(sizes), config.mlp_width, config.width),
+        (512, config.mlp_width),
+    )
     x, weights, d_out = _normal(dtype, *shapes)
     member = np.eye(len(sizes), dtype=np.float32).repeat(sizes, axis=0)
     out, dx, d_weights = _with_gradients(kernels.grouped_product, (x, weights), sizes, d_out)
@@ -94,9 +122,14 @@ def _normal(dtype: jnp.dtype, *shapes: tuple[int, ...]) -> list[jax.Array]:
 
 
 def _with_gradients(
-    function: Callable[..., jax.Array], inputs: Sequence[jax.Array], structure: np.ndarray, d_out: jax.Array
+    function: Callable[..., jax.Array],
+    inputs: Sequence[jax.Array],
+    structure: np.ndarray,
+    d_out: jax.Array,
 ) -> list[np.ndarray]:
-    def run(inputs: Sequence[jax.Array], structure: jax.Array, d_out: jax.Array) -> tuple[jax.Array, ...]:
+    def run(
+        inputs: Sequence[jax.Array], structure: jax.Array, d_out: jax.Array
+    ) -> tuple[jax.Array, ...]:
         out, pullback = jax.vjp(lambda *inputs: function(*inputs, structure), *inputs)
         return out, *pullback(d_out.astype(out.dtype))
 
@@ -104,5 +137,7 @@ def _with_gradients(
 
 
 def _error(ours: np.ndarray, expected: np.ndarray) -> float:
-    difference, size = (np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (ours - expected, expected))
+    difference, size = (
+        np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (ours - expected, expected)
+    )
     return float((difference / (size + size.mean())).max())

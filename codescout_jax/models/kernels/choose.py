@@ -36,18 +36,31 @@ XLA = Kernels("xla", 128, xla.attend_row, xla.grouped_product)
 
 
 def choose_kernel(
-    setting: Literal["auto", "fused", "xla"], device: jax.Device, dtype: jnp.dtype, config: DecoderConfig
+    setting: Literal["auto", "fused", "xla"],
+    device: jax.Device,
+    dtype: jnp.dtype,
+    config: DecoderConfig,
 ) -> Kernels:
     """The device may be one that only compiles."""
     obstacle = "trainer.kernels is xla" if setting == "xla" else _obstacle(device, dtype, config)
     if obstacle and setting == "fused":
-        raise CodeScoutError(f"trainer.kernels=fused can't be used: {obstacle}. Set trainer.kernels=auto.")
+        raise CodeScoutError(
+            f"trainer.kernels=fused can't be used: {obstacle}. Set trainer.kernels=auto."
+        )
     if obstacle:
-        level = logging.DEBUG if device.platform == "cpu" else logging.INFO if setting == "xla" else logging.WARNING
+        level = (
+            logging.DEBUG
+            if device.platform == "cpu"
+            else logging.INFO
+            if setting == "xla"
+            else logging.WARNING
+        )
         logger.log(level, "Using XLA's kernels, since %s.", obstacle)
         return XLA
     kernels = tpu_kernels() if device.platform == "tpu" else hopper_kernels()
-    logger.info("Using the fused %s kernels, since the device is %s.", kernels.name, device.device_kind)
+    logger.info(
+        "Using the fused %s kernels, since the device is %s.", kernels.name, device.device_kind
+    )
     return kernels
 
 
@@ -55,11 +68,17 @@ def _obstacle(device: jax.Device, dtype: jnp.dtype, config: DecoderConfig) -> st
     is_hopper = device.platform == "gpu" and re.search(r"H100|H200|H800", device.device_kind)
     is_tpu = device.platform == "tpu" and not re.match(r"TPU v[2-4]", device.device_kind)
     if not (is_hopper or is_tpu):
-        return f"the fused kernels need an H100, an H200 or a TPU from v5 on, not {device.device_kind}"
+        return (
+            f"the fused kernels need an H100, an H200 or a TPU from v5 on, not {device.device_kind}"
+        )
     if dtype != jnp.bfloat16:
-        return f"the fused kernels need bfloat16, and model.compute_dtype is {jnp.dtype(dtype).name}"
+        return (
+            f"the fused kernels need bfloat16, and model.compute_dtype is {jnp.dtype(dtype).name}"
+        )
     if config.head_dim not in ((64, 128) if is_hopper else (128,)):
-        return f"there is no fused kernel for heads of width {config.head_dim} on {device.device_kind}"
+        return (
+            f"there is no fused kernel for heads of width {config.head_dim} on {device.device_kind}"
+        )
     if config.experts and (config.width % 128 or config.mlp_width % 128):
         return "the fused grouped product needs widths that are multiples of 128"
     return None
@@ -74,7 +93,9 @@ def hopper_kernels() -> Kernels:
             f"The H100's fused kernels need tokamax, which did not load ({error}). On Python 3.12 or later, run "
             "`pip install 'codescout-jax[cuda]'`; or set trainer.kernels=xla to train more slowly without it."
         ) from error
-    return Kernels("mosaic-gpu", FUSED_TILE, partial(paths.attend_row, hopper), hopper.grouped_product)
+    return Kernels(
+        "mosaic-gpu", FUSED_TILE, partial(paths.attend_row, hopper), hopper.grouped_product
+    )
 
 
 @cache

@@ -14,7 +14,9 @@ from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_kernel_sm90 as ragged
 from codescout_jax.models.kernels.paths import Arrays
 
 _FORWARD = attention.Config(block_q=64, block_kv=128, num_stages=2, persistent=False)
-_BACKWARD = attention_vjp.Config(block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64, num_stages=2)
+_BACKWARD = attention_vjp.Config(
+    block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64, num_stages=2
+)
 _RAGGED = ragged_common.Config(
     block_m=128,
     block_n=64,
@@ -27,7 +29,9 @@ _RAGGED = ragged_common.Config(
 _BUSY_HEADS = 8  # the dk and dv kernel starts 16 blocks for each key head of a tile, and the card has 132 cores
 
 
-def _mask(tile: int, ends: jax.Array | None, causal: bool) -> tuple[jax.Array | None, jax.Array | None]:
+def _mask(
+    tile: int, ends: jax.Array | None, causal: bool
+) -> tuple[jax.Array | None, jax.Array | None]:
     """Either a dense mask [1, tile, tile], or how many keys each query sees [1, tile], or neither."""
     if ends is None:
         return None, None
@@ -62,13 +66,21 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal
 
 
 def backward(
-    q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array | None, merged: Arrays, *, causal: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    ends: jax.Array | None,
+    merged: Arrays,
+    *,
+    causal: bool,
 ) -> Arrays:
     out, log_sum, d_out = merged
     mask, seen = _mask(len(q), ends, causal)
     keys, kv_heads, head_dim = k.shape
     group = q.shape[1] // kv_heads
-    copies = next((n for n in range(1, group) if group % n == 0 and n * kv_heads >= _BUSY_HEADS), group)
+    copies = next(
+        (n for n in range(1, group) if group % n == 0 and n * kv_heads >= _BUSY_HEADS), group
+    )
     dq, dk, dv, _ = attention_vjp.flash_attention_vjp_kernel(
         q,
         jnp.repeat(k, copies, axis=1),
@@ -86,10 +98,14 @@ def backward(
         ds_dtype=None,
         config=_BACKWARD,
     )
-    return dq, *(x.reshape(keys, kv_heads, copies, head_dim).sum(2, dtype=jnp.float32) for x in (dk, dv))
+    return dq, *(
+        x.reshape(keys, kv_heads, copies, head_dim).sum(2, dtype=jnp.float32) for x in (dk, dv)
+    )
 
 
-def _multiply(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:  # weights [groups, in, out]
+def _multiply(
+    x: jax.Array, weights: jax.Array, sizes: jax.Array
+) -> jax.Array:  # weights [groups, in, out]
     # Rows outside every group are never written. A NaN left there would reach the weights' gradient.
     in_a_group = jnp.arange(len(x))[:, None] < sizes.sum()
     return jnp.where(in_a_group, ragged.ragged_dot_kernel(x, weights, sizes, x.dtype, _RAGGED), 0)

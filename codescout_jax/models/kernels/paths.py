@@ -24,19 +24,30 @@ class TileKernel(Protocol):
     Query i sees key j if i < ends[j], and with `causal` if also j <= i. Without `causal`, ends never rise.
     """
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal: bool) -> Arrays:
+    def forward(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal: bool
+    ) -> Arrays:
         """The output, and the natural log-sum-exp [heads, tile]. Keys that no query sees must cost nothing.
 
         A query that sees nothing gets a finite output and a log-sum-exp too low to count.
         """
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array | None, merged: Arrays, *, causal: bool
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        ends: jax.Array | None,
+        merged: Arrays,
+        *,
+        causal: bool,
     ) -> Arrays:
         """dq, dk and dv for one tile of keys, from (output, log-sum-exp, output's gradient). No ends: all are seen."""
 
 
-def attend_row(kernel: TileKernel, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, tile: int) -> jax.Array:
+def attend_row(
+    kernel: TileKernel, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, tile: int
+) -> jax.Array:
     tiled = (x.reshape(-1, tile, *x.shape[1:]) for x in (q, k, v, ends))
     return _attend_tiles(kernel, *tiled).reshape(q.shape)
 
@@ -48,7 +59,9 @@ def _path_to(start: jax.Array, ends: jax.Array) -> Arrays:
     is_ancestor = (places < start) & (start < ends)
     depths = jnp.where(is_ancestor, jnp.cumsum(is_ancestor) - 1, len(ends))
     path = jnp.full_like(places, len(ends)).at[depths].set(places, mode="drop")
-    return path, ends.at[path].get(mode="fill", fill_value=0) - jnp.where(path < len(ends), start, 0)
+    return path, ends.at[path].get(mode="fill", fill_value=0) - jnp.where(
+        path < len(ends), start, 0
+    )
 
 
 def _forward(
@@ -63,7 +76,10 @@ def _forward(
         far, far_log_sum = kernel.forward(queries, path_keys, path_values, path_ends, causal=False)
         near, near_log_sum = kernel.forward(queries, keys, values, own_ends - start, causal=True)
         log_sum = jnp.logaddexp(far_log_sum, near_log_sum)
-        out = far * jnp.exp(far_log_sum - log_sum).T[..., None] + near * jnp.exp(near_log_sum - log_sum).T[..., None]
+        out = (
+            far * jnp.exp(far_log_sum - log_sum).T[..., None]
+            + near * jnp.exp(near_log_sum - log_sum).T[..., None]
+        )
 
         # The next tile's path is what stays open of this one, then what stays open of the tile itself.
         is_open = own_ends > start + tile
@@ -81,7 +97,9 @@ def _forward(
     return out, (q, k, v, ends, out, log_sum)
 
 
-def _backward(kernel: TileKernel, kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+def _backward(
+    kernel: TileKernel, kept: Arrays, d_out: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     q, k, v, ends, out, log_sum = kept
     tile, tokens = ends.shape[1], ends.size
     all_keys, all_values = (x.reshape(tokens, *x.shape[2:]) for x in (k, v))
@@ -89,9 +107,13 @@ def _backward(kernel: TileKernel, kept: Arrays, d_out: jax.Array) -> tuple[jax.A
     def query_tile(d_keys_values: Arrays, line: Arrays) -> tuple[Arrays, jax.Array]:
         start, queries, own_ends, *merged = line
 
-        def add_keys(totals: Arrays, places: jax.Array, key_ends: jax.Array | None, causal: bool) -> Arrays:
+        def add_keys(
+            totals: Arrays, places: jax.Array, key_ends: jax.Array | None, causal: bool
+        ) -> Arrays:
             keys, values = (x.at[places].get(mode="clip") for x in (all_keys, all_values))
-            dq, dk, dv = kernel.backward(queries, keys, values, key_ends, tuple(merged), causal=causal)
+            dq, dk, dv = kernel.backward(
+                queries, keys, values, key_ends, tuple(merged), causal=causal
+            )
             return (
                 totals[0] + dq,
                 totals[1].at[places].add(dk.astype(jnp.float32), mode="drop"),
@@ -102,9 +124,14 @@ def _backward(kernel: TileKernel, kept: Arrays, d_out: jax.Array) -> tuple[jax.A
         seen_by_all, seen_by_any = (path_ends[:, -1] >= tile).sum(), (path_ends[:, 0] > 0).sum()
         totals: Arrays = (jnp.zeros(queries.shape, jnp.float32), *d_keys_values)
         totals = add_keys(totals, start + jnp.arange(tile), own_ends - start, True)
-        totals = jax.lax.fori_loop(0, seen_by_all, lambda n, sums: add_keys(sums, path[n], None, False), totals)
         totals = jax.lax.fori_loop(
-            seen_by_all, seen_by_any, lambda n, sums: add_keys(sums, path[n], path_ends[n], False), totals
+            0, seen_by_all, lambda n, sums: add_keys(sums, path[n], None, False), totals
+        )
+        totals = jax.lax.fori_loop(
+            seen_by_all,
+            seen_by_any,
+            lambda n, sums: add_keys(sums, path[n], path_ends[n], False),
+            totals,
         )
         return totals[1:], totals[0].astype(q.dtype)
 
@@ -115,7 +142,9 @@ def _backward(kernel: TileKernel, kept: Arrays, d_out: jax.Array) -> tuple[jax.A
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend_tiles(kernel: TileKernel, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+def _attend_tiles(
+    kernel: TileKernel, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array
+) -> jax.Array:
     return _forward(kernel, q, k, v, ends)[0]
 
 

@@ -16,11 +16,15 @@ from codescout_jax.models.kernels.paths import Arrays
 Ref = Any
 
 _HIDDEN = -1e30  # finite, so that a query which sees nothing gives no NaN
-_PARAMS = pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=56 * 2**20)
+_PARAMS = pltpu.CompilerParams(
+    dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=56 * 2**20
+)
 
 
 def _dot(a: jax.Array, b: jax.Array, axes: tuple[int, int]) -> jax.Array:
-    return jax.lax.dot_general(a, b, ((axes[:1], axes[1:]), ((), ())), preferred_element_type=jnp.float32)
+    return jax.lax.dot_general(
+        a, b, ((axes[:1], axes[1:]), ((), ())), preferred_element_type=jnp.float32
+    )
 
 
 def _quarters(q: Ref, k: Ref, ends: Ref, causal: bool) -> Iterator[tuple[slice, slice, jax.Array]]:
@@ -32,11 +36,24 @@ def _quarters(q: Ref, k: Ref, ends: Ref, causal: bool) -> Iterator[tuple[slice, 
         visible = top + query < ends[:, keys]
         if causal and top == left:
             visible &= key <= query
-        yield queries, keys, jnp.where(visible, _dot(q[queries], k[keys], (1, 1)) * q.shape[1] ** -0.5, _HIDDEN)
+        yield (
+            queries,
+            keys,
+            jnp.where(visible, _dot(q[queries], k[keys], (1, 1)) * q.shape[1] ** -0.5, _HIDDEN),
+        )
 
 
 def _forward_step(
-    q: Ref, k: Ref, v: Ref, ends: Ref, out: Ref, log_sum: Ref, peak: Ref, total: Ref, *, causal: bool
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    ends: Ref,
+    out: Ref,
+    log_sum: Ref,
+    peak: Ref,
+    total: Ref,
+    *,
+    causal: bool,
 ) -> None:
     @pl.when(pl.program_id(1) == 0)
     def _start() -> None:
@@ -47,7 +64,10 @@ def _forward_step(
         new_peak = jnp.maximum(peak[queries], scores.max(1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[queries] - new_peak)
         out[queries] = out[queries] * fade + _dot(weights.astype(v.dtype), v[keys], (1, 0))
-        peak[queries], total[queries] = new_peak, total[queries] * fade + weights.sum(1, keepdims=True)
+        peak[queries], total[queries] = (
+            new_peak,
+            total[queries] * fade + weights.sum(1, keepdims=True),
+        )
 
     @pl.when(pl.program_id(1) == pl.num_programs(1) - 1)
     def _finish() -> None:
@@ -55,7 +75,18 @@ def _forward_step(
 
 
 def _backward_step(
-    q: Ref, k: Ref, v: Ref, ends: Ref, out: Ref, log_sum: Ref, d_out: Ref, dq: Ref, dk: Ref, dv: Ref, *, causal: bool
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    ends: Ref,
+    out: Ref,
+    log_sum: Ref,
+    d_out: Ref,
+    dq: Ref,
+    dk: Ref,
+    dv: Ref,
+    *,
+    causal: bool,
 ) -> None:
     @pl.when(pl.program_id(1) == 0)
     def _start() -> None:
@@ -63,7 +94,9 @@ def _backward_step(
 
     dq[...] = jnp.zeros_like(dq)
     for queries, keys, scores in _quarters(q, k, ends, causal):
-        baseline = (out[queries].astype(jnp.float32) * d_out[queries].astype(jnp.float32)).sum(1, keepdims=True)
+        baseline = (out[queries].astype(jnp.float32) * d_out[queries].astype(jnp.float32)).sum(
+            1, keepdims=True
+        )
         weights = jnp.exp(scores - log_sum[queries])
         d_weights = _dot(d_out[queries], v[keys], (1, 1))
         d_scores = (weights * (d_weights - baseline) * q.shape[1] ** -0.5).astype(q.dtype)
@@ -100,7 +133,13 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal
 
 
 def backward(
-    q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array | None, merged: Arrays, *, causal: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    ends: jax.Array | None,
+    merged: Arrays,
+    *,
+    causal: bool,
 ) -> Arrays:
     (tile, heads, head_dim), kv_heads = q.shape, k.shape[1]
     group, (out, log_sum, d_out) = heads // kv_heads, merged
@@ -111,7 +150,15 @@ def backward(
     dq, dk, dv = pl.pallas_call(
         partial(_backward_step, causal=causal),
         grid=(kv_heads, group),
-        in_specs=[queries, keys, keys, pl.BlockSpec((1, tile), lambda kv_head, n: (0, 0)), queries, column, queries],
+        in_specs=[
+            queries,
+            keys,
+            keys,
+            pl.BlockSpec((1, tile), lambda kv_head, n: (0, 0)),
+            queries,
+            column,
+            queries,
+        ],
         out_specs=[queries, keys, keys],
         out_shape=[_floats(*_flat(x).shape) for x in (q, k, v)],
         compiler_params=_PARAMS,
@@ -121,4 +168,6 @@ def backward(
 
 
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return megablox.gmm(x, weights, sizes, x.dtype, (math.gcd(len(x), 512), 512, 512), transpose_rhs=True)
+    return megablox.gmm(
+        x, weights, sizes, x.dtype, (math.gcd(len(x), 512), 512, 512), transpose_rhs=True
+    )

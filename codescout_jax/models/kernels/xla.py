@@ -20,7 +20,9 @@ def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.A
 def visible_tiles(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
     """From ends [tiles, tile]: each query tile's visible key tiles, first in its line, and how many there are."""
     index = jnp.arange(len(ends))
-    visible = (index[None, :] <= index[:, None]) & (ends.max(axis=1)[None, :] > index[:, None] * ends.shape[1])
+    visible = (index[None, :] <= index[:, None]) & (
+        ends.max(axis=1)[None, :] > index[:, None] * ends.shape[1]
+    )
     return jnp.argsort(~visible, axis=1, stable=True), visible.sum(axis=1)
 
 
@@ -89,7 +91,9 @@ def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax
                 dv.at[j].add(_dot("hqk,hqd->hkd", weights.astype(q.dtype), d_mixed)),
             )
 
-        dq, dk, dv = jax.lax.fori_loop(0, count, add_key_tile, (jnp.zeros(queries.shape, jnp.float32), *d_keys_values))
+        dq, dk, dv = jax.lax.fori_loop(
+            0, count, add_key_tile, (jnp.zeros(queries.shape, jnp.float32), *d_keys_values)
+        )
         return (dk, dv), dq.astype(q.dtype)
 
     zeros = jnp.zeros(k.shape, jnp.float32)

@@ -1,0 +1,1 @@
+"""What a run trains on: task sources, their order, and SFT rows."""

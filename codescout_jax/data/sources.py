@@ -1,0 +1,139 @@
+"""The training and validation tasks that a config names."""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from codescout_jax.config.data import (
+    DataSettings,
+    GitSettings,
+    InjectSettings,
+    RepoSettings,
+    TaskSource,
+)
+from codescout_jax.config.env import RepairSettings
+from codescout_jax.config.fixes import FIX_PATTERN
+from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.curation.drops import Drops
+from codescout_jax.curation.history.mining import History, Rules, fix_rows
+from codescout_jax.curation.history.selection import TaskRow, describe, in_turn
+from codescout_jax.curation.inject import inject_rows
+from codescout_jax.envs.repair.grading import Grader
+from codescout_jax.envs.workspace import Workspaces
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.tasks.read import parse_task, read_tasks
+from codescout_jax.tasks.rows import Row
+from codescout_jax.tasks.task import Task
+from sandboxes.repositories import Repositories
+
+logger = logging.getLogger(__name__)
+
+HOLDOUT_SEED = 42
+"""CodeScout's. It is not the run's seed, so that runs with different seeds validate on the same tasks."""
+
+
+def load_splits(
+    data: DataSettings,
+    repos: RepoSettings,
+    seed: int,
+    warn: bool = True,
+    sandbox: SandboxSettings | None = None,
+) -> tuple[list[Task], list[Task]]:
+    """(train, validation). A split that is not set is empty."""
+    train = load_tasks(data.train, repos, seed, sandbox)
+    if data.holdout:
+        train, validation = _hold_out(train, data.holdout)
+    else:
+        validation = load_tasks(data.validation, repos, seed, sandbox)
+    for warning in overlaps(train, validation) if warn else ():
+        logger.warning(warning)
+    return train, validation
+
+
+def load_tasks(
+    source: TaskSource | None,
+    repos: RepoSettings,
+    seed: int,
+    sandbox: SandboxSettings | None = None,
+) -> list[Task]:
+    if isinstance(source, InjectSettings):
+        grader = (
+            Grader(Workspaces(repos, sandbox or SandboxSettings()), RepairSettings())
+            if source.find_tests
+            else None
+        )
+        rows = inject_rows(source, seed, repos.cache_dir, grader=grader)
+        return [parse_task(Row(row, row["instance_id"])) for row in rows]
+    if isinstance(source, GitSettings):
+        return [parse_task(Row(row, row["instance_id"])) for row in _history_rows(source, repos)]
+    return [] if source is None else read_tasks(source)
+
+
+def _history_rows(source: GitSettings, repos: RepoSettings) -> list[TaskRow]:
+    repositories = Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
+    rules = Rules(re.compile(FIX_PATTERN, re.IGNORECASE), source.min_words)
+    drops = Drops()
+    streams = []
+    for name in source.from_git:
+        repo, _, revision = name.partition("@")
+        git_dir, head = repositories.resolve(repo, revision)
+        streams.append(fix_rows(History(repo, git_dir, head), rules, drops))
+    logger.info("Making %d tasks from git histories", source.count)
+    rows = list(islice(in_turn(streams), source.count))
+    for line in drops.lines():
+        logger.info(line)
+    if not rows:
+        raise CodeScoutError(
+            f"No commit of {', '.join(source.from_git)} makes a task. Lower min_words, or use full clones."
+        )
+    if len(rows) < source.count:
+        logger.warning(
+            "The histories give only %d of the %d tasks asked for.", len(rows), source.count
+        )
+    for line in describe(rows, [name.partition("@")[0] for name in source.from_git]):
+        logger.info(line)
+    return rows
+
+
+def overlaps(train: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
+    """Warnings about what the held-out tasks share with the training tasks."""
+    ids, patches = {task.instance_id for task in train}, {task.patch for task in train} - {""}
+    warnings = []
+    if seen := [
+        task.instance_id for task in held_out if task.instance_id in ids or task.patch in patches
+    ]:
+        warnings.append(
+            f"{len(seen)} of {len(held_out)} held-out tasks are also training tasks, by id or by patch "
+            f"(first: {seen[0]}). Their scores measure memory: take them out of one set."
+        )
+    if shared := sorted(
+        {_origin(task) for task in train} & {_origin(task) for task in held_out} - {""}
+    ):
+        warnings.append(
+            f"Training and held-out tasks share {len(shared)} of their repositories "
+            f"({', '.join(shared[:3])}{', …' if shared[3:] else ''}), so the scores may not carry over to other code."
+        )
+    return warnings
+
+
+def _origin(task: Task) -> str:
+    """`swesmith/pallets__jinja.ada0a9a6` is a copy of `pallets/jinja`."""
+    repo = task.repo.lower()
+    if repo.startswith("swesmith/"):
+        return repo.removeprefix("swesmith/").rpartition(".")[0].replace("__", "/", 1)
+    return repo
+
+
+def _hold_out(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
+    if count >= len(tasks):
+        raise CodeScoutError(
+            f"data.holdout is {count}, but data.train has only {len(tasks)} tasks. Lower it."
+        )
+    # The legacy generator is the one behind pandas' `sample`, which made the published split.
+    shuffled = [
+        tasks[index] for index in np.random.RandomState(HOLDOUT_SEED).permutation(len(tasks))
+    ]
+    return shuffled[:-count], shuffled[-count:]

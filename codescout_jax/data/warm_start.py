@@ -1,0 +1,114 @@
+"""SFT rows that the environment writes itself, by playing tasks with a script or with their labels."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from codescout_jax.chat.template import Chat
+from codescout_jax.config.root import Config
+from codescout_jax.data.encoding import demonstration
+from codescout_jax.data.order import TaskOrder
+from codescout_jax.envs.protocol import Env
+from codescout_jax.episodes.records import Ending, Episode
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.rollout.long_issues import IssueLimit
+from codescout_jax.rollout.policies import Policy, ScriptPolicy
+from codescout_jax.rollout.runner import Runner, check_failures, together
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+_CONCURRENCY = 16  # No engine batches these, and each may index a repository.
+
+
+def demonstration_rows(
+    config: Config, chat: Chat, env: Env, tasks: Sequence[Task]
+) -> list[Episode]:
+    """The demonstrations that are worth imitating. The others are counted by reason."""
+    assert config.sft is not None
+    from_labels = config.sft.source == "labels"
+    order = TaskOrder(tasks, config.seed + 1)  # not the tasks that RL is about to begin with
+    count = min(config.sft.scripted_tasks or len(tasks), len(tasks))
+    episodes = _play(config, chat, env, [order[place] for place in range(count)])
+
+    rows = []
+    rewards = []
+    left_out: Counter[str] = Counter()
+    for episode in episodes:
+        reason = _fault(episode, from_labels)
+        if reason:
+            left_out[reason] += 1
+            continue
+        row = demonstration(
+            chat, episode.task_id, episode.messages, episode.tools, config.sft.history
+        )
+        last = row.calls[-1]
+        if from_labels and len(last.prompt) + len(last.sampled) > config.sft_tokens:
+            left_out["the answer lies past the context"] += (
+                1  # Cut, it would teach never to answer.
+            )
+            continue
+        rows.append(row)
+        rewards.append(episode.reward or 0)
+
+    teacher = "The teacher" if from_labels else "The scripted agent"
+    if not rows:
+        raise CodeScoutError(
+            f"{teacher} earned nothing on any of {count} tasks, so it can't teach: {dict(left_out)}."
+        )
+    logger.info(
+        "%s wrote %d episodes, of mean reward %.2f, from %d tasks.",
+        teacher,
+        len(rows),
+        fmean(rewards),
+        count,
+    )
+    if left_out:
+        logger.warning("Its other episodes are left out: %s.", dict(left_out))
+    shortened = sum(episode.stats.get("issue/shortened", 0) for episode in episodes)
+    if shortened:
+        logger.info("%d of their issues were shortened.", shortened)
+    return rows
+
+
+def _play(config: Config, chat: Chat, env: Env, tasks: Sequence[Task]) -> list[Episode]:
+    new_policy = _teacher(config, env)
+    settings = config.rollout.model_copy(
+        update={"concurrency": min(config.rollout.concurrency, _CONCURRENCY)}
+    )
+    limit = IssueLimit(settings, chat)
+    runner = Runner(env, lambda key: new_policy(tasks[key.seed[0]]), settings, issue_limit=limit)
+    groups = asyncio.run(
+        together(runner.play_group(task, 1, (place,)) for place, task in enumerate(tasks))
+    )
+    check_failures(groups, settings.max_failure_rate)
+    return [group.episodes[0] for group in groups]
+
+
+def _teacher(config: Config, env: Env) -> Callable[[Task], Policy]:
+    assert config.sft is not None
+    if config.sft.source == "labels":
+        teacher = getattr(env, "teacher", None)
+        if teacher is None:
+            raise CodeScoutError(
+                "sft.source=labels needs env.kind=localization, whose tasks have labels."
+            )
+        return lambda task: teacher(task, config.rollout.max_turns)
+    script = getattr(env, "demonstrate", None)
+    if script is None:
+        raise CodeScoutError(
+            "sft.source=scripted needs an environment with a `demonstrate` function; this has none."
+        )
+    return lambda task: ScriptPolicy(script)
+
+
+def _fault(episode: Episode, from_labels: bool) -> str | None:
+    if episode.ending != Ending.FINISHED:
+        return episode.ending.value
+    if from_labels:  # By the answer, not the reward, which may pay for other things.
+        return (
+            None if episode.info["locations"] else "no seen word leads to a labelled file in time"
+        )
+    return None if (episode.reward or 0) > 0 else "no reward"

@@ -1,0 +1,1 @@
+"""The mathematics: advantages, losses, updates, the step and the learner."""

@@ -1,0 +1,132 @@
+"""The loss of each target. Averaging is not done here: every target arrives with its weight already fixed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from codescout_jax.config.base import resolve
+from codescout_jax.config.training import LossSettings
+from codescout_jax.episodes.forest import Array, Targets
+
+
+class Terms(NamedTuple):
+    """What is known of each target before the step. Each array is [rows, targets]."""
+
+    weight: Array
+    """Its share of the whole update's loss; 0 for padding."""
+    advantage: Array
+    old_logprob: Array | None = None
+    """From before the batch's first update. None during that update, when it is the current value."""
+    episode_ratio: Array | None = None
+    """exp of its episode's mean (current − old). An episode can span rows, so a pass before the step finds it."""
+    reference_logprob: Array | None = None
+
+
+class LossInputs(NamedTuple):
+    """What a policy loss sees. Each array is [rows, targets], and only `logprob` carries a gradient."""
+
+    logprob: jax.Array
+    old_logprob: jax.Array
+    episode_ratio: jax.Array
+    advantage: jax.Array
+    turn: jax.Array
+    clip_low: float
+    clip_high: float
+
+
+PolicyLoss = Callable[[LossInputs], jax.Array]
+Objective = Callable[[jax.Array, Targets, Terms], tuple[jax.Array, dict[str, jax.Array]]]
+"""From current log-probabilities to each target's loss, and diagnostics to average over the targets."""
+
+
+def _pessimistic(ratio: jax.Array, x: LossInputs) -> jax.Array:
+    # Not `minimum`: it halves the gradient on a tie, and a clip of 0 makes a tie of every on-policy token.
+    clipped = stop_gradient(jnp.clip(ratio, 1 - x.clip_low, 1 + x.clip_high))
+    return -jnp.where(clipped * x.advantage < ratio * x.advantage, clipped, ratio) * x.advantage
+
+
+def grpo(x: LossInputs) -> jax.Array:
+    """PPO's clipped ratio for each token (Shao et al., 2024), with DAPO's separate bounds."""
+    return _pessimistic(jnp.exp(x.logprob - x.old_logprob), x)
+
+
+def gspo(x: LossInputs) -> jax.Array:
+    """One ratio an episode (Zheng et al., 2025). Averaged over its tokens, this has that ratio's value and gradient."""
+    return _pessimistic(x.episode_ratio * jnp.exp(x.logprob - stop_gradient(x.logprob)), x)
+
+
+def cispo(x: LossInputs) -> jax.Array:
+    """Clip the weight, not the update, so that every token keeps a gradient (MiniMax, 2025)."""
+    ratio = jnp.clip(jnp.exp(x.logprob - x.old_logprob), 1 - x.clip_low, 1 + x.clip_high)
+    return -stop_gradient(ratio) * x.advantage * x.logprob
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    loss: PolicyLoss
+    average: str = "episodes"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+
+
+_RECIPES = {
+    "gspo": _Recipe(gspo, clip_low=3e-4, clip_high=4e-4),
+    "grpo": _Recipe(grpo),
+    "dr_grpo": _Recipe(grpo, average="constant"),  # Liu et al., 2025
+    "cispo": _Recipe(cispo, average="tokens", clip_low=1.0),
+}
+
+
+def _recipe(settings: LossSettings) -> _Recipe:
+    found = resolve(settings.kind, _RECIPES, "loss")
+    return found if isinstance(found, _Recipe) else _Recipe(found)
+
+
+def averaging(settings: LossSettings) -> str:
+    return settings.average or _recipe(settings).average
+
+
+def imitation(
+    logprob: jax.Array, targets: Targets, terms: Terms
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    return -logprob, {}
+
+
+def policy_objective(settings: LossSettings) -> Objective:
+    recipe = _recipe(settings)
+    low = recipe.clip_low if settings.clip_low is None else settings.clip_low
+    high = recipe.clip_high if settings.clip_high is None else settings.clip_high
+
+    def objective(
+        logprob: jax.Array, targets: Targets, terms: Terms
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        old = stop_gradient(logprob) if terms.old_logprob is None else terms.old_logprob
+        episode_ratio = jnp.ones_like(old) if terms.episode_ratio is None else terms.episode_ratio
+        loss = recipe.loss(
+            LossInputs(logprob, old, episode_ratio, terms.advantage, targets.turn, low, high)
+        )
+
+        ratio = episode_ratio if recipe.loss is gspo else jnp.exp(logprob - old)
+        diagnostics = {
+            "policy/logprob_gap": jnp.abs(old - targets.sampler_logprob),
+            "policy/outside_clip": (ratio < 1 - low) | (ratio > 1 + high),
+        }
+        if settings.importance_cap:
+            importance = jnp.minimum(
+                jnp.exp(old - targets.sampler_logprob), settings.importance_cap
+            )
+            loss, diagnostics["policy/importance_weight"] = loss * importance, importance
+        if settings.kl:
+            assert terms.reference_logprob is not None
+            gap = terms.reference_logprob - logprob
+            diagnostics["policy/kl"] = (
+                jnp.expm1(gap) - gap
+            )  # Schulman's k3: unbiased, and never negative
+            loss += settings.kl * diagnostics["policy/kl"]
+        return loss, diagnostics
+
+    return objective

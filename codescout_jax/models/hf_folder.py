@@ -1,0 +1,69 @@
+"""The files of a Hugging Face model folder or of a PEFT adapter."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from codescout_jax.models import tiny
+from codescout_jax.models.decoder import Decoder
+from codescout_jax.models.names import hf_names
+from codescout_jax.models.save import to_host, write_weights
+from codescout_jax.models.source import TOKENIZER_FILES, ModelSource
+
+logger = logging.getLogger(__name__)
+
+Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+def write_model(folder: Path, source: ModelSource, tensors: Tensors, dtype: str) -> None:
+    write_weights(tensors, folder)
+    (folder / "config.json").write_text(json.dumps(source.hf_config(dtype), indent=2) + "\n")
+    _copy_base_files(source, folder)
+
+
+def adapter_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+    """Under PEFT's names. With several hosts this is a collective."""
+    for name, parameter in model.parameters().items():
+        if ".lora_" in name:
+            stack = to_host(parameter.get_value())
+            for index, hf_name in hf_names(name, parameter).items():
+                yield f"base_model.model.{hf_name}.weight", np.ascontiguousarray(stack[index])
+
+
+def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
+    settings = source.settings
+    assert settings.lora is not None
+    is_local = settings.path == tiny.NAME or Path(settings.path).expanduser().is_dir()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(source.folder) if is_local else settings.path,
+        "revision": source.commit,
+        "r": settings.lora.rank,
+        "lora_alpha": int(settings.lora.alpha)
+        if settings.lora.alpha.is_integer()
+        else settings.lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(set(settings.lora.targets)),
+        "inference_mode": True,
+    }
+    save_file(dict(tensors), folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _copy_base_files(source, folder)
+    if settings.yarn:
+        logger.warning(
+            "An adapter can't carry model.yarn. Give the base model the same RoPE scaling when you load it."
+        )
+
+
+def _copy_base_files(source: ModelSource, folder: Path) -> None:
+    """Copied, never saved again: what transformers 5 saves, 4 can't always read."""
+    for name in (*TOKENIZER_FILES, "generation_config.json"):
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)

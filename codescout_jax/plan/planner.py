@@ -1,0 +1,132 @@
+"""Compile each program of a run, and count all that a device holds while it runs."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from codescout_jax.config.root import Config
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.learning.learner import Learner
+from codescout_jax.models.load import abstract_model
+from codescout_jax.models.sharding import make_mesh
+from codescout_jax.models.source import ModelSource
+from codescout_jax.plan import hardware, samplers
+from codescout_jax.plan.advice import Advice, advise
+from codescout_jax.plan.checks import check_context, check_settings
+from codescout_jax.plan.hlo import Collective, collectives, kernel_calls
+from codescout_jax.plan.programs import Program, programs
+
+logger = logging.getLogger(__name__)
+
+_TPU_REFUSAL = re.compile(r"(HLO temporaries \(|memory space hbm\. Used )([\d.]+)([KMGT])")
+
+
+@dataclass(frozen=True)
+class Phase:
+    stage: str
+    name: str
+    memory: dict[str, int]
+    """Bytes a device, by what holds them."""
+    collectives: list[Collective] = field(default_factory=list)
+    kernel_calls: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are those of one of the trainer's devices."""
+
+    device: str
+    devices: int
+    mesh: dict[str, int]
+    context: int
+    row_tokens: int
+    kernels: str
+    fused_kernel: bool
+    """Whether every program that runs the model calls a fused attention kernel."""
+    peak_bytes: int
+    capacity_bytes: int
+    limit_bytes: int
+    fits: bool
+    phases: list[Phase]
+    server_cache_tokens: int | None
+    advice: list[Advice]
+
+
+def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
+    check_settings(config)
+    source, mesh = ModelSource.open(config.model, weights=False), make_mesh(config.mesh, devices)
+    check_context(config, source.config)
+    learner = Learner(config, abstract_model(source, mesh), mesh)
+    first_host = devices[: hardware.first_host_count(config)]
+    engine = samplers.engine_memory(config, source.config, first_host, learner.dtype)
+
+    with jax.default_device(devices[0]):  # kernels tune themselves to it as they are traced
+        traced = list(programs(config, learner, mesh))
+    phases = [compile_phase(program, engine) for program in traced]
+    if len(first_host) < len(devices) and samplers.samples(config):
+        whole = samplers.model_bytes(source.config, learner.dtype) // len(first_host)
+        phases.append(
+            Phase(
+                phases[-1].stage,
+                "publish",
+                phases[-1].memory | {"gradient": 0, "temporaries": whole},
+            )
+        )
+
+    peak = max((phase.memory for phase in phases), key=lambda memory: sum(memory.values()))
+    capacity, limit = (
+        hardware.CAPACITY[config.hardware.device],
+        hardware.memory_limit(config.hardware, os.environ),
+    )
+    fits = sum(peak.values()) < limit
+    model_runs = [phase for phase in phases if phase.name not in ("apply", "publish")]
+    return Plan(
+        device=config.hardware.device,
+        devices=mesh.size,
+        mesh=dict(mesh.shape),
+        context=config.context,
+        row_tokens=learner.budgets[-1].tokens,
+        kernels=learner.kernels.name,
+        fused_kernel=all(
+            any("attention" in call for call in phase.kernel_calls) for phase in model_runs
+        ),
+        peak_bytes=sum(peak.values()),
+        capacity_bytes=capacity,
+        limit_bytes=limit,
+        fits=fits,
+        phases=phases,
+        server_cache_tokens=samplers.server_cache_tokens(
+            config, source.config, learner.dtype, capacity
+        ),
+        advice=[] if fits else advise(config, source.config, mesh, peak, limit),
+    )
+
+
+def compile_phase(program: Program, engine: dict[str, int]) -> Phase:
+    logger.info("Compiling %s (%s).", program.name, program.stage)
+    held = program.resident | engine
+    try:
+        compiled = program.lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        # The TPU compiler refuses a program that is too big, and says how big.
+        if not (used := _TPU_REFUSAL.search(str(error))):
+            raise CodeScoutError(
+                f"The program '{program.name}' does not compile: {error!s:.1000}"
+            ) from error
+        needed = int(float(used[2]) * 1024 ** ("KMGT".index(used[3]) + 1))
+        needed -= program.resident_arguments if "Used" in used[1] else 0
+        return Phase(program.stage, program.name, held | {"temporaries": needed})
+    sizes, text = compiled.memory_analysis(), compiled.as_text()
+    assert sizes is not None and text is not None
+    needed = (
+        sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
+    )
+    needed += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    # The compiler leaves out arguments that it does not use, so the difference can't be trusted to be positive.
+    temporaries = max(needed - program.resident_arguments, sizes.temp_size_in_bytes)
+    memory = held | {"temporaries": temporaries}
+    return Phase(program.stage, program.name, memory, collectives(text), kernel_calls(text))

@@ -1,0 +1,113 @@
+"""Calls in the store. Their tokens form a tree of blocks, so a prefix that many calls share is stored once."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from codescout_jax.episodes.records import Call, Ids
+from codescout_jax.proxy.store import Db, scalar
+
+BLOCK = 128
+
+
+def chain_keys(pieces: Sequence[Ids]) -> list[bytes]:
+    """For each piece, a hash of it and all those before it."""
+    keys = [b""]
+    for piece in pieces:
+        keys.append(hashlib.blake2b(keys[-1] + _bytes(piece), digest_size=16).digest())
+    return keys[1:]
+
+
+def record(
+    db: Db,
+    receipt: str,
+    tags: list[str],
+    call: Call,
+    overrun: int,
+    turn_key: bytes,
+    turn: Ids | None,
+) -> None:
+    """`turn_key` names the conversation through this reply. `turn` is its ids, if encoding its text gives others."""
+    seq = _account(db, receipt, tags, len(call.sampled), overrun, int(call.versions.min()), None)
+    tokens = np.concatenate([call.prompt, call.sampled])
+    *blocks, tail = np.split(tokens, range(BLOCK, len(tokens), BLOCK))
+    keys = [None, *chain_keys(blocks)]
+    for index in reversed(range(len(blocks))):
+        row = keys[index + 1], keys[index], _bytes(blocks[index])
+        if not db.execute("INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", row).rowcount:
+            break  # it is there, and so are all before it
+    logprobs, spelling = (
+        call.logprobs.astype("<f4").tobytes(),
+        None if turn is None else _bytes(turn),
+    )
+    db.execute(
+        "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (seq, keys[-1], _bytes(tail), logprobs, _bytes(call.versions), turn_key, spelling),
+    )
+
+
+def record_dropped(db: Db, receipt: str, tags: list[str], tokens: int, reason: str) -> None:
+    _account(db, receipt, tags, tokens, 0, None, reason)
+
+
+def drop_tagged(db: Db, tag: str, reason: str) -> None:
+    db.execute(
+        "UPDATE calls SET dropped = ? WHERE dropped IS NULL AND seq IN (SELECT call FROM tags WHERE tag = ?)",
+        (reason, tag),
+    )
+
+
+def load(db: Db, seq: int) -> Call:
+    row = db.execute("SELECT * FROM samples WHERE call = ?", [seq]).fetchone()
+    pieces, key = [row["tail"]], row["block"]
+    while key:
+        key, piece = db.execute("SELECT parent, tokens FROM blocks WHERE key = ?", [key]).fetchone()
+        pieces.append(piece)
+    tokens, logprobs = _ids(b"".join(reversed(pieces))), np.frombuffer(row["logprobs"], "<f4")
+    return Call(tokens[: -len(logprobs)], tokens[-len(logprobs) :], logprobs, _ids(row["versions"]))
+
+
+def spellings(db: Db, turn_keys: list[bytes], tags: list[str]) -> list[Ids | None]:
+    """For each turn, the ids that were sampled for it, if encoding gives others. The caller's own come first."""
+    query = "SELECT turn FROM samples JOIN calls ON seq = call WHERE turn_key = ? ORDER BY tags = ? DESC, seq LIMIT 1"
+    found = [scalar(db, query, key, json.dumps(tags)) for key in turn_keys]
+    return [None if turn is None else _ids(turn) for turn in found]
+
+
+def purge(db: Db, saved_step: int) -> None:
+    """Free the tokens of what was dropped, and of what a checkpoint has learnt."""
+    db.execute("UPDATE run SET purged_step = max(purged_step, ?)", [saved_step])
+    done = "SELECT 1 FROM calls WHERE seq = call AND (dropped IS NOT NULL OR step <= ?)"
+    if db.execute(f"DELETE FROM samples WHERE EXISTS ({done})", [saved_step]).rowcount:
+        db.execute(
+            """WITH RECURSIVE live (key) AS (
+                SELECT block FROM samples UNION SELECT parent FROM blocks JOIN live USING (key)
+            ) DELETE FROM blocks WHERE key NOT IN (SELECT key FROM live WHERE key IS NOT NULL)"""
+        )
+
+
+def _account(
+    db: Db,
+    receipt: str,
+    tags: list[str],
+    tokens: int,
+    overrun: int,
+    oldest: int | None,
+    dropped: str | None,
+) -> int | None:
+    seq = db.execute(
+        "INSERT INTO calls (receipt, tags, tokens, overrun, oldest, dropped) VALUES (?, ?, ?, ?, ?, ?)",
+        (receipt, json.dumps(tags), tokens, overrun, oldest, dropped),
+    ).lastrowid
+    db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, seq) for tag in tags])
+    return seq
+
+
+def _bytes(ids: Ids) -> bytes:
+    return ids.astype("<i4").tobytes()
+
+
+def _ids(data: bytes) -> Ids:
+    return np.frombuffer(data, "<i4")

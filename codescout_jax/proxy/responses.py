@@ -1,0 +1,117 @@
+"""Answers in OpenAI's shapes: one JSON object, or a stream of events."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from aiohttp import web
+
+from codescout_jax.chat.messages import Reply
+from codescout_jax.proxy.completions import Admitted, Answer
+
+RECEIPT_HEADER = "X-CodeScout-Receipt"
+KEEP_ALIVE_SECONDS = 10.0
+
+
+def completion(job: Admitted, answer: Answer) -> web.Response:
+    reply = answer.reply
+    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.tool_calls:
+        message |= {"content": reply.content or None, "tool_calls": _tool_calls(job, reply)}
+    choice = {
+        "index": 0,
+        "message": message,
+        "logprobs": None,
+        "finish_reason": answer.finish_reason,
+    }
+    body = _envelope(job, "chat.completion") | {"choices": [choice], "usage": _usage(job, answer)}
+    return web.json_response(body, headers={RECEIPT_HEADER: job.receipt})
+
+
+class EventStream:
+    """Every chunk's id is the receipt. There are no frames of our own, which gateways would strip."""
+
+    def __init__(self, job: Admitted) -> None:
+        self._job, self._envelope = job, _envelope(job, "chat.completion.chunk")
+        self._sent = {"reasoning_content": 0, "content": 0}
+        headers = {
+            "Content-Type": "text/event-stream",
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",
+        }
+        self.response = web.StreamResponse(headers=headers | {RECEIPT_HEADER: job.receipt})
+
+    async def open(self, request: web.Request) -> None:
+        await self.response.prepare(request)
+        await self._delta({"role": "assistant", "content": ""})
+
+    async def keep_alive(self) -> None:
+        """Comments, so that a client does not give up on a long queue, prompt or tool call."""
+        try:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await self.response.write(b": working\n\n")
+        except ConnectionError:
+            return  # the handler meets the same disconnect, and accounts for it
+
+    async def show(self, reply: Reply) -> None:
+        for name, text in (
+            ("reasoning_content", reply.reasoning or ""),
+            ("content", reply.content),
+        ):
+            if new := text[self._sent[name] :]:
+                self._sent[name] = len(text)
+                await self._delta({name: new})
+
+    async def finish(self, answer: Answer) -> None:
+        await self.show(answer.reply)
+        for index, call in enumerate(_tool_calls(self._job, answer.reply)):
+            await self._delta({"tool_calls": [{"index": index, **call}]})
+        await self._delta({}, answer.finish_reason)
+        if (options := self._job.request.stream_options) and options.include_usage:
+            await self.send(self._envelope | {"choices": [], "usage": _usage(self._job, answer)})
+        await self.response.write(b"data: [DONE]\n\n")
+
+    async def send(self, event: dict[str, Any]) -> None:
+        await self.response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    async def _delta(self, delta: dict[str, Any], finish_reason: str | None = None) -> None:
+        await self.send(
+            self._envelope
+            | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+        )
+
+
+def _envelope(job: Admitted, kind: str) -> dict[str, Any]:
+    return {
+        "id": job.receipt,
+        "object": kind,
+        "created": int(time.time()),
+        "model": job.request.model,
+    }
+
+
+def _tool_calls(job: Admitted, reply: Reply) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": f"call_{job.receipt[-20:]}_{index}",
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            },
+        }
+        for index, call in enumerate(reply.tool_calls)
+    ]
+
+
+def _usage(job: Admitted, answer: Answer) -> dict[str, int]:
+    prompt = len(job.prompt)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": answer.tokens,
+        "total_tokens": prompt + answer.tokens,
+    }

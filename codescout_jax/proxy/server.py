@@ -1,0 +1,216 @@
+"""The routes. Each is served under `/v1`, and under `/tags/TAGS/v1` for agents that let you set only a URL."""
+
+import asyncio
+import hmac
+import logging
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from codescout_jax.config.env import ExternalSettings
+from codescout_jax.config.proxy import ProxySettings
+from codescout_jax.config.root import Config
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.proxy import reports, responses, status
+from codescout_jax.proxy.completions import Admitted, Answer, Completions
+from codescout_jax.proxy.store import Store
+from codescout_jax.proxy.wire import (
+    ChatRequest,
+    RefusalError,
+    Report,
+    checked,
+    read_json,
+    read_tags,
+)
+
+logger = logging.getLogger(__name__)
+
+TAGS_HEADER = "X-CodeScout-Tags"
+_GRACE_SECONDS = 2.0
+"""For the requests in flight when the run ends."""
+
+
+def listen(settings: ProxySettings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        raise CodeScoutError(
+            f"The proxy can't listen on {settings.host}:{settings.port}: {error}. Set proxy.port or proxy.host."
+        ) from error
+
+
+class Server:
+    def __init__(
+        self, config: Config, completions: Completions, store: Store, keys: Sequence[str]
+    ) -> None:
+        assert isinstance(config.env, ExternalSettings)
+        self._config, self._env, self._completions, self._store = (
+            config,
+            config.env,
+            completions,
+            store,
+        )
+        self._keys = [key.encode(errors="surrogateescape") for key in keys]
+        self._names = list(dict.fromkeys(["policy", config.model.path, *config.proxy.aliases]))
+        self._runner: web.AppRunner | None = None
+        self._last_trouble = ""
+        self.url = ""
+        self.step = 0
+        """Of the weights that are being served."""
+        self.changed = asyncio.Event()
+        """Set when there may be something new for the trainer: a report, or a broken engine."""
+
+    async def start(self) -> None:
+        limit = int(self._config.proxy.max_request_mb * 2**20)
+        app = web.Application(middlewares=[self._guard], client_max_size=limit)
+        for prefix in ("/v1", "/tags/{tags:.+}/v1"):
+            app.router.add_post(f"{prefix}/chat/completions", self._chat)
+            app.router.add_post(f"{prefix}/reports", self._report)
+            app.router.add_get(f"{prefix}/status", self._status)
+            app.router.add_get(f"{prefix}/models", self._models)
+            app.router.add_get(f"{prefix}/models/{{name:.+}}", self._model)
+        bound = listen(self._config.proxy)
+        host, port = bound.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS
+        )
+        await self._runner.setup()
+        await web.SockSite(self._runner, bound, backlog=1024).start()
+
+    async def close(self) -> None:
+        if self._runner:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+            given = key.strip().encode(errors="surrogateescape")
+            if scheme.lower() != "bearer" or not any(
+                hmac.compare_digest(given, own) for own in self._keys
+            ):
+                raise RefusalError(
+                    401, "invalid_api_key", "Send the run's CODESCOUT_PROXY_KEY as the API key."
+                )
+            return await handler(request)
+        except (RefusalError, InfrastructureError, web.HTTPClientError) as error:
+            refusal = self._as_refusal(request, error)
+            response = web.json_response(refusal.body, status=refusal.status)
+            if request.content.exception():  # the connection is past use, and the client must know
+                response.force_close()
+            return response
+
+    def _as_refusal(self, request: web.Request, error: Exception) -> RefusalError:
+        if isinstance(error, web.HTTPClientError):
+            routes = (
+                "POST /v1/chat/completions, POST /v1/reports, GET /v1/models and GET /v1/status"
+            )
+            message = f"There is no {request.method} {request.path:.200}. The routes are {routes}."
+            return RefusalError(error.status, "unknown_route", message)
+        refusal = (
+            error
+            if isinstance(error, RefusalError)
+            else RefusalError(503, "unavailable", str(error))
+        )
+        if refusal.status >= 500 and str(refusal) != self._last_trouble:
+            self._last_trouble = str(refusal)
+            logger.warning("The proxy is refusing calls. %s", refusal)
+        return refusal
+
+    async def _body(self, request: web.Request) -> dict[str, Any]:
+        limit = f"The request is larger than proxy.max_request_mb, {self._config.proxy.max_request_mb:g} MiB."
+        if (request.content_length or 0) > request.client_max_size:
+            raise RefusalError(413, "request_too_large", limit)
+        try:
+            return read_json(await request.read())
+        except web.HTTPRequestEntityTooLarge as error:
+            raise RefusalError(413, "request_too_large", limit) from error
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise RefusalError(
+                400, "invalid_body", f"The body can't be read: {error!s:.200}"
+            ) from error
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        asked = checked(ChatRequest, await self._body(request))
+        self._check_name(asked.model)
+        outer = read_tags(
+            [request.match_info.get("tags", ""), *request.headers.getall(TAGS_HEADER, [])]
+        )
+        job = await self._completions.admit(asked, sorted({*asked.tags, *outer}))
+        if not asked.stream:
+            return responses.completion(job, await self._answer(job, None))
+
+        stream = responses.EventStream(job)
+        keep_alive = asyncio.create_task(stream.keep_alive())
+        try:
+            await stream.open(request)
+            try:
+                await stream.finish(await self._answer(job, stream))
+            except InfrastructureError as error:
+                await stream.send(self._as_refusal(request, error).body)
+        except ConnectionError:
+            logger.debug("The client of %s has gone.", job.receipt)
+        finally:
+            keep_alive.cancel()
+        return stream.response
+
+    async def _answer(self, job: Admitted, stream: responses.EventStream | None) -> Answer:
+        try:
+            return await self._completions.answer(job, stream.show if stream else None)
+        finally:
+            if self._completions.failure:
+                self.changed.set()
+
+    async def _report(self, request: web.Request) -> web.Response:
+        if self._env.agent:
+            raise RefusalError(
+                403, "graded_by_trainer", "This run scores its own agents, with env.grader."
+            )
+        report = checked(Report, await self._body(request))
+        try:
+            size = self._config.rollout.group_size
+            return web.json_response(
+                await self._store.run(reports.file_report, report, self._env.group_by, size, {})
+            )
+        finally:
+            self.changed.set()  # also if the client has gone: its report is filed all the same
+
+    async def _status(self, request: web.Request) -> web.Response:
+        own = {
+            "step": self.step,
+            "steps": self._config.steps,
+            "generating": self._completions.generating,
+        }
+        counts = await self._store.run(status.status, self._config.rollout)
+        return web.json_response(own | counts | {"ignored_settings": self._completions.ignored})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return web.json_response(
+            {"object": "list", "data": [self._describe(name) for name in self._names]}
+        )
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._check_name(request.match_info["name"])
+        return web.json_response(self._describe(request.match_info["name"]))
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        context = self._completions.context
+        return {
+            "id": name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "codescout",
+            "max_model_len": context,
+        }
+
+    def _check_name(self, name: str) -> None:
+        if self._config.proxy.aliases and name not in self._names:
+            message = f"There is no model {name!r:.100}. Ask for one of {self._names}, or add it to proxy.aliases."
+            raise RefusalError(404, "model_not_found", message, "model")

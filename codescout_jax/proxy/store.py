@@ -1,0 +1,125 @@
+"""One SQLite file holds every call, report and group of a run. A client is answered only after the commit.
+
+The rows that account for them are small, and stay. The tokens go once a checkpoint holds what was learnt from them.
+"""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from codescout_jax.errors import CodeScoutError, InfrastructureError
+
+FORMAT_VERSION = 1
+
+Db = sqlite3.Connection
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# `dropped` is why something will reach no batch. `outcome` is what became of it in a batch: `trained`, or why not.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (identity TEXT, purged_step INT NOT NULL);
+INSERT INTO run VALUES (NULL, 0);
+CREATE TABLE calls (
+    seq INTEGER PRIMARY KEY, receipt TEXT UNIQUE NOT NULL, tags TEXT NOT NULL, tokens INT NOT NULL,
+    overrun INT NOT NULL,  -- tokens drawn past a stop string, which the client never saw
+    oldest INT,            -- the lowest policy version among its tokens
+    report INT, dropped TEXT, outcome TEXT,
+    step INT               -- the last step of the batch that accounts for it
+);
+CREATE INDEX calls_by_report ON calls (report);
+CREATE INDEX calls_by_step ON calls (step);
+CREATE TABLE tags (tag TEXT, call INT, PRIMARY KEY (tag, call)) WITHOUT ROWID;
+CREATE TABLE blocks (key BLOB PRIMARY KEY, parent BLOB, tokens BLOB NOT NULL);
+CREATE TABLE samples (
+    call INTEGER PRIMARY KEY, block BLOB, tail BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL,
+    turn_key BLOB NOT NULL, turn BLOB
+);
+CREATE INDEX samples_by_turn ON samples (turn_key);
+CREATE TABLE reports (
+    seq INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, digest TEXT, score REAL, task TEXT NOT NULL, info TEXT NOT NULL,
+    oldest INT NOT NULL, cohort INT NOT NULL, dropped TEXT, outcome TEXT
+);
+CREATE INDEX reports_by_cohort ON reports (cohort);
+-- A cohort is one group. A key opens a new one whenever its last has filled.
+CREATE TABLE cohorts (
+    seq INTEGER PRIMARY KEY, key TEXT NOT NULL, opened REAL NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('filling', 'ready', 'taken', 'dropped')), step INT
+);
+CREATE INDEX cohorts_by_state ON cohorts (state, key);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Store:
+    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+        """`identity` is the settings without which its contents would mean something else."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._thread = path, ThreadPoolExecutor(1, thread_name_prefix="proxy-store")
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._db.row_factory = sqlite3.Row
+        try:
+            self._open(identity)
+        except BaseException:
+            self.close()
+            raise
+
+    async def run(
+        self, function: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """One transaction, on disk before this returns. It happens even if the caller is cancelled."""
+        work = self._thread.submit(self._transact, lambda: function(self._db, *args, **kwargs))
+        return await asyncio.shield(asyncio.wrap_future(work))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._db.close()
+
+    def _open(self, identity: dict[str, Any]) -> None:
+        try:
+            version = scalar(self._db, "PRAGMA user_version")
+            if version > FORMAT_VERSION:
+                raise CodeScoutError(
+                    f"{self._path} has format {version}. Upgrade codescout-jax to read it."
+                )
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            if not version:
+                self._db.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise CodeScoutError(
+                f"Can't read {self._path}: {error}. Restore it, or set another run_dir."
+            ) from error
+        if scalar(self._db, "SELECT EXISTS (SELECT 1 FROM calls)"):
+            before = json.loads(scalar(self._db, "SELECT identity FROM run"))
+            if changed := [key for key in before if before[key] != identity.get(key)]:
+                raise CodeScoutError(
+                    f"{self._path} holds calls that were recorded with another {' and '.join(changed)}. "
+                    "Put that back to resume the run, or set another run_dir."
+                )
+        self._db.execute("UPDATE run SET identity = ?", [json.dumps(identity)])
+
+    def _transact(self, work: Callable[[], T]) -> T:
+        try:
+            with self._db:
+                self._db.execute("BEGIN")
+                return work()
+        except sqlite3.OperationalError as error:
+            raise InfrastructureError(
+                f"Can't use {self._path}: {error}. Is the disk full?"
+            ) from error
+
+
+def scalar(db: Db, query: str, *values: Any) -> Any:
+    row = db.execute(query, values).fetchone()
+    return row[0] if row else None
+
+
+def used_bytes(db: Db) -> int:
+    return (scalar(db, "PRAGMA page_count") - scalar(db, "PRAGMA freelist_count")) * scalar(
+        db, "PRAGMA page_size"
+    )

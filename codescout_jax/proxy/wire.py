@@ -1,0 +1,131 @@
+"""What clients send, checked; and the refusal that they get when it is wrong."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+MAX_TAGS, MAX_NAME_CHARS, MAX_SCORE = 32, 512, 1e15
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _number_as_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+def _tags(value: Any) -> Any:
+    """`"a=1,b"`, `["a=1", "b"]` and `{"a": 1, "b": true}` are the same tags."""
+    if isinstance(value, dict):
+        if any(isinstance(item, dict | list) for item in value.values()):
+            raise ValueError("a tag's value must be text, a number or a boolean")
+        given = {key: item for key, item in value.items() if item is not None and item is not False}
+        value = [
+            key if item is True else f"{key}={_number_as_text(item)}" for key, item in given.items()
+        ]
+    elif isinstance(value, str):
+        value = [tag for tag in value.split(",") if tag.strip()]
+    if isinstance(value, list):
+        return [tag.strip() if isinstance(tag, str) else tag for tag in value]
+    return [] if value is None else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
+Name = Annotated[
+    str, Field(min_length=1, max_length=MAX_NAME_CHARS), BeforeValidator(_number_as_text)
+]
+Tags = Annotated[list[Name], Field(max_length=MAX_TAGS), BeforeValidator(_tags)]
+Count = Annotated[int, Field(strict=True, gt=0)]
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: Name = "policy"
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    stream: Annotated[bool, Field(strict=True)] | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Annotated[list[Name], Field(max_length=16), BeforeValidator(_as_list)] = []
+    n: Literal[1] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    tags: Tags = []
+
+    @property
+    def ignored(self) -> list[str]:
+        """What it asks for and does not get: training needs plain samples from the policy."""
+        known = "top_k min_p seed logprobs logit_bias presence_penalty frequency_penalty repetition_penalty"
+        others = [*known.split(), "response_format", "reasoning_effort", "chat_template_kwargs"]
+        names = [name for name in ("temperature", "top_p") if getattr(self, name) is not None]
+        names += [name for name in others if getattr(self, name, None)]
+        return names + ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
+
+
+class _Tagged(BaseModel):
+    tags: Tags
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: Name
+    score: Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-MAX_SCORE, le=MAX_SCORE)]
+    group: Name | None = None
+    receipts: Annotated[list[Name], Field(max_length=10_000), BeforeValidator(_as_list)] = []
+    tags: Tags = []
+    task: Name | None = None
+    parent: Name | None = None
+    agent: Name | None = None
+
+    @model_validator(mode="after")
+    def _names_its_calls(self) -> Self:
+        if bool(self.receipts) == bool(self.tags):
+            raise ValueError("a report names its calls with either `receipts` or `tags`")
+        self.receipts, self.tags = sorted(set(self.receipts)), sorted(set(self.tags))
+        return self
+
+
+def read_json(body: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise RefusalError(
+            400, "invalid_json", f"The body is not valid JSON: {error!s:.200}"
+        ) from error
+    if not isinstance(value, dict):
+        raise RefusalError(400, "invalid_json", "The body must be a JSON object.")
+    return value
+
+
+def checked(model: type[Model], value: Any) -> Model:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ascii(".".join(map(str, problem["loc"])))[1:-1][:100]
+        message = f"{place}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
+        raise RefusalError(400, "invalid_value", message, place or None) from error
+
+
+def read_tags(texts: Iterable[str]) -> list[str]:
+    return checked(_Tagged, {"tags": ",".join(texts)}).tags

@@ -1,0 +1,93 @@
+"""metrics.jsonl and TensorBoard, written together under the same names."""
+
+import json
+import math
+import os
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from codescout_jax.episodes.records import Episode
+from codescout_jax.files import replacing
+
+_SAMPLE_CHARACTERS = 20_000
+
+
+class MetricsLog:
+    """Each stage is a TensorBoard run of its own, so `reward/mean` shows training and validation on one plot."""
+
+    def __init__(self, run_dir: Path, resumed_step: int) -> None:
+        """Forgets what was logged after `resumed_step`, since those steps are about to be taken again."""
+        self._path, self._boards, self._resumed_step = (
+            run_dir / "metrics.jsonl",
+            run_dir / "tensorboard",
+            resumed_step,
+        )
+        self._writers: dict[str, EventFileWriter] = {}
+        written = (
+            self._path.read_text().split("\n")[:-1] if self._path.exists() else []
+        )  # a crash may cut the last
+        self.lines: list[dict[str, Any]] = [
+            line for line in map(json.loads, written) if line["step"] <= resumed_step
+        ]
+        with replacing(self._path) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
+
+    def write(
+        self, stage: str, step: int, metrics: dict[str, float], sample: Episode | None = None
+    ) -> None:
+        values = [
+            summary_pb2.Summary.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
+        ]
+        if sample:
+            values += text_pb("episode", _as_markdown(sample)).value
+        writer = self._writer(stage)
+        writer.add_event(
+            event_pb2.Event(
+                wall_time=time.time(), step=step, summary=summary_pb2.Summary(value=values)
+            )
+        )
+        writer.flush()
+
+        finite = {
+            name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())
+        }
+        self.lines.append({"stage": stage, "step": step, **finite})
+        with self._path.open("a") as file:
+            file.write(json.dumps(self.lines[-1]) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # before any checkpoint of this step can exist
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+    def _writer(self, stage: str) -> EventFileWriter:
+        if stage not in self._writers:
+            self._writers[stage] = EventFileWriter(str(self._boards / stage))
+            restart = event_pb2.SessionLog(
+                status=event_pb2.SessionLog.START
+            )  # readers drop the steps from here on
+            self._writers[stage].add_event(
+                event_pb2.Event(
+                    wall_time=time.time(), step=self._resumed_step + 1, session_log=restart
+                )
+            )
+        return self._writers[stage]
+
+
+def _as_markdown(episode: Episode) -> str:
+    """One indented code block, so that nothing in an episode is read as Markdown or HTML."""
+    parts = [f"{episode.task_id}: reward {episode.reward}, {episode.ending}"]
+    sampled = iter(episode.calls)
+    for message in episode.messages:
+        call = next(sampled, None) if message["role"] == "assistant" else None
+        parts.append(f"[{message['role']}]\n{call.text if call else message.get('content')}")
+    text = textwrap.indent("\n\n".join(parts)[:_SAMPLE_CHARACTERS], "    ")
+    return text.encode(errors="replace").decode()

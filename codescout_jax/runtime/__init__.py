@@ -1,0 +1,1 @@
+"""The process around the work: devices, hosts, signals and the background event loop."""

@@ -1,0 +1,132 @@
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from pydantic import ValidationError
+
+from codescout_jax.cli import doctor
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.engines.sglang.devices import check_gpus, server_gpus
+from codescout_jax.engines.sglang.process import Launch
+from codescout_jax.errors import CodeScoutError
+from tests.engines.sglang.helpers import alive, make_engine, until
+
+
+def program(folder, name, body):
+    path = folder / name
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_each_server_has_its_own_gpus(tmp_path):
+    assert server_gpus(EngineSettings(kind="sglang")) == (4, 5, 6, 7)
+    for others in ({"kind": "jax"}, {"urls": ["http://127.0.0.1:1"]}, {"device": "cpu"}):
+        assert server_gpus(EngineSettings(**{"kind": "sglang", **others})) == ()
+    settings = EngineSettings(kind="sglang", servers=2, tensor_parallel=2, first_gpu=2)
+    launch = Launch(settings, tmp_path, tmp_path, {}, 64, "bfloat16", tmp_path, "secret")
+    assert [launch.environment(index, tmp_path)["CUDA_VISIBLE_DEVICES"] for index in range(2)] == [
+        "2,3",
+        "4,5",
+    ]
+    assert "secret" not in repr(launch)
+
+
+def test_the_launcher_can_ask_for_them_before_jax_starts():
+    code = "import sys, codescout_jax.engines.sglang.devices; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_gpus_that_the_machine_lacks_are_refused(tmp_path, monkeypatch):
+    program(
+        tmp_path,
+        "nvidia-smi",
+        "echo 'GPU 0: NVIDIA H100 (UUID: GPU-a)'; echo 'GPU 1: NVIDIA H100 (UUID: GPU-b)'",
+    )
+    monkeypatch.setenv("PATH", str(tmp_path))
+    check_gpus(EngineSettings(kind="sglang", servers=1, first_gpu=1))
+    with pytest.raises(CodeScoutError, match="GPUs 1 to 2, but nvidia-smi finds 2"):
+        check_gpus(EngineSettings(kind="sglang", servers=2, first_gpu=1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"urls": ["127.0.0.1:30000"]}, "http://HOST:PORT"),
+        ({"urls": ["http://127.0.0.1:port"]}, "Port"),
+        ({"urls": ["http://me:key@127.0.0.1"]}, "no credentials"),
+        ({"urls": ["http://127.0.0.1:1", "http://127.0.0.1:1/"]}, "listed twice"),
+        ({"server_args": ["--context-length", "9"]}, "set by rollout.context"),
+        ({"server_args": ["--admin-api-key=k"]}, "keeps its servers private"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValidationError, match=message):
+        EngineSettings(**settings)
+
+
+def test_a_missing_interpreter_and_too_long_a_context_are_named(tmp_path):
+    with pytest.raises(CodeScoutError, match=r"engine\.python"):
+        make_engine(tmp_path, python=str(tmp_path / "absent"))
+    with pytest.raises(CodeScoutError, match=r"model\.yarn"):
+        make_engine(tmp_path, context=40_000)
+
+
+def test_a_server_that_fails_to_start_is_quoted(tmp_path):
+    engine = make_engine(
+        tmp_path, servers=2, python=sys.executable
+    )  # The trainer's own, which has no SGLang.
+    with pytest.raises(
+        CodeScoutError,
+        match=r"(?s)exited with status 1.*sglang-\d.log ends.*No module named 'sglang'",
+    ):
+        asyncio.run(engine.start())
+    assert [path.name for path in tmp_path.iterdir()] == ["logs"]
+
+
+def test_a_server_that_never_starts_is_ended_with_its_children(tmp_path):
+    python = program(tmp_path, "python", "trap '' TERM; sleep 600 & wait")
+    engine = make_engine(tmp_path, servers=1, python=python, start_timeout_seconds=2)
+
+    async def scenario():
+        start = asyncio.create_task(engine.start())
+        await until(lambda: engine.servers[0].process)
+        server = psutil.Process(engine.servers[0].process.pid)
+        await until(server.children)
+        family = [server, *server.children()]
+        with pytest.raises(CodeScoutError, match="start_timeout_seconds"):
+            await start
+        await until(lambda: not alive(family), 30)
+
+    asyncio.run(scenario())
+
+
+def test_doctor_checks_what_a_config_needs(tmp_path, monkeypatch):
+    def findings(*overrides):
+        result = CliRunner().invoke(
+            doctor.command, ["--json", "--config", "smoke", "engine.kind=sglang", *overrides]
+        )
+        return result.exit_code, {
+            finding["name"]: finding["detail"] for finding in json.loads(result.stdout)
+        }
+
+    monkeypatch.setattr(doctor, "_checks", list)
+    python = program(tmp_path, "python", "echo 1.0.1")
+    status, found = findings(
+        "engine.device=cpu", f"engine.python={python}", f"engine.weights_dir={tmp_path}"
+    )
+    assert (status, list(found)) == (0, ["SGLang", "shared memory"])
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    status, found = findings(f"engine.python={sys.executable}", f"engine.weights_dir={tmp_path}")
+    assert status == 1
+    assert "has no SGLang" in found["SGLang"]
+    assert "nvidia-smi finds 0" in found["server GPUs"]
+    assert "--shm-size" in found["shared memory"]

@@ -1,0 +1,81 @@
+import asyncio
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from codescout_jax.chat.messages import Reply, ToolCall
+from codescout_jax.config.load import load_config
+from codescout_jax.data.sources import load_tasks
+from codescout_jax.envs.build import build_env
+from codescout_jax.rollout.agent import play
+from codescout_jax.rollout.policies import ScriptPolicy
+from codescout_jax.training.train import train
+from tests.envs.repair.helpers import shown
+
+PAGE = (Path(__file__).parents[3] / "docs" / "extending.md").read_text()
+CODE, SETTINGS = (
+    re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) for language in ("python", "yaml")
+)
+
+
+def rl_steps(run_dir):
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["stage"] == "rl"]
+
+
+@pytest.fixture
+def from_the_page(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("\n\n".join(CODE))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+
+    def config(text, *overrides):
+        (tmp_path / "mine.yaml").write_text(text)
+        return load_config(tmp_path / "mine.yaml", [f"run_dir={tmp_path}/run", *overrides])
+
+    return config
+
+
+def play_script(config, script):
+    env = build_env(config.env, config.rewards, config.repos, config.sandbox)
+    task = load_tasks(config.data.train, config.repos, config.seed)[0]
+    replies = iter(script(*task.gold.files))
+    return asyncio.run(play(env, task, ScriptPolicy(lambda _: next(replies)), max_turns=9))
+
+
+def test_the_pages_environment_is_short_and_can_be_won(from_the_page):
+    assert len([line for line in CODE[0].splitlines() if line]) <= 40
+    look = Reply(tool_calls=(ToolCall("shell", {"command": "ls"}),))
+    episode = play_script(from_the_page(SETTINGS[0]), lambda path: [look, Reply(path)])
+    assert (shown(episode), episode.reward) == (["json"], 1.0)
+
+
+def test_the_pages_reward_is_added(from_the_page):
+    search = Reply(tool_calls=(ToolCall("terminal", {"command": "true"}),) * 4)
+    episode = play_script(
+        from_the_page(SETTINGS[0] + SETTINGS[1], "env={}"), lambda _: [search, search, Reply()]
+    )
+    assert episode.reward_parts == {"multilevel_localization_f1_reward": 0, "thrift": -0.1}
+
+
+@pytest.mark.integration
+def test_the_pages_environment_and_loss_train(from_the_page):
+    config = from_the_page(SETTINGS[0] + SETTINGS[2])
+    train(config)
+    steps = rl_steps(config.run_dir)
+    assert len(steps) == 2 and all("exact" in step for step in steps)
+    assert any(step["train/grad_norm"] > 0 for step in steps)
+
+
+@pytest.mark.integration
+def test_the_cpu_recipe_takes_updates_from_test_rewards(tmp_path, python):
+    train(load_config("repair_smoke", [f"run_dir={tmp_path}/run", f"sandbox.python={python}"]))
+    steps = rl_steps(tmp_path / "run")
+    assert len(steps) == 3 and all(step["episodes/failed"] == 0 for step in steps)
+    assert any(0 < step["resolved"] < 1 and step["train/grad_norm"] > 0 for step in steps)
+    for step in steps:
+        parts = [step[f"reward/{name}"] for name in ("maintenance", "progress", "resolved")]
+        assert step["reward/mean"] == pytest.approx(sum(parts))

@@ -1,0 +1,134 @@
+"""The real kernels without their hardware: compiled at full size, and interpreted at a small one."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from codescout_jax.config.hardware import HardwareSettings
+from codescout_jax.config.model import MeshSettings
+from codescout_jax.models.attention import forest_attention
+from codescout_jax.models.kernels.check import self_check
+from codescout_jax.models.kernels.choose import choose_kernel, hopper_kernels
+from codescout_jax.models.sharding import make_mesh, sharding
+from codescout_jax.plan.hardware import detached_devices
+from tests.models.kernels.helpers import MOE, DenseTiles
+
+pytestmark = pytest.mark.accel
+
+
+@pytest.fixture(params=["h100", "v6e"])
+def target(request):
+    """A mesh of devices that only compile, their kernels, and the name of a fused call in their programs."""
+    with detached_devices(HardwareSettings(device=request.param, count=8), 4) as devices:
+        mesh = make_mesh(MeshSettings(sequence=4), devices)
+        call = {"h100": "mosaic_gpu", "v6e": "tpu_custom_call"}[request.param]
+        with jax.set_mesh(mesh):
+            yield mesh, choose_kernel("auto", devices[0], jnp.bfloat16, MOE), call
+
+
+def compile_gradient(function, *inputs):
+    def loss(*inputs):
+        return jnp.square(function(*inputs).astype(jnp.float32)).sum()
+
+    return jax.jit(jax.grad(loss, range(len(inputs) - 1))).lower(*inputs).compile()
+
+
+def test_attention_compiles_at_the_longest_context_in_linear_memory(target):
+    (mesh, kernels, call), tokens = target, 131072
+    by_head = sharding(mesh, "rows", None, "heads_alone")
+    q, k, v = (
+        jax.ShapeDtypeStruct((1, tokens, n, 128), jnp.bfloat16, sharding=by_head)
+        for n in (32, 4, 4)
+    )
+    ends = jax.ShapeDtypeStruct((1, tokens), jnp.int32, sharding=sharding(mesh, "rows"))
+    program = compile_gradient(partial(forest_attention, kernels=kernels), q, k, v, ends)
+    assert call in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < tokens**2 / 8  # less than a mask of bits
+
+
+def test_the_grouped_product_does_not_copy_its_inputs_for_each_expert(target):
+    (mesh, kernels, call), rows = target, 16384 * MOE.experts.per_token
+    like = partial(jax.ShapeDtypeStruct, sharding=sharding(mesh))
+    x, weights = (
+        like((rows, MOE.width), jnp.bfloat16),
+        like((128, MOE.mlp_width, MOE.width), jnp.bfloat16),
+    )
+    everywhere = sharding(mesh).spec
+    product = jax.shard_map(
+        kernels.grouped_product, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )
+    program = compile_gradient(product, x, weights, like((128,), jnp.int32))
+    assert call in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 2 * x.size
+
+
+def test_copying_key_heads_to_fill_an_h100_leaves_the_gradient_alone(monkeypatch):
+    from codescout_jax.models.kernels import hopper
+
+    def dense_kernel(q, k, v, residuals, out, d_out, **_):
+        assert k.shape[1] == 8
+        return *DenseTiles().backward(q, k, v, None, (out, residuals[0], d_out), causal=False), None
+
+    monkeypatch.setattr(hopper.attention_vjp, "flash_attention_vjp_kernel", dense_kernel)
+    random = np.random.default_rng(0)
+    q, k, v, out, d_out = (
+        random.standard_normal((8, heads, 4), np.float32) for heads in (16, 2, 2, 16, 16)
+    )
+    inputs = q, k, v, None, (out, np.full((16, 8), 4, np.float32), d_out)
+    ours, expected = (
+        jax.jit(partial(kernel.backward, causal=False))(*inputs)
+        for kernel in (hopper, DenseTiles())
+    )
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), ours, expected)
+
+
+def named_barrier(operation, barrier, num_threads, predicate=True):
+    """tokamax's barrier is inline assembly. JAX's interpreter models it by these names, and without a predicate."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    num_threads = (
+        -(-num_threads // 128) * 128
+    )  # it counts whole warpgroups, so the loading warp stands for its own
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT,))
+    def bar_op(*_):
+        raise AssertionError(f"Only for the interpreter: {operation}, {num_threads}")
+
+    pl.when(predicate)(lambda: bar_op(jnp.int32(barrier)))
+
+
+def without_hint(reduce, x, axis, accumulator_ilp):
+    return reduce(x, axis)
+
+
+def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch):
+    from jax._src.pallas.mosaic_gpu.interpret.params import (
+        InterpretGPUParams,
+        force_gpu_interpret_mode,
+    )
+
+    monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_arrive", partial(named_barrier, "arrive"))
+    monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_sync", partial(named_barrier, "sync"))
+    for name, reduce in {
+        "max": jnp.max,
+        "sum": jnp.sum,
+    }.items():  # it lacks the forms that take a scheduling hint
+        monkeypatch.setattr(
+            f"jax.experimental.pallas.mosaic_gpu.{name}", partial(without_hint, reduce)
+        )
+    monkeypatch.setattr(
+        "jax.experimental.pallas.mosaic_gpu.warp_map", lambda run: run(0)
+    )  # only the first warp loads
+    monkeypatch.setattr("codescout_jax.models.kernels.hopper._BUSY_HEADS", 1)
+    config = replace(MOE, heads=2, kv_heads=1, width=128, mlp_width=256)
+    with force_gpu_interpret_mode(
+        InterpretGPUParams(inline_mgpu="_hack_model_inline_mgpu_tokamax")
+    ):
+        errors = self_check(replace(hopper_kernels(), tile=128), config, jnp.bfloat16)
+    assert len(errors) == 7
+    assert max(errors.values()) < 0.02
