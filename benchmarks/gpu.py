@@ -22,8 +22,9 @@ from codescout_jax.config.root import Config
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.learning.learner import Learner
-from codescout_jax.learning.losses import policy_objective
+from codescout_jax.learning.packing import pack_update
 from codescout_jax.learning.speed import speed_metrics, update_flops
+from codescout_jax.learning.step import Compute, Method
 from codescout_jax.learning.updates import Update, policy_update
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.kernels.check import attention_errors, self_check
@@ -100,28 +101,28 @@ def measure(case: Case, kernels: str) -> dict[str, Any]:
             {"run_dir": folder, "model": model, "rollout": lengths, "trainer": {"kernels": kernels}}
         )
         mesh = make_mesh(config.mesh, jax.devices()[:1])
-        learner = Learner(config, random_model(ModelSource.open(config.model), mesh), mesh)
-    checked = learner.kernels, learner.config, learner.dtype
+        decoder = random_model(ModelSource.open(config.model), mesh)
+    compute = Compute.choose(mesh, decoder.config, config.model, config.trainer, config.context)
+    checked = (compute.kernels, decoder.config, compute.dtype)
     errors = self_check(*checked) or attention_errors(*checked)
-    learner.use(config.optimizer, policy_objective(config.loss))
-    learner.reset_moments()
+    learner = Learner(compute, decoder, Method.rl(config.loss, config.optimizer, temperature=1.0))
 
-    update, seconds = random_update(config, case.tokens, learner.config.vocab_size), []
+    update, seconds = random_update(config, case.tokens, decoder.config.vocab_size), []
     for _ in range(1 + TIMED_UPDATES):  # the first one compiles
         start = time.perf_counter()
-        packed = learner.pack(update)
-        metrics = learner.train(packed, config.optimizer.lr)
+        packed = pack_update(update, compute.layout)
+        (metrics,) = learner.train([packed], [config.optimizer.lr])
         seconds.append(time.perf_counter() - start)
         if metrics["train/skipped"]:
             raise CodeScoutError(
                 f"{case.name}: the gradient is not finite, so its timing would mean nothing."
             )
-    flops = update_flops(learner.config, packed.forest, packed.tokens, frozen_base=case.lora)
+    flops = update_flops(decoder.config, packed.forest, packed.tokens, frozen_base=case.lora)
     speed = speed_metrics(flops, packed.tokens, statistics.median(seconds[1:]), mesh)
     return {
         "name": case.name,
         "device": mesh.devices.flat[0].device_kind,
-        "kernels": learner.kernels.name,
+        "kernels": compute.kernels.name,
         "kernel_error": max(errors.values()),
         "tokens": packed.tokens,
         "tokens_per_second": speed["speed/tokens_per_second"],

@@ -17,9 +17,10 @@ from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.engine import BuiltinEngine
 from codescout_jax.engines.protocol import Request
 from codescout_jax.episodes.records import Call, Episode, Group
-from codescout_jax.learning.learner import Learner, Packed
-from codescout_jax.learning.losses import imitation, policy_objective
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.packing import Packed, RowLayout, pack_update
 from codescout_jax.learning.speed import update_flops
+from codescout_jax.learning.step import Compute, Method
 from codescout_jax.learning.updates import Update, imitation_update, policy_update
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
@@ -54,10 +55,10 @@ def _episodes(batch: workloads.Batch) -> list[Episode]:
     return [Episode("task", _calls(sequence), reward=sequence["reward"]) for sequence in batch]
 
 
-def _pack_one_row_a_call(learner: Learner, update: Update) -> Packed:
+def _pack_one_row_a_call(update: Update, layout: RowLayout) -> Packed:
     (episode,) = update.episodes
     rows = [
-        learner.pack(replace(update, episodes=[replace(episode, calls=[call])]))
+        pack_update(replace(update, episodes=[replace(episode, calls=[call])]), layout)
         for call in episode.calls
     ]
     forest, terms = jax.tree.map(
@@ -66,7 +67,7 @@ def _pack_one_row_a_call(learner: Learner, update: Update) -> Packed:
     return Packed(update, forest, terms, sum(row.tokens for row in rows))
 
 
-def _pack_side_by_side(learner: Learner, update: Update) -> Packed:
+def _pack_side_by_side(update: Update, layout: RowLayout) -> Packed:
     """Each call as a sequence of its own, several to a row.
 
     A different extra token before each call keeps them apart in the packer, and is then hidden from attention.
@@ -76,15 +77,15 @@ def _pack_side_by_side(learner: Learner, update: Update) -> Packed:
         replace(call, prompt=np.insert(call.prompt, 0, index))
         for index, call in enumerate(episode.calls)
     ]
-    packed = learner.pack(replace(update, episodes=[replace(episode, calls=calls)]))
+    packed = pack_update(replace(update, episodes=[replace(episode, calls=calls)]), layout)
     depths, ends = packed.forest.depths, packed.forest.ends
     ends[:] = np.where(depths == 0, np.arange(ends.shape[1]) + 1, ends)
     depths[:] = np.maximum(depths - 1, 0)
     return packed
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Learner, Update], Packed], dict[str, Any]]] = {
-    "forest": (Learner.pack, TRAINER),
+_LAYOUTS: dict[str, tuple[Callable[[Update, RowLayout], Packed], dict[str, Any]]] = {
+    "forest": (pack_update, TRAINER),
     "one row a call": (_pack_one_row_a_call, TRAINER | {"row_tokens": 1536}),
     "calls side by side": (_pack_side_by_side, TRAINER),
 }
@@ -94,9 +95,10 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
     pack, trainer = _LAYOUTS[layout]
     config = _config(model, trainer)
     mesh = make_mesh(config.mesh)
-    learner = Learner(config, load_model(ModelSource.open(config.model), mesh), mesh)
-    learner.use(config.optimizer, policy_objective(config.loss) if kind == "grpo" else imitation)
-    learner.reset_moments()
+    decoder = load_model(ModelSource.open(config.model), mesh)
+    compute = Compute.choose(mesh, decoder.config, config.model, config.trainer, config.context)
+    rl = Method.rl(config.loss, config.optimizer, temperature=1.0)
+    learner = Learner(compute, decoder, rl if kind == "grpo" else Method.sft(config.optimizer))
     if kind == "grpo":
         updates = [
             policy_update([Group("g", _episodes(b))], config.loss, 512)
@@ -121,10 +123,11 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
     jax.monitoring.register_event_duration_secs_listener(note_late_compilation)
     for one in updates:
         start = time.perf_counter()
-        packed = pack(learner, one)
-        norms.append(learner.train(packed, workloads.LEARNING_RATE)["train/grad_norm"])
+        packed = pack(one, compute.layout)
+        (metrics,) = learner.train([packed], [workloads.LEARNING_RATE])
+        norms.append(metrics["train/grad_norm"])
         seconds.append(time.perf_counter() - start)
-        flops.append(update_flops(learner.config, packed.forest, packed.tokens, frozen_base=False))
+        flops.append(update_flops(decoder.config, packed.forest, packed.tokens, frozen_base=False))
     speed = {"seconds": fmean(seconds[1:]), "flops_per_second": sum(flops[1:]) / sum(seconds[1:])}
     return speed | {"check": norms, "late_compilations": len(compilations)}
 

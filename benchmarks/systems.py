@@ -26,8 +26,9 @@ from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.forest import RowBudget, computed_places, pack
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import read_groups, write_groups
-from codescout_jax.learning.learner import row_budgets
+from codescout_jax.learning.packing import row_layout
 from codescout_jax.models.kernels.choose import FUSED_TILE
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.metrics import MetricsLog
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.task import Task
@@ -144,7 +145,7 @@ def padding() -> dict[str, Any]:
         config, random = load_config(recipe), np.random.default_rng(0)
         devices = config.engine.first_gpu if config.steps else 8
         rows = devices // (config.mesh.tensor * config.mesh.sequence)
-        budgets = row_budgets(config, FUSED_TILE)
+        budgets = row_layout(config.trainer, config.context, FUSED_TILE, rows).budgets
         rl = config.rollout.groups_per_step, config.rollout.group_size
         groups, size = (config.sft.batch_size, 1) if config.sft else rl
         real = total = 0
@@ -188,7 +189,7 @@ def _pack_and_store(folder: Path, scale: int) -> Callable[[], object]:
 
 def _log_and_load(folder: Path, scale: int) -> Callable[[], object]:
     def work() -> None:
-        log = MetricsLog(folder, resumed_step=0)
+        log = MetricsLog(RunFolder(folder), resumed_step=0)
         for step in range(1, 300 * scale + 1):
             log.write("rl", step, {f"metric/{n}": n / step for n in range(60)})
         log.close()

@@ -1,16 +1,18 @@
 """Train language-model agents that work in code repositories."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from codescout_jax.api import locate
+    from codescout_jax.api import evaluate, locate, train
 
-__all__ = ["locate"]
+__all__ = ["evaluate", "locate", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "locate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from codescout_jax.api import locate  # on first use, so that the package itself imports at once
-
-    return locate
+    """Imports on first use, so that the package itself imports at once."""
+    if name == "analysis":
+        return importlib.import_module("codescout_jax.analysis")
+    if name in __all__:
+        return getattr(importlib.import_module("codescout_jax.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,55 +1,70 @@
-"""What the package offers at its top: `codescout_jax.locate`."""
+"""The Python API: `codescout_jax.train`, `.evaluate` and `.locate`.
 
-import tempfile
-from collections.abc import Callable, Sequence
+Each works inside a running event loop, as in a notebook, and imports its heavy libraries on use.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import yaml
+from codescout_jax import console
+from codescout_jax.config.load import ConfigSource, Overrides, load_config
+from codescout_jax.errors import StoppedError
+from codescout_jax.runtime.signals import Interruption
 
-from codescout_jax.config.load import load_config
-from codescout_jax.config.root import Config
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.evaluation.locate import Answer, search
-from codescout_jax.evaluation.subjects import find_subjects
-from codescout_jax.evaluation.worktree import working_files
-from codescout_jax.tasks.read import MAX_ISSUE_CHARS
+if TYPE_CHECKING:
+    from codescout_jax.analysis import Run
+    from codescout_jax.evaluation.locate import Answer
+
+
+def train(config: ConfigSource, overrides: Overrides = ()) -> "Run":
+    """Train a run, or resume it, and return it as `analysis.load_run` does.
+
+    `config` is a recipe's name, a YAML file, or a dict in the shape of one. `overrides` are such as
+    `["steps=4"]` or `{"steps": 4}`. In a dict, a reward, loss, optimizer or environment may be the
+    Python object itself. An interrupt saves the run, and then raises KeyboardInterrupt.
+    """
+    from codescout_jax.analysis import load_run
+    from codescout_jax.runtime.devices import start_jax
+
+    settings = load_config(config, overrides)
+    start_jax(settings.server_gpus)
+
+    from codescout_jax.training.train import train
+
+    with console.showing_progress(), Interruption() as stop:
+        result = train(settings, stop)
+    if not result.finished:
+        raise KeyboardInterrupt(f"Stopped after step {result.step}. The same call resumes.")
+    return load_run(settings.run_dir)
+
+
+def evaluate(config: ConfigSource, overrides: Overrides = ()) -> Any:
+    """Score a model on the config's validation tasks, and return what `eval --json` prints.
+
+    That is a dict, in which `["metrics"]["f1/file"]["mean"]` is a score; with `eval.checkpoint=all`
+    it is a list of them. The arguments are those of `train`, and the same call resumes.
+    """
+    from codescout_jax.evaluation.evaluate import evaluate
+    from codescout_jax.evaluation.subjects import find_subjects
+
+    settings = load_config(config, overrides)
+    try:
+        with console.showing_progress(), Interruption() as stop:
+            results = list(evaluate(*find_subjects(settings), stop))
+    except StoppedError:
+        raise KeyboardInterrupt("Stopped. The same call plays what is left.") from None
+    return results if settings.eval.checkpoint == "all" else results[0]
 
 
 def locate(
     model: str | Path, repo: str | Path, issue: str, overrides: Sequence[str] = ()
-) -> Answer:
-    """The code in the folder `repo` that the text `issue` is about, with line numbers. The folder is only read.
+) -> "Answer":
+    """The code in the folder `repo` that the text `issue` is about, with line numbers.
 
-    `model` is a hub name, a model's folder, a run's, or `bm25` for a keyword search.
-    `overrides` are settings, such as `"rollout.max_turns=8"`.
+    `model` is a hub name, a model's folder, a run's, or `bm25` for a keyword search. `overrides`
+    are settings, such as `"rollout.max_turns=8"`. The folder is only read.
     """
-    return locate_with(model, repo, issue, overrides, lambda config: None)
+    from codescout_jax.evaluation.locate import locate
 
-
-def locate_with(
-    model: str | Path,
-    repo: str | Path,
-    issue: str,
-    overrides: Sequence[str],
-    prepare: Callable[[Config], None],
-) -> Answer:
-    """`prepare` sets up the process, which a command may do and a library may not."""
-    if not issue.strip() or len(issue) > MAX_ISSUE_CHARS:
-        raise CodeScoutError(
-            f"The issue must hold some text, and at most {MAX_ISSUE_CHARS:,} characters."
-        )
-    folder = Path(repo).expanduser()
-    with tempfile.TemporaryDirectory(prefix="codescout-locate-") as name:
-        scratch = Path(name)
-        one_episode = {"max_batch": 1, "servers": 1, "first_gpu": 0}
-        settings = {"run_dir": name, "model": {"path": str(model)}, "env": {"kind": "localization"}}
-        (scratch / "locate.yaml").write_text(yaml.safe_dump(settings | {"engine": one_episode}))
-        config = load_config(scratch / "locate.yaml", overrides).model_copy(
-            update={"run_dir": scratch}
-        )
-        if config.eval.checkpoint == "all":
-            raise CodeScoutError("`locate` uses one model. Set eval.checkpoint to a step.")
-        files = working_files(folder, scratch)
-        prepare(config)
-        config, (subject,), _ = find_subjects(config)
-        return search(config, subject, folder, files, issue)
+    return locate(model, repo, issue, overrides)

@@ -7,3 +7,7 @@ class CodeScoutError(Exception):
 
 class InfrastructureError(CodeScoutError):
     """A sandbox, repository or server failed. It says nothing about the policy, so it never becomes a reward."""
+
+
+class StoppedError(Exception):
+    """A wait was given up because the run was asked to stop."""

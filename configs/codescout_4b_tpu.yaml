@@ -1,20 +1,7 @@
-# CodeScout-4B (arXiv 2603.17829) on a TPU v6e-8. The built-in engine samples on the same eight chips that train.
+# CodeScout-4B (arXiv 2603.17829) on a TPU v6e-8. The built-in engine samples on the same eight
+# chips that train.
+extends: codescout_4b
 run_dir: runs/codescout_4b_tpu
-steps: 200
-
-model:
-  path: Qwen/Qwen3-4B-Instruct-2507
-  template_args: {enable_thinking: false}
-
-data:
-  train: OpenHands/SWE-smith-py-code-search:train
-  holdout: 100
-
-env:
-  prompt_turns: 4
-
-rewards:
-  - fn: multilevel_localization_f1_reward
 
 hardware: {device: v6e, count: 8}
 
@@ -23,7 +10,7 @@ mesh:
   sequence: 2
 
 trainer:
-  row_widths: 8
+  remat: full
 
 engine:
   kind: jax
@@ -32,27 +19,3 @@ engine:
 
 rollout:
   concurrency: 64
-  group_size: 8
-  groups_per_step: 8
-  max_staleness: 4
-  temperature: 1.0
-  max_turns: 6
-  context: 40960
-  max_new_tokens: 8192
-
-loss:
-  kind: gspo
-  clip_low: 3.0e-4
-  clip_high: 4.0e-4
-
-optimizer:
-  lr: 1.0e-6
-  weight_decay: 0.01
-  clip_norm: 1.0
-
-checkpoint:
-  every: 10
-
-validation:
-  every: 20
-  sampling: {temperature: 0.7, top_k: 20, top_p: 0.8}

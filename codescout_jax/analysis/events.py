@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import RunFolder
 
 STAGES = ("sft", "rl", "eval")
 """In the order in which the lines of one step are written."""
@@ -16,7 +17,8 @@ def event_files(path: Path) -> list[Path]:
     """Those of a run folder, its tensorboard/ folder or one stage's folder; or the file itself."""
     if path.is_file():
         return [path] if "tfevents" in path.name else []
-    folder = path / "tensorboard" if (path / "tensorboard").is_dir() else path
+    boards = RunFolder(path).tensorboard
+    folder = boards if boards.is_dir() else path
     return [
         file for stage in (".", *STAGES) for file in sorted((folder / stage).glob("*tfevents*"))
     ]

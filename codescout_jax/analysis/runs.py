@@ -10,11 +10,13 @@ from typing import Any
 import pandas as pd
 
 from codescout_jax.analysis.events import STAGES, event_files, read_events
-from codescout_jax.config.load import PROVENANCE, flatten, load_config, read_yaml
+from codescout_jax.config.base import flatten
+from codescout_jax.config.load import load_config, read_yaml
 from codescout_jax.config.root import Config
 from codescout_jax.episodes.records import Group
 from codescout_jax.episodes.store import read_groups, read_table
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import PROVENANCE, RunFolder
 
 BEST_SO_FAR = "reward/best_so_far"
 _EPISODE_COLUMNS = [
@@ -76,7 +78,9 @@ class Run:
 def load_run(path: str | Path, name: str | None = None) -> Run:
     """From a run folder, or from TensorBoard's event files if there is no metrics.jsonl."""
     path = Path(path).expanduser()
-    config_file, metrics_file = path / "config.yaml", path / "metrics.jsonl"
+    folder = RunFolder(path)
+    config_file = folder.config
+    metrics_file = folder.metrics
     config = (
         load_config(config_file) if config_file.is_file() else None
     )  # first: it refuses a newer format
@@ -91,9 +95,7 @@ def load_run(path: str | Path, name: str | None = None) -> Run:
                 else "Name the run_dir of a run."
             )
         )
-    checkpoints = sorted(
-        int(folder.name) for folder in path.glob("checkpoints/*") if folder.name.isdecimal()
-    )
+    checkpoints = folder.saved_steps()
     provenance = read_yaml(config_file).get(PROVENANCE, {}) if config else {}
     return Run(
         name or path.resolve().name,
@@ -143,11 +145,7 @@ def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
 
 def episode_files(run: Run) -> dict[tuple[str, int], Path]:
     """By stage and step, in order of step."""
-    named = [
-        (path.stem.rpartition("-"), path) for path in run.path.glob("episodes/[!.]*-*.parquet")
-    ]
-    files = {(stage, int(step)): path for (stage, _, step), path in named if step.isdecimal()}
-    return dict(sorted(files.items(), key=lambda item: (item[0][1], item[0][0] == "eval")))
+    return RunFolder(run.path).episode_files()
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:

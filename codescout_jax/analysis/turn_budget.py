@@ -3,13 +3,13 @@
 A harness that allows more turns than the prompt states harms nobody: the published recipes state 4 and allow 6.
 """
 
-from codescout_jax.config.env import ExternalSettings, LocalizationSettings, RepairSettings
+from codescout_jax.config.env import LocalizationSettings, RepairSettings
 from codescout_jax.config.root import Config
 
 
 def turn_conflict(config: Config, cut_off: float) -> tuple[str, str] | None:
     """The evidence and the cure. `cut_off` is the share of recent episodes that ran out of turns."""
-    if not config.plays_episodes or isinstance(config.env, ExternalSettings):
+    if not config.plays_episodes or config.env.kind == "external":
         return None
     limit, stated = config.rollout.max_turns, _stated_turns(config, cut_off)
     for setting, allowed in (
@@ -52,4 +52,4 @@ def _stated_turns(config: Config, cut_off: float) -> int | None:
     env = config.env
     if not isinstance(env, LocalizationSettings | RepairSettings) or env.prompts == "brief":
         return None
-    return env.prompt_turns if env.prompts == "full" or cut_off > 0.1 else None
+    return env.prompt_turns if env.prompts in ("full", "codescout") or cut_off > 0.1 else None

@@ -40,10 +40,10 @@ def command(
 
 def _evaluate(name: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from codescout_jax.config.load import load_config
+    from codescout_jax.errors import StoppedError
     from codescout_jax.evaluation.evaluate import evaluate
     from codescout_jax.evaluation.subjects import find_subjects, prepare_jax
     from codescout_jax.evaluation.tables import describe_result, describe_steps
-    from codescout_jax.runtime.background import StoppedError
     from codescout_jax.runtime.signals import StopRequest
 
     config = load_config(name, overrides)

@@ -40,12 +40,12 @@ def command(
     from codescout_jax.config.model import MeshSettings
     from codescout_jax.models.sharding import make_mesh
     from codescout_jax.runs.exporter import Exporter
-    from codescout_jax.runs.restore import load_checkpoint, saved_step
+    from codescout_jax.runs.folder import RunFolder
+    from codescout_jax.runs.restore import load_checkpoint, run_config, saved_step
 
-    step = saved_step(run_dir, step)
-    config, source, model = load_checkpoint(
-        run_dir, step, make_mesh(MeshSettings(), jax.devices()[:1])
-    )
+    folder = RunFolder(run_dir)
+    step = saved_step(folder, step)
+    config = run_config(folder)
     if adapter and not config.model.lora:
         raise CodeScoutError(
             f"{run_dir} trained the whole model, so it has no adapter. Leave out --adapter."
@@ -53,5 +53,6 @@ def command(
     chosen = {
         key: value for key, value in (("adapter", adapter), ("dtype", dtype)) if value is not None
     }
-    config = config.model_copy(update={"export": config.export.model_copy(update=chosen)})
-    Exporter(config, source).write(model, step, out)
+    source, model = load_checkpoint(folder, step, make_mesh(MeshSettings(), jax.devices()[:1]))
+    settings = config.export.model_copy(update=chosen)
+    Exporter(settings, source, config.agent_settings()).write(model, step, out)

@@ -88,8 +88,8 @@ def command(
 def _load_chat(model: str | None, config: "Config | None") -> "Chat":
     from codescout_jax.chat.template import Chat
     from codescout_jax.config.model import ModelSettings
-    from codescout_jax.models.agent_settings import read_agent_settings
     from codescout_jax.models.source import ModelSource
+    from codescout_jax.runs.agent_settings import read_agent_settings
 
     settings = config.model if config and not model else ModelSettings(path=str(model))
     folder = Path(settings.path).expanduser()

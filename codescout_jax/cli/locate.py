@@ -36,7 +36,7 @@ def command(
     model: str, repo: str, issue: BinaryIO, as_json: bool, overrides: tuple[str, ...]
 ) -> None:
     """Find the code that an issue is about, with line numbers."""
-    from codescout_jax.api import locate_with
+    from codescout_jax.evaluation.locate import locate
     from codescout_jax.evaluation.subjects import prepare_jax
 
     text = _read_issue(issue)
@@ -44,7 +44,7 @@ def command(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
     )  # so that the copy is removed
     try:
-        answer = locate_with(model, repo, text, overrides, prepare_jax)
+        answer = locate(model, repo, text, overrides, prepare_jax)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if not answer.locations:

@@ -3,10 +3,8 @@
 import errno
 import importlib
 import logging
-import sys
 
 import click
-from rich.logging import RichHandler
 
 from codescout_jax import console
 from codescout_jax.errors import CodeScoutError
@@ -65,12 +63,8 @@ class _LazyGroup(click.Group):
 @click.version_option(package_name="codescout-jax")
 def main() -> None:
     """Train, evaluate and use agents that work in code repositories."""
-    handler: logging.Handler = logging.StreamHandler()
-    if sys.stderr.isatty():
-        handler = RichHandler(
-            console=console.stderr, show_path=False, show_time=False, show_level=False
-        )
-    for package in ("codescout_jax", "sandboxes"):
+    handler = console.log_handler()
+    for package in console.PACKAGES:
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [handler], False

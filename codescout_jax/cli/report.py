@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from codescout_jax.runs.folder import RunFolder
+
 if TYPE_CHECKING:
     from codescout_jax.analysis import Run
 
@@ -40,7 +42,7 @@ def command(
     runs = load_runs(run_dirs)
     if out or not as_json:
         folder = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
-        out = write_report(runs, out or folder / "report.html", steps=steps)
+        out = write_report(runs, out or RunFolder(folder).report, steps=steps)
     findings = [(given, diagnose(run)) for given, run in zip(run_dirs, runs, strict=True)]
     if as_json:
         described = [

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from codescout_jax.runs.folder import RunFolder
+
 _COLUMNS = {
     "reward/mean": "reward",
     "f1/file": "file F1",
@@ -33,7 +35,7 @@ def command(name: str, overrides: tuple[str, ...]) -> None:
     from codescout_jax.runtime.signals import StopRequest
 
     config = load_config(name, overrides)
-    start_jax(config)
+    start_jax(config.server_gpus)
 
     from codescout_jax.training.train import train
 
@@ -48,7 +50,9 @@ def command(name: str, overrides: tuple[str, ...]) -> None:
     click.echo(f"Finished at step {result.step}. To see the curves:")
     click.echo(
         "  "
-        + shlex.join([_program("tensorboard"), "--logdir", str(config.run_dir / "tensorboard")])
+        + shlex.join(
+            [_program("tensorboard"), "--logdir", str(RunFolder(config.run_dir).tensorboard)]
+        )
     )
 
 

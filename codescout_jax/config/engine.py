@@ -54,6 +54,13 @@ class EngineSettings(Settings):
     hang_timeout_seconds: PositiveFloat = 120.0
     """`sglang` only: a server that shows no sign of life for this long is treated as dead."""
 
+    @property
+    def server_gpus(self) -> tuple[int, ...]:
+        """The GPUs of the servers that we start, as `nvidia-smi` numbers them."""
+        if self.kind != "sglang" or self.urls or self.device != "cuda":
+            return ()
+        return tuple(range(self.first_gpu, self.first_gpu + self.servers * self.tensor_parallel))
+
     @field_validator("urls")
     @classmethod
     def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:

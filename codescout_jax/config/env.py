@@ -12,21 +12,21 @@ from pydantic import (
     model_validator,
 )
 
-from codescout_jax.config.base import Settings
+from codescout_jax.config.base import FOLLOWS_MODEL, MAY_CHANGE, Settings
 
 
 class LocalizationSettings(Settings):
-    kind: Literal["localization"] = "localization"
+    kind: Annotated[Literal["localization"], FOLLOWS_MODEL] = "localization"
     """Search a repository and name the code that must change."""
-    prompts: str = "full"
+    prompts: Annotated[str, FOLLOWS_MODEL] = "full"
     """`full`, `brief` (the fewest tokens), `codescout` (for its released models), or a folder of replacements."""
-    prompt_turns: PositiveInt = 4
+    prompt_turns: Annotated[PositiveInt, FOLLOWS_MODEL] = 4
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
-    max_calls_per_turn: PositiveInt = 5
+    max_calls_per_turn: Annotated[PositiveInt, FOLLOWS_MODEL] = 5
     """Further tool calls in a turn get an error and are not run. With `prompts: codescout` it is only stated."""
-    search: bool = False
+    search: Annotated[bool, FOLLOWS_MODEL] = False
     """Give the agent the `search` tool, which ranks the repository's functions by some words."""
-    search_hits: int = Field(5, ge=1, le=50)
+    search_hits: Annotated[int, FOLLOWS_MODEL] = Field(5, ge=1, le=50)
     """The functions that one search returns."""
 
     @property
@@ -42,9 +42,9 @@ class ExternalSettings(Settings):
     """A program and its arguments, launched for each task and rollout. With none, agents report by themselves."""
     grader: tuple[str, ...] = ()
     """A program and its arguments, run after `agent` in the same folder. Its last line of output is the score."""
-    grader_timeout_seconds: PositiveFloat = 600.0
+    grader_timeout_seconds: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
     """A grader that takes longer counts as a failure of the infrastructure."""
-    group_by: Literal["task", "parent", "release", "agent"] = "task"
+    group_by: Annotated[Literal["task", "parent", "release", "agent"], MAY_CHANGE] = "task"
     """What a report without a `group` is compared by. `release` is the policy version; `agent` is agent and release."""
     helper_tags: tuple[str, ...] = ("helper",)
     """Calls with any of these tags are answered and counted, but not trained."""
@@ -61,13 +61,13 @@ class ExternalSettings(Settings):
 
 
 class RepairSettings(Settings):
-    kind: Literal["repair"] = "repair"
+    kind: Annotated[Literal["repair"], FOLLOWS_MODEL] = "repair"
     """Edit a repository until its tests pass."""
-    prompts: str = "full"
+    prompts: Annotated[str, FOLLOWS_MODEL] = "full"
     """`full`, `brief` (the fewest tokens), or a folder whose files replace those of `full`."""
-    prompt_turns: PositiveInt = 40
+    prompt_turns: Annotated[PositiveInt, FOLLOWS_MODEL] = 40
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
-    max_calls_per_turn: PositiveInt = 5
+    max_calls_per_turn: Annotated[PositiveInt, FOLLOWS_MODEL] = 5
     """Further tool calls in a turn get an error and are not run."""
     scout: str | None = None
     """A file of predicted locations, as `eval` writes them. Each task's are put into its prompt."""

@@ -1,12 +1,12 @@
 """What `codescout eval` adds to a config. Its tasks are `data.validation`, played as `validation` says."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from codescout_jax.config.base import Settings
+from codescout_jax.config.base import DECIDES_SCORE, Settings
 
 ENDPOINT_KEY = "CODESCOUT_ENDPOINT_KEY"
 
@@ -24,7 +24,7 @@ class EvalSettings(Settings):
     """Play a model with fewer positions than `rollout.context` at its own limit, with a warning, not an error."""
     endpoint: str | None = None
     """An OpenAI-compatible base URL, such as `http://localhost:8000/v1`. `model.path` is the name of its model."""
-    endpoint_args: dict[str, Any] = Field(default_factory=dict)
+    endpoint_args: Annotated[dict[str, Any], DECIDES_SCORE] = Field(default_factory=dict)
     """More fields for each request to the endpoint. A null removes the field."""
 
     @field_validator("endpoint")

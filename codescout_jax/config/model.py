@@ -1,10 +1,16 @@
 """The model and the devices that hold it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from codescout_jax.config.base import Settings
+from codescout_jax.config.base import (
+    DECIDES_SCORE,
+    FOLLOWS_MODEL,
+    MAY_CHANGE,
+    SHAPES_CALLS,
+    Settings,
+)
 
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -26,19 +32,21 @@ class LoraSettings(Settings):
 
 
 class ModelSettings(Settings):
-    path: str
+    path: Annotated[str, DECIDES_SCORE, SHAPES_CALLS]
     """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval` `bm25`."""
-    revision: str | None = None
-    """A hub branch, tag or commit."""
-    compute_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    revision: Annotated[str | None, MAY_CHANGE, DECIDES_SCORE, SHAPES_CALLS] = None
+    """A hub branch, tag or commit. On a resume it must lead to the commit of the checkpoint."""
+    compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], DECIDES_SCORE] = "auto"
     """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in float32."""
-    yarn: YarnSettings | None = None
+    yarn: Annotated[YarnSettings | None, DECIDES_SCORE] = None
     """Stretch the context with YaRN, in the trainer, the servers and the export alike."""
     lora: LoraSettings | None = None
     """Train adapters and freeze everything else."""
     freeze_embeddings: bool = False
     """Leave the token embeddings and the output head untrained."""
-    template_args: dict[str, Any] = Field(default_factory=dict)
+    template_args: Annotated[dict[str, Any], DECIDES_SCORE, FOLLOWS_MODEL] = Field(
+        default_factory=dict
+    )
     """Extra variables for the chat template, such as `enable_thinking: false`."""
 
 

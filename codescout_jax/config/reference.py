@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from codescout_jax.config.base import Settings
-from codescout_jax.config.load import sections
+from codescout_jax.config.base import MAY_CHANGE, Settings, sections
 from codescout_jax.config.root import Config
 
 _INTRODUCTION = """\
@@ -17,9 +16,23 @@ _INTRODUCTION = """\
 
 <!-- Generated from the typed settings by `make docs`. Edit their docstrings, not this page. -->
 
-A config is a YAML file, or the name of one in `configs/`, of at most 1 MiB. Arguments after it override keys, and their
-values are YAML too: `rollout.group_size=4`, `rewards.0.weight=2`, `model.lora.rank=16`, `sft=null`. An unknown key is
-an error. Relative paths start from the working folder.
+A config is a YAML file of at most 1 MiB, or the name of one in `configs/`. An unknown key is an
+error. Relative paths start from the working folder.
+
+```yaml
+extends: codescout_4b    # a recipe, a file beside this one, or a list; later ones win
+run_dir: runs/longer
+rollout: {max_turns: 8}  # the recipe's other `rollout` keys stay
+```
+
+Mappings are merged key by key. A list or `null` replaces what was there, and so does another
+`env.kind` or another kind of task source. Set `run_dir`, or the parent's is used.
+
+Arguments after the config override keys: `rollout.group_size=4`, `rewards.0.weight=2`,
+`model.lora.rank=16`, `sft=null`. The key's siblings stay, while `sft={epochs: 2}` replaces the
+whole section. Values are YAML, read by the key's type, so `run_dir=2026-12-26` is a folder's name.
+
+Keys marked ↻, and all the keys of a section marked so, may change when a run is resumed.
 """
 
 
@@ -46,8 +59,13 @@ def _variant_name(section: type[Settings]) -> str:
     return "your own" if kind.is_required() else kind.default
 
 
+def _mark(key: str) -> str:
+    return " ↻" if Config.has_trait(key, MAY_CHANGE) else ""
+
+
 def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[str]:
-    yield f"\n## {f'`{key}`' if key else 'Top level'}{variant}\n"
+    title = f"`{key}`" if key else "Top level"
+    yield f"\n## {title}{variant}{_mark(key)}\n"
     if section.__doc__:
         yield re.sub(r"\s+", " ", section.__doc__).strip() + "\n"
     yield "| Key | Type | Default | Meaning |\n|---|---|---|---|"
@@ -61,7 +79,8 @@ def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[st
             "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(default))}`"
         )
         meaning = re.sub(r"\s+", " ", field.description or "See below.").replace("|", r"\|")
-        yield f"| `{name}` | {_type_name(field.annotation)} | {shown} | {meaning} |"
+        mark = "" if _mark(key) else _mark(f"{key}.{name}".lstrip("."))
+        yield f"| `{name}`{mark} | {_type_name(field.annotation)} | {shown} | {meaning} |"
     for name, field in section.model_fields.items():
         for inner in (choices := sections(field.annotation)):
             label = f" ({_variant_name(inner)})" if choices[1:] else ""

@@ -1,11 +1,11 @@
 """A whole run."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import NonNegativeInt, field_validator, model_validator
 
-from codescout_jax.config.base import Settings
+from codescout_jax.config.base import DECIDES_SCORE, FOLLOWS_MODEL, MAY_CHANGE, Settings
 from codescout_jax.config.data import DataSettings, RepoSettings
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.env import EnvSettings, LocalizationSettings, RewardSettings
@@ -13,12 +13,11 @@ from codescout_jax.config.evaluation import EvalSettings
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.proxy import ProxySettings
-from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.config.rollout import Batching, RolloutSettings
 from codescout_jax.config.sandbox import SandboxSettings
-from codescout_jax.config.saving import ExportSettings
+from codescout_jax.config.saving import CheckpointSettings, ExportSettings
 from codescout_jax.config.sft import SftSettings
 from codescout_jax.config.training import (
-    CheckpointSettings,
     LossSettings,
     OptimizerSettings,
     TrainerSettings,
@@ -27,34 +26,34 @@ from codescout_jax.config.training import (
 
 
 class Config(Settings):
-    run_dir: Path
+    run_dir: Annotated[Path, MAY_CHANGE]
     """Where everything that the run writes goes. The same command on the same folder resumes."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, DECIDES_SCORE] = 0
     """Fixes the order of the data, new adapters, and the built-in engine's draws."""
-    steps: NonNegativeInt = 0
+    steps: Annotated[NonNegativeInt, MAY_CHANGE] = 0
     """RL updates. They follow the SFT stage, if there is one."""
     model: ModelSettings
     data: DataSettings = DataSettings()
-    repos: RepoSettings = RepoSettings()
-    sandbox: SandboxSettings = SandboxSettings()
-    env: EnvSettings = LocalizationSettings()
-    rewards: tuple[RewardSettings, ...] = ()
+    repos: Annotated[RepoSettings, MAY_CHANGE] = RepoSettings()
+    sandbox: Annotated[SandboxSettings, MAY_CHANGE] = SandboxSettings()
+    env: Annotated[EnvSettings, DECIDES_SCORE] = LocalizationSettings()
+    rewards: Annotated[tuple[RewardSettings, ...], DECIDES_SCORE] = ()
     """By default, the environment's own."""
-    engine: EngineSettings = EngineSettings()
+    engine: Annotated[EngineSettings, MAY_CHANGE] = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
-    proxy: ProxySettings = ProxySettings()
+    proxy: Annotated[ProxySettings, MAY_CHANGE] = ProxySettings()
     sft: SftSettings | None = None
     """A supervised stage."""
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     """For RL."""
-    hardware: HardwareSettings = HardwareSettings()
-    mesh: MeshSettings = MeshSettings()
-    trainer: TrainerSettings = TrainerSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    export: ExportSettings = ExportSettings()
-    validation: ValidationSettings = ValidationSettings()
-    eval: EvalSettings = EvalSettings()
+    hardware: Annotated[HardwareSettings, MAY_CHANGE] = HardwareSettings()
+    mesh: Annotated[MeshSettings, MAY_CHANGE] = MeshSettings()
+    trainer: Annotated[TrainerSettings, MAY_CHANGE] = TrainerSettings()
+    checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
+    export: Annotated[ExportSettings, MAY_CHANGE] = ExportSettings()
+    validation: Annotated[ValidationSettings, MAY_CHANGE] = ValidationSettings()
+    eval: Annotated[EvalSettings, MAY_CHANGE] = EvalSettings()
 
     @property
     def plays_episodes(self) -> bool:
@@ -68,6 +67,30 @@ class Config(Settings):
     @property
     def sft_tokens(self) -> int:
         return (self.sft.max_tokens or self.rollout.context) if self.sft else 0
+
+    @property
+    def batching(self) -> Batching:
+        """RL's steps, as batches."""
+        steps = self.loss.updates_per_batch
+        return Batching(self.steps // steps, steps, self.rollout.groups_per_step * steps)
+
+    @property
+    def effective_loss(self) -> LossSettings:
+        """A frozen control marks every episode as untrained, and a KL term would still train it."""
+        is_frozen = getattr(self.env, "frozen", False)
+        return self.loss.model_copy(update={"kl": 0.0}) if is_frozen else self.loss
+
+    @property
+    def server_gpus(self) -> tuple[int, ...]:
+        """Those that the run's own SGLang servers take."""
+        return self.engine.server_gpus if self.plays_episodes else ()
+
+    def agent_settings(self) -> dict[str, Any]:
+        """What an export records of how its model was trained, in the shape of a config."""
+        values = self.values_with(FOLLOWS_MODEL)
+        if not self.plays_episodes:
+            return {"model": values["model"]}
+        return values | {"env": self.env.model_dump(mode="json")}
 
     @field_validator("run_dir", mode="before")
     @classmethod

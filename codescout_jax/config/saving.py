@@ -1,10 +1,17 @@
-"""The Hugging Face folders that a run writes."""
+"""The checkpoints and the Hugging Face folders that a run writes."""
 
 from typing import Literal
 
 from pydantic import PositiveInt
 
 from codescout_jax.config.base import Settings
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt = 10
+    """Steps between checkpoints. One is also saved at the end of each stage, and on Ctrl-C or SIGTERM."""
+    keep: PositiveInt | None = 3
+    """How many of the latest to keep; null keeps all. RL keeps up to two more, so the last good one is never lost."""
 
 
 class ExportSettings(Settings):

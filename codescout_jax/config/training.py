@@ -1,16 +1,20 @@
 """The update, and what surrounds it."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from codescout_jax.config.base import Settings
+from codescout_jax.config.base import DECIDES_SCORE, SHAPES_CALLS, Settings
 from codescout_jax.config.rollout import Sampling
 
 
 class OptimizerSettings(Settings):
-    """AdamW. Each stage starts with fresh moments."""
+    """Each stage starts with a fresh state."""
 
+    kind: str = "adamw"
+    """`adamw`, `muon`, or `your.module:function`, which is called as `optax:lion` is."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """For your own `kind`: its keyword arguments, beside `learning_rate`."""
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate."""
     schedule: Literal["constant", "cosine"] = "constant"
@@ -18,15 +22,26 @@ class OptimizerSettings(Settings):
     warmup: float = Field(0.0, ge=0, lt=1)
     """The share of the stage's updates, rounded up, over which the rate rises from 0."""
     beta1: float = Field(0.9, ge=0, lt=1)
-    """Decay of the first moment."""
+    """Decay of the first moment, which is Muon's momentum too."""
     beta2: float = Field(0.999, ge=0, lt=1)
     """Decay of the second moment."""
     eps: PositiveFloat = 1e-8
     """Added to the root of the second moment."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled decay, of everything but the norms."""
+    """Decoupled decay: in AdamW of everything but the norms, in Muon of the layers' matrices."""
     clip_norm: PositiveFloat | None = 1.0
     """The gradient is scaled down to this global norm."""
+
+    @model_validator(mode="after")
+    def _refuse_unused(self) -> Self:
+        if ":" not in self.kind:
+            if self.args:
+                raise ValueError(f"`args` is for your own optimizer; {self.kind} takes none")
+            return self
+        for key in ("beta1", "beta2", "eps", "weight_decay"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` is for adamw and muon; put your optimizer's in `args`")
+        return self
 
 
 class LossSettings(Settings):
@@ -46,7 +61,7 @@ class LossSettings(Settings):
     """The weight of the KL penalty to the weights that RL started from, or with LoRA to the base model."""
     importance_cap: float | None = Field(None, ge=1)
     """Weigh each token by trainer over sampler probability, up to this. It corrects for stale or inexact samplers."""
-    updates_per_batch: PositiveInt = 1
+    updates_per_batch: Annotated[PositiveInt, SHAPES_CALLS] = 1
     """Sample the groups of this many steps from the same weights. Each group is still trained once."""
 
 
@@ -73,19 +88,16 @@ class TrainerSettings(Settings):
     """Save and stop when the reward is diagnosed as having collapsed."""
 
 
-class CheckpointSettings(Settings):
-    every: PositiveInt = 10
-    """Steps between checkpoints. One is also saved at the end of each stage, and on Ctrl-C or SIGTERM."""
-    keep: PositiveInt | None = 3
-    """How many of the latest to keep; null keeps all. RL keeps up to two more, so the last good one is never lost."""
-
-
 class ValidationSettings(Settings):
     every: PositiveInt | None = None
     """Steps between validations. They also run at step 0 and at the end of each stage."""
-    sampling: Sampling = Sampling(temperature=0)
+    sampling: Annotated[Sampling, DECIDES_SCORE] = Sampling(temperature=0)
     """How validation episodes are sampled."""
     max_turns: PositiveInt | None = None
     """By default, `rollout.max_turns`."""
     last_turn_reminder: bool | None = None
     """By default, `rollout.last_turn_reminder`."""
+
+    def own_limits(self) -> dict[str, Any]:
+        """The keys of `rollout` that this section sets otherwise."""
+        return self.model_dump(include={"max_turns", "last_turn_reminder"}, exclude_none=True)

@@ -1,7 +1,6 @@
 """Tasks made by breaking one function of real Python source."""
 
 import ast
-import asyncio
 import difflib
 import functools
 import hashlib
@@ -21,6 +20,7 @@ from codescout_jax.curation.breakage import with_broken_tests
 from codescout_jax.curation.mutations import Function, mutations_of
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runtime.background import run_coroutine
 from codescout_jax.syntax.languages import is_test_file
 from codescout_jax.syntax.python import parse_python
 from codescout_jax.tasks.git import read_python_files
@@ -61,7 +61,7 @@ def inject_rows(
     if settings.find_tests:
         assert grader
         grader.workspaces.check_writable([Task("", "")])
-        rows = asyncio.run(with_broken_tests(in_turn, settings.count, grader))
+        rows = run_coroutine(with_broken_tests(in_turn, settings.count, grader))
     else:
         rows = list(itertools.islice(in_turn, settings.count))
     if not rows:

@@ -12,6 +12,7 @@ from codescout_jax.chat.messages import Message, Tool
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.episodes.store import is_episode_file, read_groups
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.shards import find_files
 
@@ -106,7 +107,8 @@ def read_conversations(source: str | Path) -> Iterator[Conversation]:
 
 def _files(source: str | Path) -> list[Path]:
     folder = Path(source).expanduser()
-    folder = folder / "episodes" if (folder / "episodes").is_dir() else folder
+    episodes = RunFolder(folder).episodes
+    folder = episodes if episodes.is_dir() else folder
     files = sorted(folder.glob("*.parquet")) if folder.is_dir() else []
     if not (files and is_episode_file(files[0])):
         return find_files(str(source))

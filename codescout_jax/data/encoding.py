@@ -5,7 +5,6 @@ searching for role markers, and the stock template needs no generation tags.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
 
@@ -60,21 +59,6 @@ def demonstration(
         list(messages),
         list(tools),
     )
-
-
-def cut(episode: Episode, max_tokens: int) -> Episode:
-    """Without the tokens that stand after the first `max_tokens` of their context."""
-    calls = [
-        replace(
-            call,
-            sampled=call.sampled[:room],
-            logprobs=call.logprobs[:room],
-            versions=call.versions[:room],
-        )
-        for call in episode.calls
-        if (room := max_tokens - len(call.prompt)) > 0
-    ]
-    return replace(episode, calls=calls)
 
 
 def _written(chat: Chat, header: str, message: Message) -> str:

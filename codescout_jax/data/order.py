@@ -1,6 +1,7 @@
-"""The order in which tasks are trained."""
+"""The order in which tasks and rows are trained."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import grain
 import numpy as np
@@ -8,22 +9,24 @@ import numpy as np
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Task
 
+T = TypeVar("T")
 
-class TaskOrder:
-    """An endless order with random access: each run of `len(tasks)` positions is a fresh shuffle of all the tasks.
 
-    `order[i]` depends only on the tasks, the seed and `i`, so one integer is all that a checkpoint needs.
+def endless_order(items: Sequence[T], seed: int, *, shuffle: bool = True) -> Sequence[T]:
+    """Epoch after epoch, each a fresh shuffle of all the items.
+
+    `order[i]` depends only on the items, the seed and `i`, so a checkpoint needs just one integer.
     """
-
-    def __init__(self, tasks: Sequence[Task], seed: int) -> None:
-        if not tasks:
-            raise CodeScoutError("There are no tasks to train on. Check data.train.")
-        self.epoch_length = len(tasks)
-        # Grain shuffles epoch e with seed + e: unmixed, a run with seed 1 would replay seed 0's second epoch.
+    order = grain.MapDataset.source(items)
+    if shuffle:
+        # Grain shuffles epoch e with seed + e. Unmixed, seed 1 would replay seed 0's second epoch.
         mixed = int(np.random.SeedSequence(seed % 2**64).generate_state(1)[0])
-        self._tasks = grain.MapDataset.source(list(tasks)).shuffle(seed=mixed).repeat()
+        order = order.shuffle(seed=mixed)
+    return order.repeat()
 
-    def __getitem__(self, position: int) -> Task:
-        if position < 0:
-            raise IndexError("An endless order has no end to count back from.")
-        return self._tasks[position]
+
+def task_order(tasks: Sequence[Task], seed: int) -> Callable[[int], Task]:
+    """From a place in the run's endless order to its task."""
+    if not tasks:
+        raise CodeScoutError("There are no tasks to train on. Check data.train.")
+    return endless_order(list(tasks), seed).__getitem__

@@ -10,10 +10,10 @@ import grain
 import numpy as np
 
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.root import Config
+from codescout_jax.config.data import DataSettings
 from codescout_jax.config.sft import SftSettings
 from codescout_jax.data.conversations import Conversation, read_conversations
-from codescout_jax.data.encoding import cut, demonstration
+from codescout_jax.data.encoding import demonstration
 from codescout_jax.data.indices import read_indices
 from codescout_jax.data.sources import HOLDOUT_SEED
 from codescout_jax.data.spool import Spool
@@ -25,22 +25,28 @@ logger = logging.getLogger(__name__)
 _ROUNDING = 1e-9  # A reward is a sum of floats.
 
 
-def load_sft_rows(config: Config, chat: Chat) -> tuple[Sequence[Episode], Sequence[Episode], str]:
+def load_sft_rows(
+    data: DataSettings, settings: SftSettings, chat: Chat, *, max_tokens: int, scratch: Path
+) -> tuple[Sequence[Episode], Sequence[Episode], str]:
     """The training rows, the validation rows, and a fingerprint of the training rows' tokens and order."""
-    data, settings = config.data, config.sft
-    assert settings is not None
     if not isinstance(data.train, str) or not isinstance(data.validation, str | None):
         raise CodeScoutError(
             "`inject` makes tasks, not conversations. Set sft.source=scripted to train on them."
         )
-    spool, order = _spool(data.train, settings, config, chat)
+    spool, order = _spool(data.train, settings, chat, max_tokens, scratch)
     validation: Sequence[Episode] = ()
     if data.holdout:
         order, held = _hold_out(order, data.holdout)
         validation = _view(spool, held)
     elif data.validation is not None:
         validation = _view(
-            *_spool(data.validation, settings.model_copy(update={"rows": None}), config, chat)
+            *_spool(
+                data.validation,
+                settings.model_copy(update={"rows": None}),
+                chat,
+                max_tokens,
+                scratch,
+            )
         )
     else:
         logger.info(
@@ -54,7 +60,7 @@ def load_sft_rows(config: Config, chat: Chat) -> tuple[Sequence[Episode], Sequen
 
 
 def _spool(
-    source: str, settings: SftSettings, config: Config, chat: Chat
+    source: str, settings: SftSettings, chat: Chat, max_tokens: int, scratch: Path
 ) -> tuple[Spool, np.ndarray]:
     """The chosen rows as the file orders them, and their places in the order asked for."""
     indices = read_indices(settings.rows) if settings.rows else []
@@ -65,7 +71,7 @@ def _spool(
             settings.rows,
             len(indices) - len(places),
         )
-    spool, left_out, counts = Spool(config.run_dir), Counter[str](), Counter[str]()
+    spool, left_out, counts = Spool(scratch), Counter[str](), Counter[str]()
     for index, conversation in enumerate(read_conversations(source)):
         counts["read"] += 1
         if indices and index not in places:
@@ -74,7 +80,7 @@ def _spool(
             left_out[reason] += 1
             continue
         row = demonstration(chat, conversation.row.place, *conversation.parse(), settings.history)
-        kept = cut(row, config.sft_tokens).sampled_tokens
+        kept = row.cut(max_tokens).sampled_tokens
         counts.update(
             written=row.sampled_tokens,
             kept=kept,
@@ -91,7 +97,7 @@ def _spool(
         raise CodeScoutError(
             f"{settings.rows} asks for row {max(indices)}, but {source} has {counts['read']} rows, numbered from 0."
         )
-    _report(source, len(spool), counts, left_out, config.sft_tokens)
+    _report(source, len(spool), counts, left_out, max_tokens)
     chosen = [places[index] for index in indices if places[index] is not None]
     return spool, np.array(chosen, np.int64) if indices else np.arange(len(spool), dtype=np.int64)
 

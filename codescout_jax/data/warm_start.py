@@ -1,21 +1,22 @@
 """SFT rows that the environment writes itself, by playing tasks with a script or with their labels."""
 
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.root import Config
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.config.sft import SftSettings
 from codescout_jax.data.encoding import demonstration
-from codescout_jax.data.order import TaskOrder
+from codescout_jax.data.order import task_order
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import Policy, ScriptPolicy
 from codescout_jax.rollout.runner import Runner, check_failures, together
+from codescout_jax.runtime.background import run_coroutine
 from codescout_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -24,14 +25,21 @@ _CONCURRENCY = 16  # No engine batches these, and each may index a repository.
 
 
 def demonstration_rows(
-    config: Config, chat: Chat, env: Env, tasks: Sequence[Task]
+    env: Env,
+    chat: Chat,
+    tasks: Sequence[Task],
+    *,
+    sft: SftSettings,
+    rollout: RolloutSettings,
+    max_tokens: int,
+    seed: int,
 ) -> list[Episode]:
     """The demonstrations that are worth imitating. The others are counted by reason."""
-    assert config.sft is not None
-    from_labels = config.sft.source == "labels"
-    order = TaskOrder(tasks, config.seed + 1)  # not the tasks that RL is about to begin with
-    count = min(config.sft.scripted_tasks or len(tasks), len(tasks))
-    episodes = _play(config, chat, env, [order[place] for place in range(count)])
+    from_labels = sft.source == "labels"
+    task_at = task_order(tasks, seed + 1)  # Not the tasks that RL is about to begin with.
+    count = min(sft.scripted_tasks or len(tasks), len(tasks))
+    new_teacher = _teacher(env, from_labels, rollout.max_turns)
+    episodes = _play(env, chat, [task_at(place) for place in range(count)], new_teacher, rollout)
 
     rows = []
     rewards = []
@@ -41,11 +49,9 @@ def demonstration_rows(
         if reason:
             left_out[reason] += 1
             continue
-        row = demonstration(
-            chat, episode.task_id, episode.messages, episode.tools, config.sft.history
-        )
+        row = demonstration(chat, episode.task_id, episode.messages, episode.tools, sft.history)
         last = row.calls[-1]
-        if from_labels and len(last.prompt) + len(last.sampled) > config.sft_tokens:
+        if from_labels and len(last.prompt) + len(last.sampled) > max_tokens:
             left_out["the answer lies past the context"] += (
                 1  # Cut, it would teach never to answer.
             )
@@ -73,29 +79,31 @@ def demonstration_rows(
     return rows
 
 
-def _play(config: Config, chat: Chat, env: Env, tasks: Sequence[Task]) -> list[Episode]:
-    new_policy = _teacher(config, env)
-    settings = config.rollout.model_copy(
-        update={"concurrency": min(config.rollout.concurrency, _CONCURRENCY)}
-    )
+def _play(
+    env: Env,
+    chat: Chat,
+    tasks: Sequence[Task],
+    new_policy: Callable[[Task], Policy],
+    rollout: RolloutSettings,
+) -> list[Episode]:
+    settings = rollout.model_copy(update={"concurrency": min(rollout.concurrency, _CONCURRENCY)})
     limit = IssueLimit(settings, chat)
     runner = Runner(env, lambda key: new_policy(tasks[key.seed[0]]), settings, issue_limit=limit)
-    groups = asyncio.run(
+    groups = run_coroutine(
         together(runner.play_group(task, 1, (place,)) for place, task in enumerate(tasks))
     )
     check_failures(groups, settings.max_failure_rate)
     return [group.episodes[0] for group in groups]
 
 
-def _teacher(config: Config, env: Env) -> Callable[[Task], Policy]:
-    assert config.sft is not None
-    if config.sft.source == "labels":
+def _teacher(env: Env, from_labels: bool, max_turns: int) -> Callable[[Task], Policy]:
+    if from_labels:
         teacher = getattr(env, "teacher", None)
         if teacher is None:
             raise CodeScoutError(
                 "sft.source=labels needs env.kind=localization, whose tasks have labels."
             )
-        return lambda task: teacher(task, config.rollout.max_turns)
+        return lambda task: teacher(task, max_turns)
     script = getattr(env, "demonstrate", None)
     if script is None:
         raise CodeScoutError(

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from codescout_jax.config.base import resolve
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.env import (
     CustomEnvSettings,
@@ -13,6 +12,7 @@ from codescout_jax.config.env import (
     RepairSettings,
     RewardSettings,
 )
+from codescout_jax.config.plugins import resolve
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.protocol import Env

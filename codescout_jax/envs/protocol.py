@@ -33,7 +33,8 @@ class Session(Protocol):
     async def step(self, reply: Reply) -> list[Message] | Ending:
         """Act on a reply: the messages to show the agent next, or how the episode ended."""
 
-    async def grade(self, ending: Ending, turns: int) -> Outcome: ...
+    async def grade(self, ending: Ending, turns: int) -> Outcome:
+        """Always called. If it has a parameter `messages`, that gets the whole transcript."""
 
 
 class Env(Protocol):

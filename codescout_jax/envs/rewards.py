@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from codescout_jax.config.base import resolve, suggest
+from codescout_jax.chat.messages import Message
+from codescout_jax.config.base import suggest
 from codescout_jax.config.env import RewardSettings
+from codescout_jax.config.plugins import resolve
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Task
@@ -27,6 +29,8 @@ class Attempt:
     """The environment's own. In localization, the `Locations` that were handed in."""
     stats: dict[str, float]
     """The episode's counts and scores, such as `tools/calls`."""
+    messages: Sequence[Message] = ()
+    """The transcript, as the agent saw it. Read it, but don't change it."""
 
 
 def multiturn_reward(attempt: Attempt, minimal_turns: int = 1, maximal_turns: int = 5) -> float:

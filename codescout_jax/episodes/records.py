@@ -1,7 +1,7 @@
 """What happened in an attempt at a task. Training reads these records and nothing else."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -73,7 +73,18 @@ class Episode:
 
     @property
     def sampled_tokens(self) -> int:
+        """In all its calls."""
         return sum(len(call.sampled) for call in self.calls)
+
+    def cut(self, max_tokens: int) -> "Episode":
+        """A copy without the tokens that stand after the first `max_tokens` of their context."""
+        calls = []
+        for call in self.calls:
+            room = max_tokens - len(call.prompt)
+            if room > 0:
+                kept = (call.sampled[:room], call.logprobs[:room], call.versions[:room])
+                calls.append(Call(call.prompt, *kept, call.text))
+        return replace(self, calls=calls)
 
 
 @dataclass

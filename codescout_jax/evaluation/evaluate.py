@@ -1,21 +1,18 @@
 """Evaluate subjects on a config's validation tasks: play what is not on disk yet, then score all that is."""
 
 import asyncio
-import hashlib
-import json
 import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from codescout_jax.config.base import DECIDES_SCORE, flatten
 from codescout_jax.config.env import LocalizationSettings
-from codescout_jax.config.load import flatten
 from codescout_jax.config.root import Config
 from codescout_jax.data.sources import load_splits, load_tasks, overlaps
 from codescout_jax.envs.build import build_env
@@ -34,8 +31,10 @@ from codescout_jax.evaluation.folder import (
 from codescout_jax.evaluation.player import Player
 from codescout_jax.evaluation.published import published_figures
 from codescout_jax.evaluation.results import predictions, score_episodes
-from codescout_jax.evaluation.settings import Subject, fingerprint, is_baseline, settle
+from codescout_jax.evaluation.settings import Subject, fingerprint, is_baseline, playing_settings
 from codescout_jax.rollout.runner import together
+from codescout_jax.runs.folder import RunFolder
+from codescout_jax.tasks.digest import task_digest, tasks_digest
 from codescout_jax.tasks.rows import write_rows
 from codescout_jax.tasks.task import Task
 
@@ -43,18 +42,6 @@ logger = logging.getLogger(__name__)
 
 _EVALUATION = 2  # keeps its random draws apart from those of training and validation
 _PROGRESS_SECONDS = 10.0
-
-# What decides a score. The rest, such as the engine, a URL or how many tasks are sampled, may change on a resume.
-_DECISIVE: dict[str, Any] = {
-    "seed": True,
-    "model": {"path", "revision", "compute_dtype", "yarn", "template_args"},
-    "env": True,
-    "rewards": True,
-    "rollout": {"max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"},
-    "sandbox": {"max_output_bytes", "timeout_seconds", "memory_mb", "disk_mb", "python", "images"},
-    "validation": {"sampling"},
-    "eval": {"endpoint_args"},
-}
 
 
 def evaluate(
@@ -67,21 +54,21 @@ def evaluate(
 
     Once `stop` is true, this raises StoppedError, and the same call resumes.
     """
-    config, differences = settle(config, subjects[0])
+    config, differences = playing_settings(config, subjects[0])
     config, lowered = _fit_context(config)
     env = build_env(config.env, config.rewards, config.repos, config.sandbox)
     tasks, notes = _read_tasks(config, run)
     chosen, left_out = _choose(config, tasks)
     env.check(list(chosen.values()))
-    digests = {task.instance_id: _digest(task) for task in tasks}
-    shared = flatten(config.model_dump(mode="json", include=_DECISIVE)) | {
-        "tasks": hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:16],
+    digests = {task.instance_id: task_digest(task) for task in tasks}
+    shared = flatten(config.values_with(DECIDES_SCORE)) | {
+        "tasks": tasks_digest(tasks),
         "prompt files": _prompt_files(config),
         "through an endpoint": config.eval.endpoint is not None,
     }
     source = config.data.validation
     has_figures = isinstance(source, str) and isinstance(config.env, LocalizationSettings)
-    root = (config.eval.dir or config.run_dir / "eval").expanduser()
+    root = (config.eval.dir or RunFolder(config.run_dir).evaluations).expanduser()
 
     with closing(Player(config, env, root / "servers", stop)) as player:
         for subject in subjects:
@@ -215,20 +202,6 @@ def _play(
 
 def _folder_name(subject: Subject) -> str:
     return re.sub(r"[^\w.]+", "-", subject.label or subject.name).strip("-.")[-100:] or "model"
-
-
-def _digest(task: Task) -> str:
-    gold = task.gold and [sorted(names) for names in asdict(task.gold).values()]
-    tests = [task.row.get(column) for column in ("FAIL_TO_PASS", "PASS_TO_PASS", "test_patch")]
-    content = [
-        task.problem_statement,
-        task.repo,
-        task.base_commit,
-        task.use_patch and task.patch,
-        gold,
-        tests,
-    ]
-    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:16]
 
 
 def _prompt_files(config: Config) -> str | None:

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.env import LocalizationSettings
+from codescout_jax.config.load import load_config
 from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.envs.localization.env import LocalizationEnv
@@ -17,7 +20,11 @@ from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.evaluation.lines import CodeLocation, find_lines
 from codescout_jax.evaluation.player import Player
-from codescout_jax.evaluation.settings import Subject, is_baseline, settle
+from codescout_jax.evaluation.settings import Subject, is_baseline, playing_settings
+from codescout_jax.evaluation.subjects import find_subjects
+from codescout_jax.evaluation.worktree import working_files
+from codescout_jax.runs.folder import RunFolder
+from codescout_jax.tasks.read import MAX_ISSUE_CHARS
 from codescout_jax.tasks.task import Task
 from sandboxes.folders import commit_files
 from sandboxes.git import GitError
@@ -37,6 +44,36 @@ class Answer:
     turns: int
 
 
+def locate(
+    model: str | Path,
+    repo: str | Path,
+    issue: str,
+    overrides: Sequence[str] = (),
+    prepare: Callable[[Config], None] = lambda config: None,
+) -> Answer:
+    """`prepare` sets up the process, which a command may do and a library may not."""
+    if not issue.strip() or len(issue) > MAX_ISSUE_CHARS:
+        raise CodeScoutError(
+            f"The issue must hold some text, and at most {MAX_ISSUE_CHARS:,} characters."
+        )
+    folder = Path(repo).expanduser()
+    with tempfile.TemporaryDirectory(prefix="codescout-locate-") as name:
+        scratch = Path(name)
+        settings = {
+            "run_dir": name,
+            "model": {"path": str(model)},
+            "env": {"kind": "localization"},
+            "engine": {"max_batch": 1, "servers": 1, "first_gpu": 0},
+        }
+        config = load_config(settings, overrides).model_copy(update={"run_dir": scratch})
+        if config.eval.checkpoint == "all":
+            raise CodeScoutError("`locate` uses one model. Set eval.checkpoint to a step.")
+        files = working_files(folder, scratch)
+        prepare(config)
+        config, (subject,), _ = find_subjects(config)
+        return search(config, subject, folder, files, issue)
+
+
 def search(config: Config, subject: Subject, folder: Path, files: list[str], issue: str) -> Answer:
     """The agent gets a snapshot of `files`. All that this writes, but a search index, goes into `config.run_dir`."""
     indexes = Indexes(cache_root(config.repos.cache_dir))
@@ -54,7 +91,7 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
             Ending.FINISHED.value,
             1,
         )
-    config, _ = settle(config, subject, _defaults(config))
+    config, _ = playing_settings(config, subject, _defaults(config))
     if not isinstance(config.env, LocalizationSettings):
         raise CodeScoutError(f"`locate` needs env.kind=localization, not {config.env.kind}.")
     repos = RepoSettings(source=str(config.run_dir / "repos"), cache_dir=config.run_dir / "cache")
@@ -70,7 +107,7 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
             f"Can't copy {folder} ({error}). Check that its files are readable."
         ) from error
 
-    with closing(Player(config, env, config.run_dir / "servers")) as player:
+    with closing(Player(config, env, RunFolder(config.run_dir).server_logs)) as player:
         player.load(subject)
         (episode,) = player.run(
             player.play(Task("issue", issue, _REPO, commit), (config.seed,))

@@ -13,7 +13,6 @@ from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.env import LocalizationEnv, add_baseline_scores
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Group
-from codescout_jax.errors import CodeScoutError
 from codescout_jax.evaluation.settings import Subject, is_baseline
 from codescout_jax.rollout.endpoint import Endpoint, EndpointPolicy
 from codescout_jax.rollout.long_issues import IssueLimit
@@ -42,7 +41,7 @@ class Player:
         self._endpoint: Endpoint | None = None
         self._engine: Engine | None = None
         self._begun: dict[EpisodeKey, tuple[Policy, float]] = {}
-        self._tasks: dict[tuple[int, ...], Task] = {}  # By the entropy of their episode.
+        self._tasks: dict[tuple[int, ...], Task] = {}  # By the seed of their episode.
 
     def load(self, subject: Subject) -> None:
         if url := self._config.eval.endpoint:
@@ -66,13 +65,13 @@ class Player:
             model = subject.restore(mesh) if subject.restore else load_model(self._source, mesh)
             self._loop.run(engine.update_weights(model, subject.step or 0))
 
-    async def play(self, task: Task, entropy: tuple[int, ...]) -> Group:
-        """A group of one episode. The same `entropy` gives the same draws, in engines that can."""
-        self._tasks[*entropy, 0] = task
-        group = await self._runner.play_group(task, 1, entropy)
+    async def play(self, task: Task, seed: tuple[int, ...]) -> Group:
+        """A group of one episode. The same `seed` gives the same draws, in engines that can."""
+        self._tasks[*seed, 0] = task
+        group = await self._runner.play_group(task, 1, seed)
         episode, (policy, began) = (
             group.episodes[0],
-            self._begun.pop(EpisodeKey(group.key, (*entropy, 0))),
+            self._begun.pop(EpisodeKey(group.key, (*seed, 0))),
         )
         if episode.ending == Ending.FAILED:
             return group
@@ -134,11 +133,7 @@ class Player:
                 update={"compute_dtype": "bfloat16"}
             )  # whatever this process runs on
         source = ModelSource.open(model, weights=False)
-        if config.rollout.context > source.config.context:
-            raise CodeScoutError(
-                f"rollout.context is {config.rollout.context}, but the model has {source.config.context} positions. "
-                "Lower it, or stretch the model with model.yarn."
-            )
+        source.config.check_context(config.rollout.context)
         chat = Chat.load(source.folder, model.template_args)
         self._source = ModelSource.open(model, weights=not config.engine.urls)
         engine = build_engine(

@@ -4,12 +4,14 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from codescout_jax.config.load import flatten
+from codescout_jax.config.base import FOLLOWS_MODEL, flatten
+from codescout_jax.config.load import merge
 from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.search import BASELINE
 from codescout_jax.errors import CodeScoutError
@@ -21,13 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# A model may come from a stranger, so its file can shape the prompts and limits, and never names code to run.
-_ADOPTED = {
-    "model": ("template_args",),
-    "env": ("kind", "prompts", "prompt_turns", "max_calls_per_turn", "search", "search_hits"),
-    "rollout": ("max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"),
-    "sandbox": ("max_output_bytes",),
-}
 _BUILT_IN_ENVS = ("localization", "repair")
 
 
@@ -52,7 +47,7 @@ def is_baseline(config: Config) -> bool:
     return config.model.path == BASELINE and not config.eval.endpoint
 
 
-def settle(
+def playing_settings(
     config: Config, subject: Subject, defaults: dict[str, Any] | None = None
 ) -> tuple[Config, list[str]]:
     """The config to play with, and how it differs from what the model was trained with.
@@ -60,11 +55,7 @@ def settle(
     What the config itself sets comes first, then what the model was trained with, then `defaults`.
     """
     own = config.model_dump(mode="json", exclude_unset=True)
-    trained = {
-        section: {key: value for key, value in values.items() if key in _ADOPTED[section]}
-        for section, values in subject.trained_with.items()
-        if section in _ADOPTED and isinstance(values, dict)
-    }
+    trained = Config.select(subject.trained_with, FOLLOWS_MODEL)
     kind = trained.get("env", {}).get("kind")
     if kind == "localization":
         trained["env"].setdefault(
@@ -74,10 +65,8 @@ def settle(
     if kind not in _BUILT_IN_ENVS or own.get("env", {}).get("kind", kind) != kind:
         adopted.pop("env", None)
         trained["env"] = {"kind": kind} if kind else {}
-    limits = config.validation.model_dump(
-        include={"max_turns", "last_turn_reminder"}, exclude_none=True
-    )
-    values = _merged(defaults or {}, adopted, own, {"rollout": limits})
+    layers = [defaults or {}, adopted, own, {"rollout": config.validation.own_limits()}]
+    values = reduce(merge, layers)
     try:
         # The training stages are left out: their checks are about settings that play no part here.
         settled = Config.model_validate(
@@ -136,12 +125,3 @@ def fingerprint(files: Iterable[Path]) -> str:
                 file.seek(start)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:16]
-
-
-def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = _merged(merged[key], value) if both else value
-    return merged

@@ -1,17 +1,17 @@
 """What a config asks to evaluate: a model at an endpoint, a model's folder, or a run's checkpoints."""
 
 import os
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codescout_jax.config.load import PROVENANCE, load_config, read_yaml
 from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.evaluation.published import released_settings
 from codescout_jax.evaluation.settings import Subject, is_baseline
-from codescout_jax.models.agent_settings import agent_settings, read_agent_settings
+from codescout_jax.runs.agent_settings import read_agent_settings
+from codescout_jax.runs.claim import stored_config
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runtime.devices import trainer_environment
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def prepare_jax(config: Config) -> None:
     if config.eval.endpoint or is_baseline(config):
         return
     if config.engine.kind == "jax":
-        os.environ.update(trainer_environment(config, os.environ, runs_servers=False))
+        os.environ.update(trainer_environment(os.environ))
     else:
         import jax
 
@@ -60,9 +60,9 @@ def find_subjects(config: Config) -> tuple[Config, list[Subject], Config | None]
                 f"{path} is a keyword search, and has no checkpoints. Set eval.checkpoint to null."
             )
         return config, [Subject(path)], None
-    if run := _read_run(named):
+    if run := stored_config(RunFolder(named)):
         return _of_run(config, named, run)
-    run = _read_run(config.run_dir)
+    run = stored_config(RunFolder(config.run_dir))
     if run and (wanted is not None or run.model.path == path):
         return _of_run(config, config.run_dir, run)
     if wanted is not None:
@@ -74,13 +74,7 @@ def find_subjects(config: Config) -> tuple[Config, list[Subject], Config | None]
     return config, [Subject(path, None, trained_with, tuple(folder.glob("*.safetensors")))], None
 
 
-def _read_run(folder: Path) -> Config | None:
-    path = folder / "config.yaml"
-    return load_config(path) if path.is_file() and PROVENANCE in read_yaml(path) else None
-
-
 def _of_run(config: Config, folder: Path, run: Config) -> tuple[Config, list[Subject], Config]:
-    from codescout_jax.runs.checkpoints import Checkpoints
     from codescout_jax.runs.restore import run_config, saved_step
 
     if taken := set(config.engine.urls) & set(run.engine.urls):
@@ -88,28 +82,27 @@ def _of_run(config: Config, folder: Path, run: Config) -> tuple[Config, list[Sub
             f"{min(taken)} serves the run in {folder}, and an evaluation would replace its weights. "
             "Name other servers in engine.urls, or start new ones with engine.urls=[]."
         )
+    paths = RunFolder(folder)
     wanted = config.eval.checkpoint
     if wanted == 0:
         steps = [0]
     elif wanted == "all":
-        saved_step(folder)
-        with closing(Checkpoints(folder / "checkpoints", read_only=True)) as checkpoints:
-            steps = checkpoints.steps
+        saved_step(paths)
+        steps = paths.saved_steps()
     else:
-        steps = [saved_step(folder, wanted if isinstance(wanted, int) else None)]
+        steps = [saved_step(paths, wanted if isinstance(wanted, int) else None)]
 
     own = config.model.model_dump(include={"compute_dtype", "template_args"}, exclude_unset=True)
-    config = config.model_copy(update={"model": run_config(folder).model.model_copy(update=own)})
+    config = config.model_copy(update={"model": run_config(paths).model.model_copy(update=own)})
     prefix = "" if folder.resolve() == config.run_dir.resolve() else f"{folder.resolve().name}-"
     subjects = []
     for step in steps:
-        stored = (folder / "checkpoints" / str(step) / "weights").rglob("*")
         files = (
-            filter(Path.is_file, stored) if step else _model_folder(config).glob("*.safetensors")
+            paths.saved_weight_files(step) if step else _model_folder(config).glob("*.safetensors")
         )
         restore = partial(_restore, folder, step) if step else None
         name, label = f"{folder} at step {step}", f"{prefix}step-{step}"
-        subjects.append(Subject(name, step, agent_settings(run), tuple(files), restore, label))
+        subjects.append(Subject(name, step, run.agent_settings(), tuple(files), restore, label))
     return config, subjects, run
 
 
@@ -122,4 +115,4 @@ def _model_folder(config: Config) -> Path:
 def _restore(folder: Path, step: int, mesh: "Mesh") -> "Decoder":
     from codescout_jax.runs.restore import load_checkpoint
 
-    return load_checkpoint(folder, step, mesh)[2]
+    return load_checkpoint(RunFolder(folder), step, mesh)[1]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from codescout_jax.config.base import resolve
+from codescout_jax.config.plugins import resolve
 from codescout_jax.config.training import LossSettings
 from codescout_jax.episodes.forest import Array, Targets
 

@@ -1,9 +1,4 @@
-"""Where a step's time goes, and how much of the devices' peak the update uses."""
-
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""How fast an update is, and how much of the devices' peak it uses."""
 
 import numpy as np
 from jax.sharding import Mesh
@@ -23,28 +18,6 @@ PEAK_FLOPS = {
     "TPU v5": 459e12,
     "TPU v6": 918e12,
 }
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self._seconds: Counter[str] = Counter()
-        self._lap_start = time.monotonic()
-
-    @contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self._seconds[name] += time.monotonic() - start  # type: ignore[assignment]
-
-    def lap(self) -> dict[str, float]:
-        """Since the last lap. A step's checkpoint and validation follow its log line, so they show in the next."""
-        start, self._lap_start = self._lap_start, time.monotonic()
-        seconds, self._seconds = self._seconds, Counter()
-        parts = {
-            f"time/{name}": float(seconds[name])
-            for name in ("wait", "update", "sync", "checkpoint", "validation")
-        }
-        return parts | {"time/step": self._lap_start - start}
 
 
 def update_flops(config: DecoderConfig, forest: Forest, tokens: int, *, frozen_base: bool) -> float:

@@ -1,7 +1,9 @@
-"""The jitted train step, for SFT and RL alike: accumulate a gradient over micro-batches, then apply it."""
+"""The jitted train step, for SFT and RL alike: accumulate a gradient, then apply it."""
 
+import math
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,118 +11,176 @@ import optax
 from jax import checkpoint_policies as policies
 from jax.sharding import Mesh
 
-from codescout_jax.config.training import OptimizerSettings, TrainerSettings
+from codescout_jax.config.model import ModelSettings
+from codescout_jax.config.training import LossSettings, OptimizerSettings, TrainerSettings
 from codescout_jax.episodes.forest import Forest
-from codescout_jax.learning.losses import Objective, Terms
+from codescout_jax.learning.losses import Objective, Terms, imitation, policy_objective
+from codescout_jax.learning.optimizers import make_optimizer
+from codescout_jax.learning.packing import RowLayout, row_layout
 from codescout_jax.models.attention import forest_attention
+from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.head import target_logprobs
-from codescout_jax.models.kernels.choose import XLA, Kernels
-from codescout_jax.models.sharding import sharding
+from codescout_jax.models.kernels.choose import Kernels, choose_kernel
+from codescout_jax.models.load import compute_dtype, is_trained
+from codescout_jax.models.sharding import sharding, shards
 
 Sums = dict[str, jax.Array]
 
 _ATTENTION = policies.save_only_these_names("attention")
+_MATMULS = policies.dots_with_no_batch_dims_saveable
 _SAVED = {
     "full": None,
     "keep_attention": _ATTENTION,
-    "keep_matmuls": policies.save_from_both_policies(
-        _ATTENTION, policies.dots_with_no_batch_dims_saveable
-    ),
+    "keep_matmuls": policies.save_from_both_policies(_ATTENTION, _MATMULS),
 }
 
 
+@dataclass(frozen=True)
+class Method:
+    """What a stage minimizes, and with which optimizer."""
+
+    objective: Objective
+    optimizer: OptimizerSettings
+    temperature: float = 1.0
+    """The sampler's, so that both give a token the same probability."""
+    needs_reference: bool = False
+    """Whether the objective reads `Terms.reference_logprob`."""
+
+    @classmethod
+    def sft(cls, optimizer: OptimizerSettings) -> Self:
+        """Imitate the targets."""
+        return cls(imitation, optimizer)
+
+    @classmethod
+    def rl(cls, loss: LossSettings, optimizer: OptimizerSettings, temperature: float) -> Self:
+        """Make the targets with an advantage likelier."""
+        return cls(policy_objective(loss), optimizer, temperature, needs_reference=bool(loss.kl))
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a model is computed on the devices at hand. It is the same in every stage."""
+
+    mesh: Mesh
+    model: ModelSettings
+    dtype: jnp.dtype
+    kernels: Kernels
+    layout: RowLayout
+    remat: str
+
+    @classmethod
+    def choose(
+        cls,
+        mesh: Mesh,
+        shape: DecoderConfig,
+        model: ModelSettings,
+        trainer: TrainerSettings,
+        context: int,
+    ) -> Self:
+        """For sequences of up to `context` tokens."""
+        device = mesh.devices.flat[0]
+        dtype = compute_dtype(model, device.platform)
+        kernels = choose_kernel(trainer.kernels, device, dtype, shape)
+        unit = math.lcm(kernels.tile, shards("tokens_alone", mesh))
+        layout = row_layout(trainer, context, unit, shards("rows", mesh))
+        return cls(mesh, model, dtype, kernels, layout, trainer.remat)
+
+    def split(self, model: Decoder) -> tuple[Weights, Weights]:
+        """The weights that are trained, and those that are frozen."""
+        weights = model.weights()
+        trained = {name: weights[name] for name in weights if is_trained(name, self.model)}
+        frozen = {name: weights[name] for name in weights if name not in trained}
+        return trained, frozen
+
+
 class TrainState(NamedTuple):
+    """What an update changes."""
+
     weights: Weights
     """Those that are trained, in float32."""
-    moments: optax.ScaleByAdamState
+    moments: Any
+    """The optimizer's state."""
 
 
 class TrainStep:
-    """Call these under `jax.set_mesh`. They take arrays or only shapes, so `plan` compiles the very same programs."""
+    """A stage's compiled programs. Call them under `jax.set_mesh`.
 
-    def __init__(
-        self,
-        model: Decoder,
-        trained: Weights,
-        mesh: Mesh,
-        *,
-        dtype: jnp.dtype,
-        trainer: TrainerSettings,
-        optimizer: OptimizerSettings,
-        objective: Objective,
-        temperature: float = 1.0,
-        kernels: Kernels = XLA,
-    ) -> None:
-        self._model, self._dtype, self._trainer = (
-            Decoder(model.config, model.lora, kernels),
-            dtype,
-            trainer,
-        )
-        self._attend = partial(forest_attention, kernels=kernels)
-        self._optimizer, self._objective, self._temperature = optimizer, objective, temperature
-        self._adam = optax.scale_by_adam(optimizer.beta1, optimizer.beta2, optimizer.eps)
+    They hold no arrays, and take arrays or only shapes, so `plan` compiles the very same programs.
+    """
 
-        everywhere, like_weights = (
-            sharding(mesh),
-            jax.tree.map(lambda weight: weight.sharding, trained),
-        )
-        moments = optax.ScaleByAdamState(everywhere, like_weights, like_weights)
-        self.new_moments = jax.jit(self._adam.init, out_shardings=moments)
-        self.new_gradient = jax.jit(optax.tree.zeros_like, out_shardings=like_weights)
+    def __init__(self, compute: Compute, model: Decoder, method: Method) -> None:
+        self._compute = compute
+        self._model = Decoder(model.config, model.lora, compute.kernels)
+        self._method = method
+        self._optimizer = make_optimizer(method.optimizer)
+
+        trained, _ = compute.split(model)
+        everywhere = sharding(compute.mesh)
+        weights: Any = {name: weight.sharding for name, weight in trained.items()}
+        init = self._optimizer(method.optimizer.lr).init
+        moments = _like_weights(jax.eval_shape(init, trained), trained, everywhere)
+
+        self.new_moments = jax.jit(init, out_shardings=moments)
+        self.new_gradient = jax.jit(optax.tree.zeros_like, out_shardings=weights)
         self.norm = jax.jit(optax.tree.norm)
-        self.score = jax.jit(
-            lambda weights, forest: self._logprobs(weights, forest)[0], out_shardings=everywhere
-        )
+        self.score = jax.jit(self._score, out_shardings=everywhere)
         self.accumulate = jax.jit(
-            self._accumulate, donate_argnums=0, out_shardings=(like_weights, everywhere)
+            self._accumulate, donate_argnums=0, out_shardings=(weights, everywhere)
         )
         self.apply = jax.jit(
-            self._apply, donate_argnums=0, out_shardings=TrainState(like_weights, moments)
+            self._apply, donate_argnums=0, out_shardings=TrainState(weights, moments)
         )
 
     def _logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
-        model, attend = self._model.with_weights(weights), partial(self._attend, ends=forest.ends)
-        hidden = model(
-            forest.tokens, forest.depths, attend, self._dtype, _SAVED[self._trainer.remat]
-        )
-        return target_logprobs(
-            hidden, model.head, forest.targets.place, forest.targets.token, self._temperature
-        )
+        """Each target's log-probability and entropy, both [rows, targets]."""
+        compute = self._compute
+        model = self._model.with_weights(weights)
+        attend = partial(forest_attention, kernels=compute.kernels, ends=forest.ends)
+        hidden = model(forest.tokens, forest.depths, attend, compute.dtype, _SAVED[compute.remat])
+        targets = forest.targets
+        temperature = self._method.temperature
+        return target_logprobs(hidden, model.head, targets.place, targets.token, temperature)
+
+    def _score(self, weights: Weights, forest: Forest) -> jax.Array:
+        logprobs, _ = self._logprobs(weights, forest)
+        return logprobs
 
     def _accumulate(
         self, gradient: Weights, trained: Weights, frozen: Weights, forest: Forest, terms: Terms
     ) -> tuple[Weights, Sums]:
+        """Add one micro-batch to `gradient`."""
+        is_target = forest.targets.place >= 0
+
         def loss(trained: Weights) -> tuple[jax.Array, Sums]:
             logprobs, entropy = self._logprobs(trained | frozen, forest)
-            losses, diagnostics = self._objective(logprobs, forest.targets, terms)
-            per_target = {
-                "loss": terms.weight * losses,
-                "targets": 1,
-                "policy/entropy": entropy,
-                **diagnostics,
-            }
+            losses, diagnostics = self._method.objective(logprobs, forest.targets, terms)
+            values = {"loss": terms.weight * losses, "targets": 1, "policy/entropy": entropy}
             sums = {
-                name: jnp.where(forest.targets.place >= 0, value, 0).sum()
-                for name, value in per_target.items()
+                name: jnp.where(is_target, value, 0).sum()
+                for name, value in (values | diagnostics).items()
             }
             return sums["loss"], sums
 
-        # Each layer's gradient is added in place as the backward pass reaches it, so no second gradient is held.
+        # The backward pass adds each layer's gradient in place, so no second gradient is held.
         total = jax.tree.map(jax.new_ref, gradient)
         value, backward, sums = jax.vjp(loss, trained, has_aux=True)
         backward.with_refs(total)(jnp.ones_like(value))  # type: ignore[attr-defined]
         return {name: jax.freeze(ref) for name, ref in total.items()}, sums
 
     def _apply(self, state: TrainState, gradient: Weights, rate: Any) -> TrainState:
-        settings = self._optimizer
-        if settings.clip_norm:
-            gradient, _ = optax.clip_by_global_norm(settings.clip_norm).update(
-                gradient, optax.EmptyState()
-            )
-        direction, moments = self._adam.update(gradient, state.moments)
-        decay = optax.add_decayed_weights(
-            settings.weight_decay, {name: "norm" not in name for name in gradient}
-        )
-        direction, _ = decay.update(direction, decay.init(state.weights), state.weights)
-        return TrainState(optax.tree.add_scale(state.weights, -rate, direction), moments)
+        clip_norm = self._method.optimizer.clip_norm
+        if clip_norm:
+            gradient, _ = optax.clip_by_global_norm(clip_norm).update(gradient, optax.EmptyState())
+        change, moments = self._optimizer(rate).update(gradient, state.moments, state.weights)
+        return TrainState(optax.apply_updates(state.weights, change), moments)
+
+
+def _like_weights(moments: Any, weights: Weights, otherwise: jax.sharding.Sharding) -> Any:
+    """Shard each array of an optimizer's state as the weight of its name and shape, if any."""
+
+    def of_array(path: Any, array: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
+        weight = weights.get(getattr(path[-1], "key", "")) if path else None
+        return weight.sharding if weight is not None and weight.shape == array.shape else otherwise
+
+    return jax.tree.map_with_path(of_array, moments)

@@ -1,26 +1,27 @@
 """What one update trains on, and how much each episode counts in it.
 
-Weights come from counts over the whole update. They are fixed before anything is packed, so no split into rows,
-micro-batches or devices can change the gradient.
+Weights come from counts over the whole update. They are fixed before anything is packed, so no
+split into rows, micro-batches or devices can change the gradient.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
-from codescout_jax.config.base import resolve
 from codescout_jax.config.training import LossSettings
 from codescout_jax.episodes.records import Episode, Group
 from codescout_jax.episodes.summary import summarize
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.advantages import ADVANTAGES
+from codescout_jax.learning.advantages import group_advantages
 from codescout_jax.learning.losses import averaging
 
 
-@dataclass
+@dataclass(frozen=True)
 class Update:
+    """The episodes of one optimizer step, and an account of every token that was sampled for it."""
+
     episodes: list[Episode]
     """Those whose tokens are targets."""
     weights: list[float]
@@ -29,74 +30,103 @@ class Update:
     sampled: int
     """All the tokens that were sampled for this update, or written for it in SFT."""
     dropped: Counter[str] = field(default_factory=Counter)
+    """Those that are not targets, by reason."""
     metrics: dict[str, float] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    """What to store: copies of all its episodes, with `untrained` and `info["advantage"]` set."""
     probe: Episode | None = None
-    """If nothing is trained, an episode to score all the same: a broken sampler earns equal rewards too."""
+    """If nothing is trained, one to score anyway: a broken sampler earns equal rewards too."""
 
 
 def imitation_update(episodes: Sequence[Episode]) -> Update:
     """The loss is summed, then divided by the supervised tokens of the whole update."""
     tokens = sum(episode.sampled_tokens for episode in episodes)
-    return Update(
-        list(episodes), [1 / max(tokens, 1)] * len(episodes), [0.0] * len(episodes), tokens
+    weights = [1 / max(tokens, 1)] * len(episodes)
+    return Update(list(episodes), weights, [0.0] * len(episodes), tokens)
+
+
+def cut_update(rows: Sequence[Episode], max_tokens: int) -> Update:
+    """An SFT update on the first `max_tokens` of each row. What is cut off is counted."""
+    kept = [row.cut(max_tokens) for row in rows]
+    lost = [row.sampled_tokens - own.sampled_tokens for row, own in zip(rows, kept, strict=True)]
+    return replace(
+        imitation_update(kept),
+        sampled=sum(row.sampled_tokens for row in rows),
+        dropped=Counter(length_limit=sum(lost)),
+        metrics={"rows/count": len(rows), "rows/cut": sum(map(bool, lost))},
     )
 
 
 def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_tokens: int) -> Update:
-    """Also notes in each episode its advantage, and why it is not trained if it isn't."""
-    graded = [
-        episode for group in groups for episode in group.episodes if episode.reward is not None
-    ]
-    advantages = np.concatenate([_advantages(group, settings) for group in groups])
-    bounded = np.clip(advantages, -settings.max_advantage, settings.max_advantage)
-    tokens = sum(episode.sampled_tokens for episode in graded)
+    """From groups to advantages, to the episodes whose tokens are targets. `groups` is unchanged.
 
-    update = Update([], [], [], sampled=0, metrics=summarize(groups))
+    Rewards of 3, 0 and 0 give the advantages 2, -1 and -1. If the second episode ran out of turns,
+    it is not trained, but still counts in that mean and in the divisor of the weights.
+    """
+    judged = []
+    advantages = []
+    clipped = 0
     for group in groups:
-        update.dropped += group.discarded
-        update.sampled += group.discarded.total() + sum(
-            episode.sampled_tokens for episode in group.episodes
-        )
-        for episode in group.episodes:
-            if episode.reward is None:
-                episode.untrained = "infrastructure"
-                update.dropped[episode.untrained] += episode.sampled_tokens
+        raw = group_advantages(group, settings.advantage)
+        bounded = np.clip(raw, -settings.max_advantage, settings.max_advantage)
+        clipped += int((bounded != raw).sum())
+        pairs = list(zip(group.episodes, bounded.tolist(), strict=True))
+        judged.append(replace(group, episodes=[_judged(*pair, settings) for pair in pairs]))
+        # An episode that the environment gave no loss is kept only for the KL term.
+        advantages += [0.0 if episode.untrained else advantage for episode, advantage in pairs]
 
-    for episode, advantage in zip(graded, bounded.tolist(), strict=True):
-        episode.info["advantage"] = advantage
-        reason = episode.untrained or (None if advantage else "no_advantage")
-        episode.untrained = None if settings.kl else reason  # the KL term applies to every episode
+    episodes = [episode for group in judged for episode in group.episodes]
+    graded = [episode for episode in episodes if episode.reward is not None]
+    trained = [episode for episode in episodes if _is_trained(episode)]
+    discarded = sum((group.discarded for group in groups), Counter[str]())
+    probe = next((episode for episode in graded if episode.sampled_tokens), None)
+    return Update(
+        episodes=trained,
+        weights=_token_weights(trained, graded, averaging(settings), max_new_tokens),
+        advantages=list(compress(advantages, map(_is_trained, episodes))),
+        sampled=discarded.total() + sum(episode.sampled_tokens for episode in episodes),
+        dropped=discarded + _untrained_tokens(episodes),
+        metrics=summarize(groups) | _group_counts(groups) | {"advantage/clipped": clipped},
+        groups=judged,
+        probe=None if trained else probe,
+    )
+
+
+def _judged(episode: Episode, advantage: float, settings: LossSettings) -> Episode:
+    """A copy that holds its advantage, and the reason if it is not trained."""
+    if episode.reward is None:
+        return replace(episode, untrained="infrastructure")
+    reason = episode.untrained or (None if advantage else "no_advantage")
+    if settings.kl:  # That term applies to every episode.
+        reason = None
+    return replace(episode, info=episode.info | {"advantage": advantage}, untrained=reason)
+
+
+def _is_trained(episode: Episode) -> bool:
+    return not episode.untrained and episode.sampled_tokens > 0
+
+
+def _token_weights(
+    trained: list[Episode], graded: list[Episode], average: str, max_new_tokens: int
+) -> list[float]:
+    if average == "episodes":
+        return [1 / (len(graded) * episode.sampled_tokens) for episode in trained]
+    if average == "tokens":
+        divisor = sum(episode.sampled_tokens for episode in graded)
+    else:
+        divisor = len(graded) * max_new_tokens
+    return [1 / divisor for _ in trained]
+
+
+def _untrained_tokens(episodes: list[Episode]) -> Counter[str]:
+    tokens: Counter[str] = Counter()
+    for episode in episodes:
         if episode.untrained:
-            update.dropped[episode.untrained] += episode.sampled_tokens
-        elif episode.sampled_tokens:
-            divisors = {
-                "episodes": len(graded) * episode.sampled_tokens,
-                "tokens": tokens,
-                "constant": len(graded) * max_new_tokens,
-            }
-            update.episodes.append(episode)
-            update.weights.append(1 / divisors[averaging(settings)])
-            update.advantages.append(0.0 if reason else advantage)
-
-    if not update.episodes:
-        update.probe = next((episode for episode in graded if episode.sampled_tokens), None)
-    flat = sum(len({episode.reward for episode in group.episodes} - {None}) < 2 for group in groups)
-    update.metrics |= {"groups/count": len(groups), "groups/no_advantage": flat}
-    update.metrics["advantage/clipped"] = int((bounded != advantages).sum())
-    return update
+            tokens[episode.untrained] += episode.sampled_tokens
+    return tokens
 
 
-def _advantages(group: Group, settings: LossSettings) -> np.ndarray:
-    rewards = np.array(
-        [episode.reward for episode in group.episodes if episode.reward is not None], np.float64
-    )
-    if len(set(rewards)) < 2:
-        return np.zeros(len(rewards))
-    advantages = np.asarray(
-        resolve(settings.advantage, ADVANTAGES, "advantage")(rewards), np.float64
-    )
-    if advantages.shape != rewards.shape or not np.isfinite(advantages).all():
-        raise CodeScoutError(
-            f"loss.advantage gave {advantages} for the rewards {rewards}; each needs a finite value."
-        )
-    return advantages
+def _group_counts(groups: Sequence[Group]) -> dict[str, float]:
+    rewards = [{episode.reward for episode in group.episodes} - {None} for group in groups]
+    equal = sum(len(distinct) < 2 for distinct in rewards)
+    return {"groups/count": len(groups), "groups/no_advantage": equal}

@@ -101,3 +101,11 @@ class DecoderConfig:
         attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
         mlp = 3 * self.width * self.mlp_width * (self.experts.per_token if self.experts else 1)
         return self.layers * (attention + mlp)
+
+    def check_context(self, tokens: int) -> None:
+        """Refuse sequences that are longer than the position encoding was made for."""
+        if tokens > self.context:
+            raise CodeScoutError(
+                f"The context is {tokens} tokens, but the model has {self.context} positions. "
+                "Lower rollout.context (in SFT, sft.max_tokens), or stretch it with model.yarn."
+            )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from jax.sharding import Mesh
 
 from codescout_jax.config.root import Config
-from codescout_jax.engines.sglang.devices import server_gpus
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.plan.samplers import cache_tokens, samples
 
@@ -81,7 +80,7 @@ def _fewer_activations(config: Config, model: DecoderConfig, mesh: Mesh) -> Iter
 
 
 def _more_devices(config: Config, mesh: Mesh) -> Iterator[Advice]:
-    if samples(config) and server_gpus(config.engine):
+    if samples(config) and config.engine.server_gpus:
         count = 1 << (mesh.size.bit_length())
         attached = ["engine.urls=[http://HOST:30000]", f"hardware.count={count}", "mesh.fsdp=null"]
         yield Advice(

@@ -1,12 +1,11 @@
 """Settings that no run can start with. `train` and `plan` refuse the same ones."""
 
-from codescout_jax.config.base import resolve
 from codescout_jax.config.root import Config
 from codescout_jax.envs.localization.search import BASELINE
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.advantages import ADVANTAGES
+from codescout_jax.learning.advantages import find_advantage
 from codescout_jax.learning.losses import policy_objective
-from codescout_jax.models.config import DecoderConfig
+from codescout_jax.learning.optimizers import make_optimizer
 
 
 def check_settings(config: Config) -> None:
@@ -23,12 +22,7 @@ def check_settings(config: Config) -> None:
             "With rollout.group_size=1 no episode can have an advantage. Use 2 or more."
         )
     policy_objective(config.loss)
-    resolve(config.loss.advantage, ADVANTAGES, "advantage")
-
-
-def check_context(config: Config, model: DecoderConfig) -> None:
-    if config.context > model.context:
-        raise CodeScoutError(
-            f"The run's context is {config.context} tokens, but the model has {model.context} positions. "
-            "Lower rollout.context or sft.max_tokens, or stretch the model with model.yarn."
-        )
+    find_advantage(config.loss.advantage)
+    make_optimizer(config.optimizer)
+    if config.sft:
+        make_optimizer(config.sft.optimizer)

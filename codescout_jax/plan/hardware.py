@@ -8,7 +8,6 @@ from typing import Any
 
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.root import Config
-from codescout_jax.engines.sglang.devices import server_gpus
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.runtime.devices import memory_fraction, trainer_environment
 
@@ -74,7 +73,7 @@ def trainer_device_count(config: Config) -> int:
         raise CodeScoutError(
             f"hardware.count is {count}, but several hosts need a multiple of {GPUS_A_HOST} GPUs."
         )
-    taken = server_gpus(config.engine) if config.plays_episodes else ()
+    taken = config.server_gpus
     if not taken:
         return count
     if device != "h100":
@@ -87,7 +86,7 @@ def trainer_device_count(config: Config) -> int:
             f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, but their host has {first_host}. "
             "Change engine.first_gpu, engine.servers or hardware.count."
         )
-    visible = trainer_environment(config, {}, runs_servers=True)["CUDA_VISIBLE_DEVICES"]
+    visible = trainer_environment({}, taken)["CUDA_VISIBLE_DEVICES"]
     return len(visible.split(",")) + count - first_host
 
 

@@ -10,13 +10,13 @@ import jax
 
 from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.step import Compute
 from codescout_jax.models.load import abstract_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.plan import hardware, samplers
 from codescout_jax.plan.advice import Advice, advise
-from codescout_jax.plan.checks import check_context, check_settings
+from codescout_jax.plan.checks import check_settings
 from codescout_jax.plan.hlo import Collective, collectives, kernel_calls
 from codescout_jax.plan.programs import Program, programs
 
@@ -59,16 +59,17 @@ class Plan:
 def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
     check_settings(config)
     source, mesh = ModelSource.open(config.model, weights=False), make_mesh(config.mesh, devices)
-    check_context(config, source.config)
-    learner = Learner(config, abstract_model(source, mesh), mesh)
+    source.config.check_context(config.context)
+    model = abstract_model(source, mesh)
+    compute = Compute.choose(mesh, source.config, config.model, config.trainer, config.context)
     first_host = devices[: hardware.first_host_count(config)]
-    engine = samplers.engine_memory(config, source.config, first_host, learner.dtype)
+    engine = samplers.engine_memory(config, source.config, first_host, compute.dtype)
 
     with jax.default_device(devices[0]):  # kernels tune themselves to it as they are traced
-        traced = list(programs(config, learner, mesh))
+        traced = list(programs(config, compute, model))
     phases = [compile_phase(program, engine) for program in traced]
     if len(first_host) < len(devices) and samplers.samples(config):
-        whole = samplers.model_bytes(source.config, learner.dtype) // len(first_host)
+        whole = samplers.model_bytes(source.config, compute.dtype) // len(first_host)
         phases.append(
             Phase(
                 phases[-1].stage,
@@ -89,8 +90,8 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         devices=mesh.size,
         mesh=dict(mesh.shape),
         context=config.context,
-        row_tokens=learner.budgets[-1].tokens,
-        kernels=learner.kernels.name,
+        row_tokens=compute.layout.budgets[-1].tokens,
+        kernels=compute.kernels.name,
         fused_kernel=all(
             any("attention" in call for call in phase.kernel_calls) for phase in model_runs
         ),
@@ -100,7 +101,7 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         fits=fits,
         phases=phases,
         server_cache_tokens=samplers.server_cache_tokens(
-            config, source.config, learner.dtype, capacity
+            config, source.config, compute.dtype, capacity
         ),
         advice=[] if fits else advise(config, source.config, mesh, peak, limit),
     )

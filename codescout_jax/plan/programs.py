@@ -1,4 +1,4 @@
-"""The programs that a run executes, traced by the run's own Learner, on shapes in place of arrays."""
+"""The programs that a run executes, traced by the run's own TrainStep, on shapes in place of arrays."""
 
 import math
 from collections.abc import Iterator
@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from codescout_jax.config.root import Config
 from codescout_jax.episodes.forest import empty_forest
-from codescout_jax.learning.learner import Learner
-from codescout_jax.learning.losses import Terms, imitation, policy_objective
-from codescout_jax.learning.step import TrainState
+from codescout_jax.learning.losses import Terms
+from codescout_jax.learning.step import Compute, Method, TrainState, TrainStep
+from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.sharding import sharding
 
 
@@ -35,24 +34,31 @@ def device_bytes(arrays: Any) -> int:
     )
 
 
-def programs(config: Config, learner: Learner, mesh: Mesh) -> Iterator[Program]:
+def programs(config: Config, compute: Compute, model: Decoder) -> Iterator[Program]:
+    """Those of each stage, in the order in which they first run."""
     if config.sft:
-        learner.use(config.sft.optimizer, imitation)
-        validates = not config.plays_episodes and bool(
-            config.data.validation or config.data.holdout
-        )
-        yield from _stage("sft", learner, mesh, kl=False, reuses_batch=False, validates=validates)
+        method = Method.sft(config.sft.optimizer)
+        holds_out = bool(config.data.validation or config.data.holdout)
+        scores = holds_out and not config.plays_episodes
+        yield from _stage("sft", compute, model, method, reuses_batch=False, validates=scores)
     if config.steps:
-        learner.use(config.optimizer, policy_objective(config.loss), config.rollout.temperature)
-        reuses_batch = config.loss.updates_per_batch > 1
-        yield from _stage(
-            "rl", learner, mesh, kl=bool(config.loss.kl), reuses_batch=reuses_batch, validates=False
-        )
+        method = Method.rl(config.effective_loss, config.optimizer, config.rollout.temperature)
+        reuses = config.loss.updates_per_batch > 1
+        yield from _stage("rl", compute, model, method, reuses_batch=reuses, validates=False)
 
 
 def _stage(
-    stage: str, learner: Learner, mesh: Mesh, *, kl: bool, reuses_batch: bool, validates: bool
+    stage: str,
+    compute: Compute,
+    model: Decoder,
+    method: Method,
+    *,
+    reuses_batch: bool,
+    validates: bool,
 ) -> Iterator[Program]:
+    mesh = compute.mesh
+    kl = method.needs_reference
+
     def rows(array: np.ndarray) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding(mesh, "rows"))
 
@@ -76,12 +82,13 @@ def _stage(
             passed,
         )
 
-    step, trained, frozen = learner.step, learner.trained, learner.frozen
+    step = TrainStep(compute, model, method)
+    trained, frozen = compute.split(model)
     moments = step.new_moments.eval_shape(trained)
     reference = (
-        jax.tree.map(lambda weight: weight.update(dtype=learner.dtype), trained) if kl else None
+        jax.tree.map(lambda weight: weight.update(dtype=compute.dtype), trained) if kl else None
     )
-    forest = jax.tree.map(rows, empty_forest(learner.rows, learner.budgets[-1]))
+    forest = jax.tree.map(rows, empty_forest(compute.layout.rows, compute.layout.budgets[-1]))
     number = forest.targets.sampler_logprob
     terms = Terms(number, number, reference_logprob=number if kl else None)
 

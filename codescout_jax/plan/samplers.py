@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.forward import sampler_mesh
-from codescout_jax.engines.sglang.devices import server_gpus
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.sharding import sharding, shards
@@ -50,7 +49,7 @@ def server_cache_tokens(
     config: Config, model: DecoderConfig, dtype: jnp.dtype, capacity: int
 ) -> int | None:
     """About how many tokens of KV cache each of the trainer's own SGLang servers has room for."""
-    if not (samples(config) and server_gpus(config.engine)):
+    if not (samples(config) and config.engine.server_gpus):
         return None
     ways = config.engine.tensor_parallel
     room = max(SERVER_SHARE * capacity - model_bytes(model, dtype) / ways, 0)

@@ -99,7 +99,7 @@ def take(db: Db, step: int, size: int, oldest_allowed: int) -> list[Group] | Non
     return groups
 
 
-def settle(db: Db, outcomes: Mapping[str, str]) -> None:
+def record_outcomes(db: Db, outcomes: Mapping[str, str]) -> None:
     """Note what became of each report, by id, in the update that took it."""
     for report_id, outcome in outcomes.items():
         report = scalar(db, "SELECT seq FROM reports WHERE id = ?", report_id)

@@ -13,15 +13,14 @@ import numpy as np
 
 from codescout_jax.chat.messages import Reply
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.rollout import Sampling
-from codescout_jax.config.root import Config
 from codescout_jax.engines.protocol import Engine, Generation, Request
 from codescout_jax.episodes.records import Call, Ids
 from codescout_jax.errors import InfrastructureError
 from codescout_jax.proxy import calls
 from codescout_jax.proxy.prompts import Rendering, render
 from codescout_jax.proxy.replies import cut_at_stop, settled_reply, whole_reply
+from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store, used_bytes
 from codescout_jax.proxy.wire import ChatRequest, RefusalError
 
@@ -32,7 +31,7 @@ _FIRST_PIECE, _LARGEST_PIECE = 8, 256
 
 
 @dataclass
-class Watch:
+class AttemptCalls:
     """What the trainer wants to know of the calls of an agent that it launched."""
 
     held_out: Sampling | None = None
@@ -49,7 +48,7 @@ class Admitted:
     tags: list[str]
     rendering: Rendering
     prompt: Ids
-    watch: Watch
+    attempt: AttemptCalls
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,11 @@ class Answer:
 
 
 class Completions:
-    def __init__(self, config: Config, chat: Chat, engine: Engine, store: Store) -> None:
-        assert isinstance(config.env, ExternalSettings)
-        self._config, self._chat, self._engine, self._store = config, chat, engine, store
-        self._helper_tags = set(config.env.helper_tags)
-        self.context = min(config.rollout.context, engine.max_tokens)
-        self.watches: dict[str, Watch] = {}
+    def __init__(self, setup: ProxySetup, chat: Chat, engine: Engine, store: Store) -> None:
+        self._setup, self._chat, self._engine, self._store = setup, chat, engine, store
+        self._helper_tags = set(setup.env.helper_tags)
+        self.context = min(setup.rollout.context, engine.max_tokens)
+        self.attempts: dict[str, AttemptCalls] = {}
         """By the tag that the calls carry."""
         self.ignored: Counter[str] = Counter()
         self.generating = 0
@@ -74,13 +72,13 @@ class Completions:
 
     async def admit(self, request: ChatRequest, tags: list[str]) -> Admitted:
         """Everything that can refuse a request, so that a stream's status line is still free to say so."""
-        watch = next((self.watches[tag] for tag in tags if tag in self.watches), Watch())
-        if await self._store.run(used_bytes) > self._config.proxy.max_storage_gb * 2**30:
-            watch.failure = (
+        attempt = next((self.attempts[tag] for tag in tags if tag in self.attempts), AttemptCalls())
+        if await self._store.run(used_bytes) > self._setup.proxy.max_storage_gb * 2**30:
+            attempt.failure = (
                 "The recorded calls fill proxy.max_storage_gb. Room is freed as they are reported, trained and "
                 "checkpointed. Or restart the run with a higher cap."
             )
-            raise RefusalError(507, "storage_full", watch.failure)
+            raise RefusalError(507, "storage_full", attempt.failure)
         rendering = await asyncio.to_thread(render, self._chat, request, self.context)
         spellings = await self._store.run(calls.spellings, calls.chain_keys(rendering.turns), tags)
         prompt = rendering.prompt(spellings, self.context)
@@ -92,7 +90,7 @@ class Completions:
                 )
             self.ignored[name] += 1
         return Admitted(
-            f"chatcmpl-{secrets.token_hex(16)}", request, tags, rendering, prompt, watch
+            f"chatcmpl-{secrets.token_hex(16)}", request, tags, rendering, prompt, attempt
         )
 
     async def answer(
@@ -107,7 +105,7 @@ class Completions:
             await self._record_lost(job, pieces, "disconnected")
             raise
         except InfrastructureError as error:
-            job.watch.failure = str(error)
+            job.attempt.failure = str(error)
             await self._record_lost(job, pieces, "infrastructure")
             raise
         finally:
@@ -143,8 +141,8 @@ class Completions:
         pieces: list[Generation],
         show: Callable[[Reply], Awaitable[None]] | None,
     ) -> None:
-        request, settings = job.request, self._config.rollout
-        sampling = job.watch.held_out or Sampling(temperature=settings.temperature)
+        request, settings = job.request, self._setup.rollout
+        sampling = job.attempt.held_out or Sampling(temperature=settings.temperature)
         asked = request.max_completion_tokens or request.max_tokens or settings.max_new_tokens
         left = min(asked, settings.max_new_tokens, self.context - len(job.prompt))
         size = _FIRST_PIECE if show or request.stop else left
@@ -179,8 +177,8 @@ class Completions:
             raise InfrastructureError(f"The run is stopping: {error}") from error
 
     async def _record(self, job: Admitted, call: Call, overrun: int) -> None:
-        if job.watch.held_out:
-            job.watch.calls.append(call)
+        if job.attempt.held_out:
+            job.attempt.calls.append(call)
         elif self._helper_tags.intersection(job.tags):
             await self._store.run(
                 calls.record_dropped, job.receipt, job.tags, len(call.sampled) + overrun, "helper"
@@ -188,10 +186,10 @@ class Completions:
         else:
             turn = job.rendering.answered(self._chat, call.sampled)
             await self._store.run(calls.record, job.receipt, job.tags, call, overrun, *turn)
-        job.watch.answered += 1
+        job.attempt.answered += 1
 
     async def _record_lost(self, job: Admitted, pieces: list[Generation], reason: str) -> None:
-        if not job.watch.held_out:
+        if not job.attempt.held_out:
             await self._store.run(
                 calls.record_dropped, job.receipt, job.tags, len(_tokens(pieces)), reason
             )

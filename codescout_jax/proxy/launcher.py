@@ -12,21 +12,19 @@ import secrets
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from codescout_jax.config.env import ExternalSettings
-from codescout_jax.config.root import Config
-from codescout_jax.data.order import TaskOrder
 from codescout_jax.episodes.records import Ending, Episode, Group
 from codescout_jax.errors import InfrastructureError
 from codescout_jax.proxy import calls, reports
 from codescout_jax.proxy.commands import Finished, located, run_command, tail
-from codescout_jax.proxy.completions import Completions, Watch
+from codescout_jax.proxy.completions import AttemptCalls, Completions
 from codescout_jax.proxy.server import Server
+from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store
 from codescout_jax.proxy.wire import MAX_NAME_CHARS, MAX_SCORE, RefusalError, Report
 from codescout_jax.rollout.runner import FAILURE_WINDOW, check_failures, together
@@ -42,28 +40,27 @@ _SECRETS = ("CODESCOUT_PROXY_KEY", "SGLANG_ADMIN_API_KEY")
 
 class Launcher:
     def __init__(
-        self, config: Config, server: Server, completions: Completions, store: Store, key: str
+        self,
+        setup: ProxySetup,
+        task_at: Callable[[int], Task],
+        server: Server,
+        completions: Completions,
+        store: Store,
+        key: str,
     ) -> None:
         """`key` lasts only as long as this process, so an agent that prints it gives nothing away."""
-        assert isinstance(config.env, ExternalSettings)
-        self._config, self._env, self._settings = config, config.env, config.rollout
+        self._setup, self._env, self._settings = setup, setup.env, setup.rollout
         self._server, self._completions, self._store, self._key = server, completions, store, key
         self._agent, self._grader = (
             located(self._env.agent, "env.agent"),
             located(self._env.grader, "env.grader"),
         )
         self._slots = asyncio.Semaphore(self._settings.concurrency)
-        self._batch = (
-            self._settings.group_size
-            * self._settings.groups_per_step
-            * config.loss.updates_per_batch
-        )
+        self._batch = setup.rollout.group_size * setup.batching.groups
         self._recent: deque[Episode] = deque(maxlen=FAILURE_WINDOW * self._batch)
         self._places = count()
         self._groups: set[asyncio.Task[Any]] = set()
-
-    def schedule(self, tasks: Sequence[Task]) -> None:
-        self._order = TaskOrder(tasks, self._config.seed)
+        self._task_at = task_at
 
     def running(self) -> int:
         """The groups being played. Raises what has ended any of them, and stops a run in which too much fails."""
@@ -98,7 +95,7 @@ class Launcher:
         )  # what has no report is launched again on resume
 
     async def _play_and_file(self, place: int, name: str) -> None:
-        task, size = self._order[place], self._settings.group_size
+        task, size = self._task_at(place), self._settings.group_size
         task_id = task.instance_id[: MAX_NAME_CHARS - 24]
         key = f"{task_id}#{place}"
         episode = await self._play(task, {"id": name, "group": key, "task": task_id})
@@ -113,29 +110,31 @@ class Launcher:
         """With `filing`, the fields of its report. Without, it is a validation episode, and is not recorded."""
         async with self._slots:
             for _ in range(self._settings.attempts):
-                tag, watch = (
+                tag, attempt = (
                     f"attempt={secrets.token_hex(8)}",
-                    Watch(None if filing else self._config.validation.sampling),
+                    AttemptCalls(None if filing else self._setup.validation_sampling),
                 )
-                self._completions.watches[tag] = watch
+                self._completions.attempts[tag] = attempt
                 try:
-                    score, info = await self._attempt(task, tag, watch)
+                    score, info = await self._attempt(task, tag, attempt)
                     if filing:
                         report, size = (
                             Report(score=score, tags=[tag], **filing),
                             self._settings.group_size,
                         )
                         await self._store.run(reports.file_report, report, "task", size, info)
-                    return Episode(task.instance_id, watch.calls, reward=score, info=info)
+                    return Episode(task.instance_id, attempt.calls, reward=score, info=info)
                 except (InfrastructureError, RefusalError) as error:
                     failure = str(error)
                     logger.warning("An attempt at %s failed: %s", task.instance_id, failure)
                     await self._store.run(calls.drop_tagged, tag, "infrastructure")
                 finally:
-                    del self._completions.watches[tag]
+                    del self._completions.attempts[tag]
         return Episode(task.instance_id, ending=Ending.FAILED, info={"error": failure})
 
-    async def _attempt(self, task: Task, tag: str, watch: Watch) -> tuple[float, dict[str, Any]]:
+    async def _attempt(
+        self, task: Task, tag: str, attempt: AttemptCalls
+    ) -> tuple[float, dict[str, Any]]:
         scratch = tempfile.TemporaryDirectory(
             prefix="codescout-attempt-", ignore_cleanup_errors=True
         )
@@ -154,11 +153,11 @@ class Launcher:
 
             seconds = self._settings.episode_timeout_seconds
             agent = await run_command("agent", self._agent, work, shared | endpoint, issue, seconds)
-            if watch.failure:
+            if attempt.failure:
                 raise InfrastructureError(
-                    f"The proxy failed one of the agent's calls. {watch.failure}"
+                    f"The proxy failed one of the agent's calls. {attempt.failure}"
                 )
-            if not watch.answered:
+            if not attempt.answered:
                 raise InfrastructureError(
                     f"The agent never called the model at OPENAI_BASE_URL. {self._ending(agent)}"
                 )
@@ -189,7 +188,7 @@ class Launcher:
 
     @cached_property
     def _repositories(self) -> Repositories:
-        repos = self._config.repos
+        repos = self._setup.repos
         return Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
 
     def _score(self, grader: Finished) -> float:

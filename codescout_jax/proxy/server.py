@@ -11,12 +11,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.proxy import ProxySettings
-from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.proxy import reports, responses, status
 from codescout_jax.proxy.completions import Admitted, Answer, Completions
+from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store
 from codescout_jax.proxy.wire import (
     ChatRequest,
@@ -46,17 +45,16 @@ def listen(settings: ProxySettings) -> socket.socket:
 
 class Server:
     def __init__(
-        self, config: Config, completions: Completions, store: Store, keys: Sequence[str]
+        self, setup: ProxySetup, completions: Completions, store: Store, keys: Sequence[str]
     ) -> None:
-        assert isinstance(config.env, ExternalSettings)
-        self._config, self._env, self._completions, self._store = (
-            config,
-            config.env,
+        self._setup, self._env, self._completions, self._store = (
+            setup,
+            setup.env,
             completions,
             store,
         )
         self._keys = [key.encode(errors="surrogateescape") for key in keys]
-        self._names = list(dict.fromkeys(["policy", config.model.path, *config.proxy.aliases]))
+        self._names = list(dict.fromkeys(["policy", setup.model_name, *setup.proxy.aliases]))
         self._runner: web.AppRunner | None = None
         self._last_trouble = ""
         self.url = ""
@@ -66,7 +64,7 @@ class Server:
         """Set when there may be something new for the trainer: a report, or a broken engine."""
 
     async def start(self) -> None:
-        limit = int(self._config.proxy.max_request_mb * 2**20)
+        limit = int(self._setup.proxy.max_request_mb * 2**20)
         app = web.Application(middlewares=[self._guard], client_max_size=limit)
         for prefix in ("/v1", "/tags/{tags:.+}/v1"):
             app.router.add_post(f"{prefix}/chat/completions", self._chat)
@@ -74,7 +72,7 @@ class Server:
             app.router.add_get(f"{prefix}/status", self._status)
             app.router.add_get(f"{prefix}/models", self._models)
             app.router.add_get(f"{prefix}/models/{{name:.+}}", self._model)
-        bound = listen(self._config.proxy)
+        bound = listen(self._setup.proxy)
         host, port = bound.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -125,7 +123,7 @@ class Server:
         return refusal
 
     async def _body(self, request: web.Request) -> dict[str, Any]:
-        limit = f"The request is larger than proxy.max_request_mb, {self._config.proxy.max_request_mb:g} MiB."
+        limit = f"The request is larger than proxy.max_request_mb, {self._setup.proxy.max_request_mb:g} MiB."
         if (request.content_length or 0) > request.client_max_size:
             raise RefusalError(413, "request_too_large", limit)
         try:
@@ -175,7 +173,7 @@ class Server:
             )
         report = checked(Report, await self._body(request))
         try:
-            size = self._config.rollout.group_size
+            size = self._setup.rollout.group_size
             return web.json_response(
                 await self._store.run(reports.file_report, report, self._env.group_by, size, {})
             )
@@ -185,10 +183,10 @@ class Server:
     async def _status(self, request: web.Request) -> web.Response:
         own = {
             "step": self.step,
-            "steps": self._config.steps,
+            "steps": self._setup.batching.batches * self._setup.batching.steps,
             "generating": self._completions.generating,
         }
-        counts = await self._store.run(status.status, self._config.rollout)
+        counts = await self._store.run(status.status, self._setup.rollout)
         return web.json_response(own | counts | {"ignored_settings": self._completions.ignored})
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -211,6 +209,6 @@ class Server:
         }
 
     def _check_name(self, name: str) -> None:
-        if self._config.proxy.aliases and name not in self._names:
+        if self._setup.proxy.aliases and name not in self._names:
             message = f"There is no model {name!r:.100}. Ask for one of {self._names}, or add it to proxy.aliases."
             raise RefusalError(404, "model_not_found", message, "model")

@@ -5,15 +5,13 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from codescout_jax import console
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.env import ExternalSettings
-from codescout_jax.config.root import Config
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Group
@@ -21,6 +19,7 @@ from codescout_jax.proxy import batches, calls, status
 from codescout_jax.proxy.completions import Completions
 from codescout_jax.proxy.launcher import Launcher
 from codescout_jax.proxy.server import Server
+from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store
 from codescout_jax.tasks.task import Task
 
@@ -31,42 +30,38 @@ _LOOK_SECONDS = 5.0
 """How often a wait looks for finished checkpoints and for groups that never fill."""
 
 
-def open_store(config: Config) -> Store:
-    settings = config.rollout
-    identity = {
-        "model.path": config.model.path,
-        "model.revision": config.model.revision,
-        "rollout.temperature": settings.temperature,
-        "rollout.context": settings.context,
-        "rollout.group_size": settings.group_size,
-        "rollout.groups_per_step": settings.groups_per_step,
-        "loss.updates_per_batch": config.loss.updates_per_batch,
-    }
-    return Store(config.run_dir / "proxy" / "calls.sqlite", identity)
+def open_store(setup: ProxySetup) -> Store:
+    """The run's store, made if it is new."""
+    return Store(setup.folder.proxy_store, setup.identity)
 
 
 class Proxy:
-    def __init__(self, config: Config, chat: Chat, engine: Engine) -> None:
-        assert isinstance(config.env, ExternalSettings)
-        self._config, self._env, self._chat = config, config.env, chat
+    def __init__(
+        self,
+        setup: ProxySetup,
+        chat: Chat,
+        engine: Engine,
+        task_at: Callable[[int], Task] | None = None,
+    ) -> None:
+        self._setup, self._env, self._chat = setup, setup.env, chat
         self._users_key, self._own_key = (
             os.environ.get(KEY_VARIABLE, "").strip(),
             f"cs-{secrets.token_hex(24)}",
         )
         self._warned: list[str] = []
-        self.store = open_store(config)
-        completions = self._completions = Completions(config, chat, engine, self.store)
+        self.store = open_store(setup)
+        completions = self._completions = Completions(setup, chat, engine, self.store)
         self.server = Server(
-            config,
+            setup,
             completions,
             self.store,
             [key for key in (self._users_key, self._own_key) if key],
         )
-        self.launcher = (
-            Launcher(config, self.server, completions, self.store, self._own_key)
-            if self._env.agent
-            else None
-        )
+        self.launcher = None
+        if task_at:
+            self.launcher = Launcher(
+                setup, task_at, self.server, completions, self.store, self._own_key
+            )
 
     async def serve(self, step: int) -> None:
         """The engine has the weights of `step`. The first time, that is where the run resumes."""
@@ -83,9 +78,11 @@ class Proxy:
             console.stderr.print(message, soft_wrap=True)  # not logged: logs get copied
 
     async def take(self, batch: int) -> list[Group]:
-        config, parts = self._config, self._config.loss.updates_per_batch
-        size, staleness = config.rollout.groups_per_step * parts, config.rollout.max_staleness
-        step, oldest_allowed = (batch + 1) * parts, (batch - staleness) * parts
+        batching = self._setup.batching
+        staleness = self._setup.rollout.max_staleness
+        size = batching.groups
+        step = (batch + 1) * batching.steps
+        oldest_allowed = (batch - staleness) * batching.steps
         while True:
             self.server.changed.clear()
             if self._completions.failure:
@@ -96,7 +93,7 @@ class Proxy:
                     self.launcher.running()
                 )  # first, so that a group which ends now is not missed by both counts
                 await self.store.run(batches.expire, oldest_allowed)
-                wanted = min(staleness + 1, config.steps // parts - batch) * size
+                wanted = min(staleness + 1, batching.batches - batch) * size
                 for _ in range(wanted - running - await self.store.run(batches.supply, step)):
                     await self.launcher.start_group()
             if groups := await self.store.run(batches.take, step, size, oldest_allowed):
@@ -127,15 +124,15 @@ class Proxy:
             episode.stats["proxy/forks"] = forks
         return groups
 
-    async def settle(self, outcomes: Mapping[str, str]) -> None:
-        await self.store.run(batches.settle, outcomes)
+    async def record_outcomes(self, outcomes: Mapping[str, str]) -> None:
+        await self.store.run(batches.record_outcomes, outcomes)
 
     async def close(self) -> None:
         try:
             if self.launcher:
                 await self.launcher.close()
             await self.server.close()
-            counts = (await self.store.run(status.status, self._config.rollout))["calls"]
+            counts = (await self.store.run(status.status, self._setup.rollout))["calls"]
             logger.info(
                 "Of %d calls, %d are trained and %d wait in the run folder for a resumed run. Dropped: %s.",
                 *(counts[name] for name in ("total", "trained", "waiting")),
@@ -145,14 +142,12 @@ class Proxy:
             await asyncio.to_thread(self.store.close)
 
     async def _purge(self) -> None:
-        # A checkpoint is written in the background, and gets its plain number only once it is whole.
-        folders = (self._config.run_dir / "checkpoints").glob("*")
-        saved = max((int(folder.name) for folder in folders if folder.name.isdecimal()), default=0)
+        saved = max(self._setup.folder.saved_steps(), default=0)
         await self.store.run(calls.purge, min(saved, self.server.step))
 
     async def _warn(self) -> None:
         warnings = (
-            [] if self.launcher else await self.store.run(status.warnings, self._config.rollout)
+            [] if self.launcher else await self.store.run(status.warnings, self._setup.rollout)
         )
         for warning in warnings:
             if warning not in self._warned:

@@ -1,131 +1,67 @@
-"""Rollouts that outside agents play, through the recording proxy."""
+"""The proxy as a source of groups: outside agents play the episodes."""
 
-import json
-import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.env import ExternalSettings
-from codescout_jax.config.root import Config
-from codescout_jax.data.run_data import RunData, task_fingerprint
-from codescout_jax.data.sources import load_splits
+from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.records import Group
-from codescout_jax.episodes.store import read_table
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.source import ModelSource
 from codescout_jax.proxy.commands import located
 from codescout_jax.proxy.server import listen
 from codescout_jax.proxy.service import Proxy, open_store
+from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.rollout.runner import check_failures
-from codescout_jax.rollout.source import Rollouts, Taken
-from codescout_jax.runs.folder import episode_file
-from codescout_jax.runtime import hosts
-from codescout_jax.runtime.background import BackgroundLoop
+from codescout_jax.rollout.source import Position
 from codescout_jax.tasks.task import Task
-from codescout_jax.training.loop import Loop
-
-logger = logging.getLogger(__name__)
 
 
-class ExternalRollouts(Rollouts):
+def check_can_serve(setup: ProxySetup) -> None:
+    """The port, the store and the agent's programs, before the weights are loaded."""
+    listen(setup.proxy).close()
+    open_store(setup).close()
+    if setup.env.agent:
+        located(setup.env.agent, "env.agent")
+        located(setup.env.grader, "env.grader")
+
+
+class ProxySource:
+    """A GroupSource. `task_at` gives the order of tasks, if the run launches the agent itself."""
+
+    is_synchronous = False  # Agents call whenever they like.
+
     def __init__(
-        self,
-        config: Config,
-        source: ModelSource,
-        chat: Chat,
-        loop: BackgroundLoop,
-        stop: Callable[[], bool],
+        self, setup: ProxySetup, chat: Chat, task_at: Callable[[int], Task] | None
     ) -> None:
-        super().__init__(
-            config, source, loop, stop, lock_step=False
-        )  # agents call whenever they like
-        self._proxy = Proxy(config, chat, self._engine)
+        self._setup = setup
+        self._chat = chat
+        self._task_at = task_at
 
-    def publish(self, model: Decoder, version: int) -> None:
-        super().publish(model, version)
-        self._loop.run(self._proxy.serve(version))
-
-    def schedule(self, tasks: Sequence[Task], position: dict[str, Any] | None) -> None:
+    async def start(self, engine: Engine, position: Position) -> None:
         """The proxy's store knows the position, so checkpoints hold none."""
-        if self._proxy.launcher:
-            self._proxy.launcher.schedule(tasks)
+        self._proxy = Proxy(self._setup, self._chat, engine, self._task_at)
 
-    def take(self, batch: int) -> Taken:
-        async def take() -> Taken:
-            return await self._proxy.take(batch), None, self._engine.drain_metrics()
+    async def serve(self, step: int) -> None:
+        """The first time, this opens the port."""
+        await self._proxy.serve(step)
 
-        return self._loop.run(take(), self._stop)
+    async def take(self, batch: int) -> tuple[list[Group], Position]:
+        """Waits until enough groups have been reported."""
+        return await self._proxy.take(batch), None
 
-    def validate(self, tasks: Sequence[Task], step: int) -> tuple[list[Group], dict[str, float]]:
-        async def play() -> tuple[list[Group], dict[str, float]]:
-            return await self._proxy.validate(tasks), self._engine.drain_metrics()
-
-        groups, counts = self._loop.run(play(), self._stop)
-        check_failures(groups, self._config.rollout.max_failure_rate)
-        return groups, counts
-
-    def settle(self, loop: Loop, before: int, stage_ended: bool) -> None:
-        """An observer of the loop. The proxy's status is made from what the updates wrote down, so the two agree."""
-        outcomes = {}
-        for line in loop.recorder.lines[before - loop.step :]:
-            skipped = (
-                "nonfinite_gradient" if line.get("tokens/dropped/nonfinite_gradient") else None
-            )
-            path = episode_file(self._config.run_dir, line["stage"], line["step"])
-            for row in read_table(path, ["info", "untrained"]).to_pylist():
-                outcomes[json.loads(row["info"])["report"]] = (
-                    row["untrained"] or skipped or "trained"
-                )
-        self._loop.run(self._proxy.settle(outcomes))
-
-    def close(self) -> None:
-        try:
-            self._loop.run(self._proxy.close())
-        finally:
-            super().close()
-
-
-def without_update_if_frozen(config: Config) -> Config:
-    """The control arm marks every episode as untrained, and a KL term would train them all the same."""
-    if isinstance(config.env, ExternalSettings) and config.env.frozen:
-        return config.model_copy(update={"loss": config.loss.model_copy(update={"kl": 0.0})})
-    return config
-
-
-def load_external_data(config: Config) -> RunData:
-    """The tasks of a launched agent, and whatever can be checked before the weights are loaded."""
-    env, data = config.env, config.data
-    assert isinstance(env, ExternalSettings)
-    if config.sft:
-        raise CodeScoutError(
-            "An external environment has no SFT stage. Train that first, and start from its export."
-        )
-    if config.rewards:
-        raise CodeScoutError(
-            "An external agent is scored by its reports or env.grader. Set `rewards: []`."
-        )
-    if env.agent and data.train is None:
-        raise CodeScoutError(
-            "env.agent is launched once for each task and rollout. Add data.train=FILE."
-        )
-    if not env.agent and (data.train or data.validation):
-        raise CodeScoutError(
-            "The tasks in `data` would go unused. Set env.agent and env.grader, or remove them."
-        )
-    if config.rollout.max_staleness and not config.loss.importance_cap and not env.frozen:
-        logger.warning(
-            "Calls from older weights will be trained with no correction. Set loss.importance_cap=2."
+    async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
+        """The proxy's status is made from what the updates say, so the two agree."""
+        was_skipped = metrics.get("tokens/dropped/nonfinite_gradient")
+        outcome = "nonfinite_gradient" if was_skipped else "trained"
+        episodes = [episode for group in groups for episode in group.episodes]
+        await self._proxy.record_outcomes(
+            {episode.info["report"]: episode.untrained or outcome for episode in episodes}
         )
 
-    def check() -> tuple[list[Task], list[Task]]:
-        listen(config.proxy).close()
-        open_store(config).close()
-        if env.agent:
-            located(env.agent, "env.agent")
-            located(env.grader, "env.grader")
-        return load_splits(data, config.repos, config.seed)
+    async def validate(self, tasks: Sequence[Task], step: int) -> list[Group]:
+        """Launches the agent on each task. Its calls are not recorded."""
+        groups = await self._proxy.validate(tasks)
+        check_failures(groups, self._setup.rollout.max_failure_rate)
+        return groups
 
-    tasks, validation = hosts.from_leader(check)
-    return RunData(task_fingerprint(tasks), tasks=tasks, validation_tasks=validation)
+    async def close(self) -> None:
+        """Closes the port and the store."""
+        await self._proxy.close()

@@ -1,8 +1,10 @@
 """The one agent loop."""
 
+import inspect
 import math
 
-from codescout_jax.envs.protocol import Env
+from codescout_jax.chat.messages import Message
+from codescout_jax.envs.protocol import Env, Outcome, Session
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.rollout.long_issues import IssueLimit
@@ -21,18 +23,22 @@ async def play(
 ) -> Episode:
     """Play and grade one episode. A failure of the infrastructure is raised, never graded."""
     async with env.session(task) as session:
-        messages, ending, turns = list(session.messages), Ending.TURN_LIMIT, 0
+        messages = list(session.messages)
         stats = {}
         if issue_limit:
             messages = list(issue_limit.apply(messages, session.tools, task.problem_statement))
             stats["issue/shortened"] = float(messages != session.messages)
+
+        ending = Ending.TURN_LIMIT
+        turns = 0
         while turns < max_turns:
             if remind and turns == max_turns - 1:
                 messages.append({"role": "user", "content": env.last_turn_reminder})
             try:
                 reply = await policy.reply(messages, session.tools)
             except ContextFullError:
-                ending, turns = Ending.CONTEXT_LIMIT, max(turns, len(policy.calls))
+                ending = Ending.CONTEXT_LIMIT
+                turns = max(turns, len(policy.calls))  # A reply that was cut off counts too.
                 break
             turns += 1
             messages.append(reply.message())
@@ -41,7 +47,7 @@ async def play(
                 ending = result
                 break
             messages += result
-        outcome = await session.grade(ending, turns)
+        outcome = await _grade(session, ending, turns, messages)
 
     if not math.isfinite(outcome.reward):
         raise CodeScoutError(
@@ -59,3 +65,9 @@ async def play(
         info=outcome.info,
         untrained=outcome.untrained,
     )
+
+
+async def _grade(session: Session, ending: Ending, turns: int, messages: list[Message]) -> Outcome:
+    wants_transcript = "messages" in inspect.signature(session.grade).parameters
+    extra = {"messages": tuple(messages)} if wants_transcript else {}
+    return await session.grade(ending, turns, **extra)

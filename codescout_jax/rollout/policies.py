@@ -29,7 +29,7 @@ class EpisodeKey:
     """Which episode a policy plays."""
 
     group: str
-    entropy: tuple[int, ...]
+    seed: tuple[int, ...]
     """Differs between any two episodes of a run, and is the same when one is played again."""
 
 

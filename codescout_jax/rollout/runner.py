@@ -46,7 +46,7 @@ class Runner:
         self._callers: list[ExitStack] = []
 
     async def play_group(
-        self, task: Task, size: int, entropy: Sequence[int], discarded: Counter[str] | None = None
+        self, task: Task, size: int, seed: Sequence[int], discarded: Counter[str] | None = None
     ) -> Group:
         """`discarded` counts the tokens of attempts that are not returned, even if this call is cancelled."""
         group = Group(task.instance_id, [], Counter() if discarded is None else discarded)
@@ -54,7 +54,7 @@ class Runner:
 
         async def play_one(rollout: int) -> Episode:
             episode = await self._play(
-                task, EpisodeKey(group.key, (*entropy, rollout)), group.discarded
+                task, EpisodeKey(group.key, (*seed, rollout)), group.discarded
             )
             done.append(episode)
             return episode

@@ -1,159 +1,130 @@
-"""The trainer's handle on the episodes that are being played in the background."""
+"""Where groups of episodes come from. The trainer can't tell one source from another."""
 
-from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
-
-import jax
+from typing import Any, Protocol
 
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.rollout import RolloutSettings, Sampling
-from codescout_jax.config.root import Config
-from codescout_jax.data.order import TaskOrder
-from codescout_jax.engines.build import build_engine
+from codescout_jax.config.rollout import Batching, RolloutSettings, Sampling
+from codescout_jax.config.training import ValidationSettings
+from codescout_jax.engines.protocol import Engine
 from codescout_jax.envs.localization.env import add_baseline_scores
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Group
-from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.source import ModelSource
 from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.policies import TokenPolicy
 from codescout_jax.rollout.runner import FAILURE_WINDOW, Runner, check_failures, together
 from codescout_jax.rollout.scheduler import Scheduler
-from codescout_jax.runtime.background import BackgroundLoop
 from codescout_jax.tasks.task import Task
 
-_TRAINING, _VALIDATION = 0, 1  # keeps their random draws apart
+Position = dict[str, Any] | None
+"""Where a source stands in its tasks. It goes into each checkpoint."""
+
+# These keep the random draws of the two apart.
+_TRAINING = 0
+_VALIDATION = 1
 
 
-Taken = tuple[list[Group], dict[str, Any] | None, dict[str, float]]
-"""A batch's groups, the position in the tasks after them, and the engine's counts."""
+class GroupSource(Protocol):
+    """Plays episodes on an engine, and hands them over in groups. It lives on one event loop."""
+
+    is_synchronous: bool
+    """Whether it samples only while the trainer waits, so that its batches can be repeatable."""
+
+    async def start(self, engine: Engine, position: Position) -> None:
+        """Go on from `position`. The engine has no weights yet."""
+
+    async def serve(self, step: int) -> None:
+        """The engine now has the weights of `step`."""
+
+    async def take(self, batch: int) -> tuple[list[Group], Position]:
+        """The groups of RL's batch number `batch`, and the position after them."""
+
+    async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
+        """An update has been made of these groups. Each episode says if it was left out."""
+
+    async def validate(self, tasks: Sequence[Task], step: int) -> list[Group]:
+        """One episode of each task."""
+
+    async def close(self) -> None:
+        """Give up what is in play. A resumed run plays it again."""
 
 
-class Rollouts(ABC):
-    """What the loop asks of any source of episodes, and the engine that they all sample from."""
-
-    def __init__(
-        self,
-        config: Config,
-        source: ModelSource,
-        loop: BackgroundLoop,
-        stop: Callable[[], bool],
-        *,
-        lock_step: bool,
-    ) -> None:
-        self._config, self._loop, self._stop = config, loop, stop
-        self._engine = build_engine(
-            config.engine,
-            source,
-            jax.local_devices(),
-            context=config.rollout.context,
-            log_dir=config.run_dir / "servers",
-            training=True,
-            lock_step=lock_step,
-        )
-        loop.run(self._engine.start(), stop)
-
-    def publish(self, model: Decoder, version: int) -> None:
-        self._loop.run(self._engine.update_weights(model, version))
-
-    @abstractmethod
-    def schedule(self, tasks: Sequence[Task], position: dict[str, Any] | None) -> None: ...
-
-    @abstractmethod
-    def take(self, batch: int) -> Taken: ...
-
-    @abstractmethod
-    def validate(
-        self, tasks: Sequence[Task], step: int
-    ) -> tuple[list[Group], dict[str, float]]: ...
-
-    def close(self) -> None:
-        self._loop.run(self._engine.close())
-
-
-class EnvRollouts(Rollouts):
-    """The project's own agent loop plays them."""
+class AgentSource:
+    """The project's own agent loop plays the episodes. `task_at` gives the run's order of tasks."""
 
     def __init__(
         self,
-        config: Config,
-        source: ModelSource,
-        chat: Chat,
         env: Env,
-        loop: BackgroundLoop,
-        stop: Callable[[], bool],
+        chat: Chat,
+        task_at: Callable[[int], Task],
+        *,
+        settings: RolloutSettings,
+        validation: ValidationSettings,
+        batching: Batching,
+        seed: int,
     ) -> None:
-        lock_step = config.rollout.max_staleness == 0 and jax.default_backend() == "cpu"
-        super().__init__(config, source, loop, stop, lock_step=lock_step)
-        self._chat, self._env = chat, env
-        self._scheduler: Scheduler | None = None
+        self.is_synchronous = settings.max_staleness == 0
+        self._env = env
+        self._chat = chat
+        self._task_at = task_at
+        self._settings = settings
+        self._validation = validation
+        self._batching = batching
+        self._seed = seed
         self._recent: deque[list[Group]] = deque(maxlen=FAILURE_WINDOW)
 
-    def schedule(self, tasks: Sequence[Task], position: dict[str, Any] | None) -> None:
-        config, settings = self._config, self._config.rollout
-        order, runner = (
-            TaskOrder(tasks, config.seed),
-            self._runner(settings, Sampling(temperature=settings.temperature)),
-        )
+    async def start(self, engine: Engine, position: Position) -> None:
+        """See GroupSource."""
+        settings = self._settings
+        self._engine = engine
+        runner = self._runner(settings, Sampling(temperature=settings.temperature))
 
         async def play_group(place: int, discarded: Counter[str]) -> Group:
-            return await runner.play_group(
-                order[place], settings.group_size, (config.seed, _TRAINING, place), discarded
-            )
+            seed = (self._seed, _TRAINING, place)
+            task = self._task_at(place)
+            return await runner.play_group(task, settings.group_size, seed, discarded)
 
         self._scheduler = Scheduler(
             play_group,
-            groups_per_batch=settings.groups_per_step * config.loss.updates_per_batch,
-            batches=config.steps // config.loss.updates_per_batch,
+            groups_per_batch=self._batching.groups,
+            batches=self._batching.batches,
             max_staleness=settings.max_staleness,
             position=position,
         )
 
-    def take(self, batch: int) -> Taken:
-        async def take() -> Taken:
-            assert self._scheduler is not None
-            await self._scheduler.advance(batch)
-            return (
-                await self._scheduler.take(),
-                self._scheduler.position(),
-                self._engine.drain_metrics(),
-            )
+    async def serve(self, step: int) -> None:
+        """Nothing to do: episodes start only in `take` and `validate`."""
 
-        taken = self._loop.run(take(), self._stop)
-        self._recent.append(taken[0])
-        check_failures(
-            [group for groups in self._recent for group in groups],
-            self._config.rollout.max_failure_rate,
+    async def take(self, batch: int) -> tuple[list[Group], Position]:
+        """Stops the run if too many recent episodes were lost to the infrastructure."""
+        await self._scheduler.advance(batch)
+        groups = await self._scheduler.take()
+        self._recent.append(groups)
+        recent = [group for taken in self._recent for group in taken]
+        check_failures(recent, self._settings.max_failure_rate)
+        return groups, self._scheduler.position()
+
+    async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
+        """Nothing to do: the position says all that a resume needs."""
+
+    async def validate(self, tasks: Sequence[Task], step: int) -> list[Group]:
+        """With the validation section's sampling and limits, and bm25's scores beside."""
+        settings = self._settings.model_copy(update=self._validation.own_limits())
+        runner = self._runner(settings, self._validation.sampling)
+        groups = await together(
+            runner.play_group(task, 1, (self._seed, _VALIDATION, step, index))
+            for index, task in enumerate(tasks)
         )
-        return taken
+        check_failures(groups, settings.max_failure_rate)
+        for task, group in zip(tasks, groups, strict=True):
+            await add_baseline_scores(self._env, task, group.episodes[0])
+        return groups
 
-    def validate(self, tasks: Sequence[Task], step: int) -> tuple[list[Group], dict[str, float]]:
-        config = self._config
-        own = config.validation.model_dump(
-            include={"max_turns", "last_turn_reminder"}, exclude_none=True
-        )
-        runner = self._runner(config.rollout.model_copy(update=own), config.validation.sampling)
-
-        async def play() -> tuple[list[Group], dict[str, float]]:
-            seeds = [(config.seed, _VALIDATION, step, index) for index in range(len(tasks))]
-            groups = await together(
-                runner.play_group(task, 1, seed) for task, seed in zip(tasks, seeds, strict=True)
-            )
-            for task, group in zip(tasks, groups, strict=True):
-                await add_baseline_scores(self._env, task, group.episodes[0])
-            return groups, self._engine.drain_metrics()
-
-        groups, counts = self._loop.run(play(), self._stop)
-        check_failures(groups, config.rollout.max_failure_rate)
-        return groups, counts
-
-    def close(self) -> None:
-        if self._scheduler:
-            self._loop.run(self._scheduler.close())
-        super().close()
+    async def close(self) -> None:
+        """See GroupSource."""
+        await self._scheduler.close()
 
     def _runner(self, settings: RolloutSettings, sampling: Sampling) -> Runner:
         new_policy = partial(
@@ -164,6 +135,5 @@ class EnvRollouts(Rollouts):
             context=settings.context,
             max_new_tokens=settings.max_new_tokens,
         )
-        return Runner(
-            self._env, new_policy, settings, self._engine.caller, IssueLimit(settings, self._chat)
-        )
+        issue_limit = IssueLimit(settings, self._chat)
+        return Runner(self._env, new_policy, settings, self._engine.caller, issue_limit)

@@ -5,19 +5,19 @@ import re
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
-from codescout_jax.config.root import Config
+from codescout_jax.config.saving import ExportSettings
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing_folder
-from codescout_jax.models.agent_settings import FILE_NAME, write_agent_settings
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.hf_folder import adapter_tensors, write_adapter, write_model
 from codescout_jax.models.save import hf_tensors
 from codescout_jax.models.source import TOKENIZER_FILES, ModelSource
+from codescout_jax.runs.agent_settings import FILE_NAME, write_agent_settings
 from codescout_jax.runtime import hosts
-from codescout_jax.training.loop import Loop, is_due
 
 logger = logging.getLogger(__name__)
 
@@ -28,25 +28,15 @@ _OWN_FILES = re.compile(
 
 @dataclass(frozen=True)
 class Exporter:
-    """`config.export` says in which form. Every host makes each call; only the first writes."""
+    """Every host makes each call; only the first writes."""
 
-    config: Config
+    settings: ExportSettings
     source: ModelSource
-
-    def __call__(self, loop: Loop, before: int, stage_ended: bool) -> None:
-        if is_due(self.config.export.every, before, loop.step):
-            with loop.watch("checkpoint"):
-                self.write(
-                    loop.learner.model,
-                    loop.step,
-                    self.config.run_dir / "export" / f"step-{loop.step}",
-                )
-
-    def finish(self, loop: Loop) -> None:
-        self.write(loop.learner.model, loop.step, self.config.run_dir / "export" / "final")
+    agent_settings: dict[str, Any]
 
     def write(self, model: Decoder, step: int, folder: Path) -> None:
-        settings = self.config.export
+        """Replaces `folder`, whole or not at all."""
+        settings = self.settings
         tensors = adapter_tensors(model) if settings.adapter else hf_tensors(model, settings.dtype)
         failure: Exception | None = None
         if hosts.is_leader():
@@ -57,7 +47,7 @@ class Exporter:
                         write_adapter(draft, self.source, tensors)
                     else:
                         write_model(draft, self.source, tensors, settings.dtype)
-                    write_agent_settings(draft, self.config, step)
+                    write_agent_settings(draft, self.agent_settings, step)
             except (CodeScoutError, OSError, SafetensorError) as error:
                 failure = error
         deque(

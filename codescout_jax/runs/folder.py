@@ -1,127 +1,91 @@
-"""Claim a run folder: one process at a time, and only with a config that continues the same run."""
+"""Where everything in a run's folder is. No other file spells out these names."""
 
-import json
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
-from codescout_jax.config.load import PROVENANCE, RUN_FORMAT, flatten, load_config, read_yaml
-from codescout_jax.config.root import Config
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.files import replacing, sole_writer
-
-_PACKAGES = (
-    "codescout-jax",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "orbax-checkpoint",
-    "grain",
-    "transformers",
-    "numpy",
-)
-
-# These say where and how a run is computed, or how long it lasts. Any other setting makes it a different run.
-MAY_CHANGE = (
-    "run_dir",
-    "steps",
-    "model.revision",  # the checkpoint checks the commit that it leads to
-    "repos",
-    "sandbox",
-    "engine",
-    "proxy",
-    "env.grader_timeout_seconds",
-    "env.group_by",
-    "hardware",
-    "mesh",
-    "trainer",
-    "checkpoint",
-    "export",
-    "validation",
-    "eval",
-    "rollout.max_staleness",
-    "rollout.episode_timeout_seconds",
-    "rollout.attempts",
-    "rollout.max_failure_rate",
-    "rollout.concurrency",
-)
+RUN_FORMAT = 1
+"""The version of a run folder's layout, its config.yaml and its metrics.jsonl."""
+PROVENANCE = "provenance"
+"""The key under which a run's config.yaml keeps that number and the package versions."""
+VALIDATION = "eval"
+"""The stage under which validations are logged and stored."""
 
 
-@contextmanager
-def claim(config: Config) -> Iterator[None]:
-    folder = config.run_dir
-    with sole_writer(
-        folder, f"Another process is training in {folder}. Stop it, or set another run_dir."
-    ):
-        _check_same_run(config)
-        provenance = {"format": RUN_FORMAT, "python": platform.python_version()}
-        provenance |= {name: version(name) for name in _PACKAGES}
-        if (base := Path(config.model.path).expanduser()).is_dir():
-            provenance["model_folder"] = str(
-                base.resolve()
-            )  # model.path may be relative to where the run began
-        with replacing(folder / "config.yaml") as draft:
-            draft.write_text(
-                yaml.safe_dump(
-                    config.model_dump(mode="json") | {PROVENANCE: provenance}, sort_keys=False
-                )
-            )
-        yield
+@dataclass(frozen=True)
+class RunFolder:
+    """The paths of one run. None of them need exist. docs/metrics.md says what each holds."""
 
+    path: Path
 
-def episode_file(run_dir: Path, stage: str, step: int) -> Path:
-    return run_dir / "episodes" / f"{stage}-{step:06}.parquet"
+    @property
+    def config(self) -> Path:
+        """Every setting, and the provenance."""
+        return self.path / "config.yaml"
 
+    @property
+    def metrics(self) -> Path:
+        """One JSON line for each stage and step."""
+        return self.path / "metrics.jsonl"
 
-def forget_episodes_after(run_dir: Path, step: int) -> None:
-    for path in (run_dir / "episodes").glob("*-[0-9]*.parquet"):
-        if int(path.stem.rpartition("-")[2]) > step:
-            path.unlink()
+    @property
+    def tensorboard(self) -> Path:
+        """A folder of event files for each stage, and the profiler's traces."""
+        return self.path / "tensorboard"
 
+    @property
+    def episodes(self) -> Path:
+        """The folder of all the episode files."""
+        return self.path / "episodes"
 
-def _check_same_run(config: Config) -> None:
-    folder = config.run_dir
-    path, metrics = folder / "config.yaml", folder / "metrics.jsonl"
-    if not (path.exists() and PROVENANCE in read_yaml(path)):
-        if taken := [
-            name
-            for name in (path.name, metrics.name, "checkpoints", "episodes")
-            if (folder / name).exists()
-        ]:
-            raise CodeScoutError(
-                f"{folder} has a {taken[0]} that no run of ours wrote. Set another run_dir."
-            )
-        return
-    before, now = (
-        flatten(load_config(path).model_dump(mode="json")),
-        flatten(config.model_dump(mode="json")),
-    )
-    changes = [
-        f"\n  {key}: {before.get(key)!r} -> {now.get(key)!r}"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
-        and not any(f"{key}.".startswith(f"{free}.") for free in MAY_CHANGE)
-    ]
-    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-    if (
-        changes
-        and not any(json.loads(line)["step"] for line in lines)
-        and not any(folder.glob("checkpoints/*"))
-    ):
-        # It never made an update, perhaps because of the setting that has now been mended. It validates again.
-        for stale in (
-            metrics,
-            episode_file(folder, "eval", 0),
-            *folder.glob("tensorboard/eval/events.*"),
-        ):
-            stale.unlink(missing_ok=True)
-    elif changes:
-        raise CodeScoutError(
-            f"{folder} holds a run with other settings:{''.join(changes)}\n"
-            "Put them back to resume it, or set another run_dir to start a new run."
-        )
+    @property
+    def checkpoints(self) -> Path:
+        """Orbax's folder."""
+        return self.path / "checkpoints"
+
+    @property
+    def server_logs(self) -> Path:
+        """Of the SGLang servers that the run started."""
+        return self.path / "servers"
+
+    @property
+    def proxy_store(self) -> Path:
+        """An outside agent's calls and reports."""
+        return self.path / "proxy" / "calls.sqlite"
+
+    @property
+    def evaluations(self) -> Path:
+        """Where `eval` writes by default."""
+        return self.path / "eval"
+
+    @property
+    def report(self) -> Path:
+        """Where `report` writes by default."""
+        return self.path / "report.html"
+
+    def export(self, step: int | None = None) -> Path:
+        """The Hugging Face folder of a step; by default, of the finished run."""
+        return self.path / "export" / ("final" if step is None else f"step-{step}")
+
+    def episode_file(self, stage: str, step: int) -> Path:
+        """The episodes of one step."""
+        return self.episodes / f"{stage}-{step:06}.parquet"
+
+    def episode_files(self) -> dict[tuple[str, int], Path]:
+        """Those that exist, by stage and step. A step's validation follows its training."""
+        files = {}
+        for path in self.episodes.glob("[!.]*-*.parquet"):
+            stage, _, step = path.stem.rpartition("-")
+            if step.isdecimal():
+                files[stage, int(step)] = path
+        order = sorted(files, key=lambda key: (key[1], key[0] == VALIDATION))
+        return {key: files[key] for key in order}
+
+    def saved_steps(self) -> list[int]:
+        """Of whole checkpoints: one that is still being written has a suffix on its number."""
+        names = (folder.name for folder in self.checkpoints.glob("*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def saved_weight_files(self, step: int) -> list[Path]:
+        """The files that hold a checkpoint's weights."""
+        stored = (self.checkpoints / str(step) / "weights").rglob("*")
+        return [path for path in stored if path.is_file()]

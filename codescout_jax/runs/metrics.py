@@ -5,7 +5,6 @@ import math
 import os
 import textwrap
 import time
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -14,6 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from codescout_jax.episodes.records import Episode
 from codescout_jax.files import replacing
+from codescout_jax.runs.folder import RunFolder
 
 _SAMPLE_CHARACTERS = 20_000
 
@@ -21,13 +21,11 @@ _SAMPLE_CHARACTERS = 20_000
 class MetricsLog:
     """Each stage is a TensorBoard run of its own, so `reward/mean` shows training and validation on one plot."""
 
-    def __init__(self, run_dir: Path, resumed_step: int) -> None:
+    def __init__(self, folder: RunFolder, resumed_step: int) -> None:
         """Forgets what was logged after `resumed_step`, since those steps are about to be taken again."""
-        self._path, self._boards, self._resumed_step = (
-            run_dir / "metrics.jsonl",
-            run_dir / "tensorboard",
-            resumed_step,
-        )
+        self._path = folder.metrics
+        self._boards = folder.tensorboard
+        self._resumed_step = resumed_step
         self._writers: dict[str, EventFileWriter] = {}
         written = (
             self._path.read_text().split("\n")[:-1] if self._path.exists() else []

@@ -4,13 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent import futures
+from contextlib import closing
 from typing import Any, TypeVar
 
+from codescout_jax.errors import StoppedError
+
 T = TypeVar("T")
-
-
-class StoppedError(Exception):
-    """A wait was given up because the run was asked to stop."""
 
 
 class BackgroundLoop:
@@ -40,3 +39,9 @@ class BackgroundLoop:
                 task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         await self._loop.shutdown_asyncgens()
+
+
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, which fails where an event loop is running already, as in a notebook."""
+    with closing(BackgroundLoop()) as loop:
+        return loop.run(coroutine)

@@ -10,9 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.decoder import Decoder
-from codescout_jax.runtime.background import StoppedError
+from codescout_jax.errors import CodeScoutError, StoppedError
 
 T = TypeVar("T")
 
@@ -54,10 +52,10 @@ def from_leader(function: Callable[[], T]) -> T:
     return result
 
 
-def local_model(model: Decoder, dtype: np.dtype) -> Decoder:
+def local_copy(weights: dict[str, jax.Array], dtype: np.dtype) -> dict[str, jax.Array]:
     """A whole copy on each host's own devices, for code that runs on one host. A collective."""
     if jax.process_count() == 1:
-        return model
+        return weights
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     grid = np.array(devices).reshape(jax.process_count(), -1)
     everyone, own = Mesh(grid, ("host", "local")), Mesh(grid[jax.process_index()], ("local",))
@@ -73,4 +71,4 @@ def local_model(model: Decoder, dtype: np.dtype) -> Decoder:
             weight.shape, NamedSharding(own, split), [piece.data for piece in pieces]
         )
 
-    return model.with_weights({name: localize(weight) for name, weight in model.weights().items()})
+    return {name: localize(weight) for name, weight in weights.items()}

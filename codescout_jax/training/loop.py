@@ -1,195 +1,195 @@
 """The one training loop, for SFT and RL, synchronous or not.
 
-After each batch: log, save, validate. A crash at any point resumes from the last checkpoint, forgets what was logged
+A batch goes one way: the stage's updates, their rows, the learner. Then it is logged, observed,
+saved and validated. After a crash the run resumes from its last checkpoint, forgets what was logged
 after it, and validates if that is still owed.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
 
 import jax
-from jax.sharding import Mesh
 
-from codescout_jax.config.root import Config
-from codescout_jax.data.run_data import RunData
+from codescout_jax.config.training import TrainerSettings
 from codescout_jax.episodes.records import Group
-from codescout_jax.episodes.summary import summarize
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.learner import Learner, Packed
+from codescout_jax.errors import CodeScoutError, StoppedError
+from codescout_jax.learning.learner import Learner
+from codescout_jax.learning.packing import Packed, pack_update
 from codescout_jax.learning.schedule import learning_rate
-from codescout_jax.learning.speed import Stopwatch, speed_metrics, update_flops
-from codescout_jax.rollout.source import Rollouts
-from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.learning.speed import speed_metrics, update_flops
+from codescout_jax.learning.step import Compute
+from codescout_jax.models.decoder import Decoder
+from codescout_jax.runs.folder import VALIDATION
 from codescout_jax.runs.recorder import Recorder
+from codescout_jax.runs.saver import Saver
 from codescout_jax.runtime import hosts
-from codescout_jax.runtime.background import StoppedError
+from codescout_jax.runtime.stopwatch import Stopwatch
 from codescout_jax.training.progress import StageProgress, describe
-from codescout_jax.training.sft import SftStage, validation_loss
-from codescout_jax.training.stages import Position, RlStage, Stage
+from codescout_jax.training.stages import Stage
+from codescout_jax.training.validation import Validation
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class UpdateRecord:
+    """One update, as it was logged."""
+
+    metrics: Mapping[str, float]
+    groups: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What an observer is told after a batch, which is one step unless a batch is used for more."""
+
+    stage: str
+    step: int
+    ends_stage: bool
+    updates: tuple[UpdateRecord, ...]
+    model: Decoder
+    """Valid until the observer returns."""
+
+    @property
+    def step_before(self) -> int:
+        """The run's step when the batch began."""
+        return self.step - len(self.updates)
+
+    def is_due(self, every: int | None) -> bool:
+        """Whether the batch reached a multiple of `every` steps."""
+        return _is_due(every, self.step_before, self.step)
+
+
+Observer = Callable[[StepRecord], None]
+"""Called on every host, between a batch and its checkpoint."""
 
 
 @dataclass
 class Loop:
-    config: Config
-    data: RunData
-    mesh: Mesh
-    learner: Learner
-    rollouts: Rollouts | None
-    """Only on the first host, and only if episodes are played."""
-    checkpoints: Checkpoints
-    recorder: Recorder
-    stop: Callable[[], bool]
-    step: int = 0
-    position: Position = None
-    model_commit: str | None = None
-    observers: list[Callable[["Loop", int, bool], None]] = field(default_factory=list)
-    """Called on every host between a batch and its checkpoint, with the step before it and whether the stage ended."""
-    watch: Stopwatch = field(default_factory=Stopwatch)
-    _published: int | None = None
-    _mid_batch: bool = False
+    """Runs stages, one after another, from `step` on."""
 
-    def run(self) -> None:
-        """Raises StoppedError if it was asked to stop. That, and any error between batches, saves first."""
-        stages: list[Stage] = [SftStage(self.config, self.data.sft_rows)] if self.config.sft else []
-        if self.config.steps:
-            stages.append(RlStage(self.config, sum(stage.steps for stage in stages), self._take))
+    step: int
+    compute: Compute
+    settings: TrainerSettings
+    saver: Saver
+    save_every: int
+    validation: Validation | None
+    validate_every: int | None
+    recorder: Recorder
+    observers: Sequence[Observer]
+    stopwatch: Stopwatch
+    trace_folder: Path
+    stop: Callable[[], bool]
+    _is_mid_batch: bool = False
+
+    def run(self, stages: Sequence[Stage], model: Decoder) -> Decoder:
+        """The trained model. A stop raises StoppedError; that, or any error, saves first."""
         first = 0
+        for stage in stages:
+            if self.step <= first + stage.steps:
+                model = self._run_stage(stage, first, model)
+            first += stage.steps
+        return model
+
+    def _run_stage(self, stage: Stage, first: int, model: Decoder) -> Decoder:
+        """`first` is the run's step at which the stage begins."""
+        is_resumed = first < self.step < first + stage.steps
+        restore = partial(self.saver.restore, self.step) if is_resumed else None
+        learner = Learner(self.compute, model, stage.method, restore)
         try:
-            for stage in stages:
-                if self.step <= first + stage.steps:
-                    self._run_stage(stage, first)
-                first += stage.steps
+            self._train_stage(stage, first, learner)
         except Exception as error:
             # Saving takes every host, and only the expected errors reach them all.
-            everywhere = jax.process_count() == 1 or isinstance(
-                error, StoppedError | CodeScoutError
-            )
-            if everywhere and not self._mid_batch:
-                self._save()
+            is_expected = isinstance(error, StoppedError | CodeScoutError)
+            if (is_expected or jax.process_count() == 1) and not self._is_mid_batch:
+                self._save(learner)
             raise
+        return learner.model
 
-    def _run_stage(self, stage: Stage, first: int) -> None:
-        config, last = self.config, first + stage.steps
-        self.learner.use(stage.optimizer, stage.objective, stage.temperature)
-        if self.step < last:
-            self._prepare(stage, resumed=self.step > first)
-        before = self.step - (config.loss.updates_per_batch if stage.name == "rl" else 1)
+    def _train_stage(self, stage: Stage, first: int, learner: Learner) -> None:
+        last = first + stage.steps
         with StageProgress(stage.name, self.step, last) as progress:
             while True:
-                if self.step in (first, last) or is_due(config.validation.every, before, self.step):
-                    self._validate()
+                is_due = _is_due(self.validate_every, self.step - stage.steps_per_batch, self.step)
+                if is_due or self.step in (first, last):
+                    self._validate(learner)
                 if self.step == last:
                     return
                 if hosts.on_any_host(self.stop()):
                     raise StoppedError
-                before = self.step
-                self._train_batch(stage, first, progress)
+                updates = self._train_batch(stage, self.step - first, learner, progress)
+                record = StepRecord(
+                    stage.name, self.step, self.step == last, updates, learner.model
+                )
                 for observe in self.observers:
-                    observe(self, before, self.step == last)
-                if self.step == last or is_due(config.checkpoint.every, before, self.step):
-                    self._save()
+                    observe(record)
+                if record.ends_stage or record.is_due(self.save_every):
+                    self._save(learner)
 
-    def _prepare(self, stage: Stage, *, resumed: bool) -> None:
-        self.learner.reset_moments()
-        if stage.name == "rl" and self.config.loss.kl:
-            self.learner.fix_reference()
-        if stage.name == "rl" and self.rollouts:
-            self.rollouts.schedule(self.data.tasks, self.position)
-        if resumed:
-            self.learner.restore(
-                self.checkpoints, self.step, self.learner.state().keys() - {"weights"}
-            )
+    def _train_batch(
+        self, stage: Stage, done: int, learner: Learner, progress: StageProgress
+    ) -> tuple[UpdateRecord, ...]:
+        batch = stage.batch(done, learner.model, self.step)
+        with self.stopwatch("update"):
+            packs = [pack_update(update, self.compute.layout) for update in batch.updates]
+        optimizer = stage.method.optimizer
+        rates = [learning_rate(optimizer, done + index, stage.steps) for index in range(len(packs))]
 
-    def _train_batch(self, stage: Stage, first: int, progress: StageProgress) -> None:
-        batch = stage.batch(self.step - first)
-        with self.watch("update"):
-            packs = [
-                self.learner.pack(update, keep_old=index > 0)
-                for index, update in enumerate(batch.updates)
-            ]
-        self._mid_batch = True
-        for index, packed in enumerate(packs):
-            metrics = self._update(
-                packed, learning_rate(stage.optimizer, self.step - first, stage.steps)
-            )
+        self._is_mid_batch = True  # Until its end, the weights match no position in the data.
+        results = learner.train(packs, rates)
+        records = []
+        for packed in packs:
+            metrics = self._timed(results, packed, learner)
             self.step += 1
-            self.recorder.record(
-                stage.name, self.step, metrics, batch.groups[index] if batch.groups else ()
-            )
+            self.recorder.record(stage.name, self.step, metrics, packed.update.groups)
             progress.show(self.step, metrics)
-            if (gap := metrics.get("policy/logprob_gap", 0)) > self.config.trainer.max_logprob_gap:
-                raise CodeScoutError(
-                    f"At step {self.step}, trainer and sampler differ by {gap:.2f} in log-probability a token, more "
-                    "than trainer.max_logprob_gap. The sampler has other weights or RoPE, or its samples are too stale."
-                )
-        self.position, self._mid_batch = batch.position, False
+            self._check_sampler(metrics)
+            records.append(UpdateRecord(MappingProxyType(metrics), tuple(packed.update.groups)))
+        self.saver.position = batch.position
+        self._is_mid_batch = False
+        return tuple(records)
 
-    def _update(self, packed: Packed, rate: float) -> dict[str, float]:
-        profiled = self.step + 1 in self.config.trainer.profile_steps
-        trace = (
-            jax.profiler.trace(self.config.run_dir / "tensorboard") if profiled else nullcontext()
-        )
-        with trace, self.watch("update"):
-            metrics = self.learner.train(packed, rate)
-        times, frozen_base = self.watch.lap(), self.config.model.lora is not None
+    def _timed(
+        self, results: Iterator[dict[str, float]], packed: Packed, learner: Learner
+    ) -> dict[str, float]:
+        """Make the next update, and add the times and speeds to its metrics."""
+        is_profiled = self.step + 1 in self.settings.profile_steps
+        trace = jax.profiler.trace(self.trace_folder) if is_profiled else nullcontext()
+        with trace, self.stopwatch("update"):
+            metrics = next(results)
+        times = self.stopwatch.lap()
+        model = learner.model
         flops = update_flops(
-            self.learner.config, packed.forest, packed.tokens, frozen_base=frozen_base
+            model.config, packed.forest, packed.tokens, frozen_base=bool(model.lora)
         )
-        return (
-            metrics | times | speed_metrics(flops, packed.tokens, times["time/update"], self.mesh)
-        )
+        speeds = speed_metrics(flops, packed.tokens, times["time/update"], self.compute.mesh)
+        return metrics | times | speeds
 
-    def _take(self, batch: int) -> tuple[list[Group], Position, dict[str, float]]:
-        self._publish()
-        with self.watch("wait"):
-            return self._ask(lambda rollouts: rollouts.take(batch))
+    def _check_sampler(self, metrics: dict[str, float]) -> None:
+        gap = metrics.get("policy/logprob_gap", 0)
+        if gap > self.settings.max_logprob_gap:
+            raise CodeScoutError(
+                f"At step {self.step}, trainer and sampler differ by {gap:.2f} in log-probability "
+                "a token, more than trainer.max_logprob_gap. The sampler has other weights or "
+                "RoPE, or its samples are too stale."
+            )
 
-    def _publish(self) -> None:
-        if self._published != self.step:
-            with self.watch("sync"):
-                model = hosts.local_model(self.learner.model, self.learner.dtype)
-                self._ask(lambda rollouts: rollouts.publish(model, self.step))
-            self._published = self.step
-
-    def _validate(self) -> None:
-        data = self.data
-        groups: list[Group] = []
-        if self.step in self.recorder.validated or not (
-            data.validation_tasks or data.validation_rows
-        ):
+    def _validate(self, learner: Learner) -> None:
+        if self.validation is None or self.step in self.recorder.validated:
             return
-        if data.validation_tasks:
-            self._publish()
-        with self.watch("validation"):
-            if data.validation_tasks:
-                groups, metrics = self._ask(
-                    lambda rollouts: rollouts.validate(data.validation_tasks, self.step)
-                )
-                metrics |= summarize(groups)
-            else:
-                metrics = validation_loss(self.config, self.learner, data.validation_rows)
-        self.recorder.record("eval", self.step, metrics, groups)
+        metrics, groups = self.validation(learner, self.step)
+        self.recorder.record(VALIDATION, self.step, metrics, groups)
         logger.info("Validation at step %d: %s", self.step, describe(metrics))
 
-    def _save(self) -> None:
-        if self.step and self.step not in self.checkpoints.steps:
-            with self.watch("checkpoint"):
-                position = {
-                    "data": self.data.fingerprint,
-                    "tasks": self.position,
-                    "model": self.model_commit,
-                }
-                self.checkpoints.save(self.step, self.learner.state(), position)
-
-    def _ask(self, question: Callable[[Rollouts], T]) -> T:
-        return hosts.from_leader(lambda: question(cast(Rollouts, self.rollouts)))
+    def _save(self, learner: Learner) -> None:
+        with self.stopwatch("checkpoint"):
+            self.saver.save(self.step, learner.state())
 
 
-def is_due(every: int | None, before: int, after: int) -> bool:
+def _is_due(every: int | None, before: int, after: int) -> bool:
     return every is not None and before // every < after // every

@@ -1,43 +1,53 @@
-"""Put a run together: check what can be checked, load, resume, and hand over to the loop."""
+"""Put a run together: check what can be checked, load, resume, and hand over to the loop.
+
+Here the config is taken apart, and each part gets its own section.
+"""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
+
+from codescout_jax.analysis.runs import Run, metrics_frame
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.root import Config
-from codescout_jax.data.run_data import RunData, load_data
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.learner import Learner
+from codescout_jax.engines.build import build_engine
+from codescout_jax.engines.protocol import Engine
+from codescout_jax.errors import StoppedError
+from codescout_jax.learning.step import Compute, Method
+from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
-from codescout_jax.plan.checks import check_context, check_settings
-from codescout_jax.proxy.source import (
-    ExternalRollouts,
-    load_external_data,
-    without_update_if_frozen,
-)
-from codescout_jax.rollout.source import EnvRollouts
+from codescout_jax.plan.checks import check_settings
+from codescout_jax.rollout.rollouts import Rollouts
+from codescout_jax.rollout.source import GroupSource
 from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.runs.claim import claim
 from codescout_jax.runs.exporter import Exporter
-from codescout_jax.runs.folder import claim
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.recorder import Recorder
+from codescout_jax.runs.saver import Saver
 from codescout_jax.runtime import hosts
-from codescout_jax.runtime.background import BackgroundLoop, StoppedError
+from codescout_jax.runtime.stopwatch import Stopwatch
 from codescout_jax.training.diagnoses import LiveDiagnoses
-from codescout_jax.training.loop import Loop
-from codescout_jax.training.stages import Position
+from codescout_jax.training.inputs import Inputs, load_inputs
+from codescout_jax.training.loop import Loop, Observer, StepRecord
+from codescout_jax.training.stages import RlStage, SftStage, Stage
+from codescout_jax.training.validation import LossValidation, TaskValidation, Validation
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Result:
+    """How far a call of `train` got."""
+
     step: int
     finished: bool
     """False if it was asked to stop."""
@@ -48,80 +58,117 @@ class Result:
 def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
     """Start the run, or resume it. `stop` is polled; once it is true, the run saves and returns."""
     check_settings(config)
+    folder = RunFolder(config.run_dir)
     with ExitStack() as stack:
+        # All that can be refused comes before the weights, which are slow to load.
         hosts.from_leader(lambda: stack.enter_context(claim(config)))
-        config, external = (
-            without_update_if_frozen(config),
-            isinstance(config.env, ExternalSettings),
-        )
-        mesh, source = make_mesh(config.mesh), ModelSource.open(config.model, weights=False)
-        check_divisible(source.config, mesh)
-        check_context(config, source.config)
-        chat = Chat.load(source.folder, config.model.template_args)
-        data = load_external_data(config) if external else load_data(config, chat)
+        mesh = make_mesh(config.mesh)
+        base = ModelSource.open(config.model, weights=False)
+        check_divisible(base.config, mesh)
+        base.config.check_context(config.context)
+        inputs = load_inputs(config, Chat.load(base.folder, config.model.template_args))
+        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+        stack.callback(checkpoints.close)
+        saver = Saver(checkpoints, inputs.fingerprints, base)
 
-        checkpoints = stack.enter_context(
-            closing(Checkpoints(config.run_dir / "checkpoints", config.checkpoint.keep))
-        )
-        step, position = _resume_point(checkpoints, data, source)
-        source = ModelSource.open(config.model)
-        learner = Learner(config, load_model(source, mesh, config.seed), mesh)
-        self_check(learner.kernels, learner.config, learner.dtype)
-        if step:
-            logger.info("Resuming from step %d.", step)
-            learner.restore(checkpoints, step, ["weights"])
-        recorder = stack.enter_context(closing(Recorder(config.run_dir, step)))
+        base = ModelSource.open(config.model)
+        compute = Compute.choose(mesh, base.config, config.model, config.trainer, config.context)
+        model = _load_weights(base, compute, saver, config.seed)
+        self_check(compute.kernels, base.config, compute.dtype)
+
+        recorder = stack.enter_context(closing(Recorder(folder, saver.resumed_step)))
+        stopwatch = Stopwatch()
+        exporter = Exporter(config.export, base, config.agent_settings())
+        run = Run(folder.path.name, folder.path, metrics_frame([]), config)
+        observers: list[Observer] = [
+            LiveDiagnoses(
+                run, recorder, checkpoints, stop_on_collapse=config.trainer.stop_on_collapse
+            ),
+            partial(_export_if_due, exporter, folder, stopwatch),
+        ]
+        rollouts = None
+        if inputs.source:
+            rollouts = Rollouts(inputs.source, compute.dtype, stopwatch, stop)
+            observers.insert(0, partial(_acknowledge, rollouts))
         loop = Loop(
-            config,
-            data,
-            mesh,
-            learner,
-            None,
-            checkpoints,
-            recorder,
-            stop,
-            step,
-            position,
-            source.commit,
+            step=saver.resumed_step,
+            compute=compute,
+            settings=config.trainer,
+            saver=saver,
+            save_every=config.checkpoint.every,
+            validation=_validation(config, inputs, rollouts, stopwatch),
+            validate_every=config.validation.every,
+            recorder=recorder,
+            observers=observers,
+            stopwatch=stopwatch,
+            trace_folder=folder.tensorboard,
+            stop=stop,
         )
-        loop.observers.append(LiveDiagnoses())
-        loop.observers.append(exporter := Exporter(config, source))
-
-        def start_rollouts() -> None:
-            background = stack.enter_context(closing(BackgroundLoop()))
-            if external:
-                proxied = stack.enter_context(
-                    closing(ExternalRollouts(config, source, chat, background, stop))
-                )
-                loop.rollouts = proxied
-                loop.observers.insert(0, proxied.settle)
-            elif data.env and (config.steps or data.validation_tasks):
-                own = EnvRollouts(config, source, chat, data.env, background, stop)
-                loop.rollouts = stack.enter_context(closing(own))
 
         try:
-            hosts.from_leader(start_rollouts)
-            loop.run()
+            if inputs.source and rollouts:
+                new_engine = partial(_new_engine, config, base, inputs.source)
+                stack.enter_context(rollouts.running(new_engine, saver.position))
+            model = loop.run(_stages(config, inputs, rollouts), model)
         except StoppedError:
             return Result(loop.step, False, recorder.lines)
-        exporter.finish(loop)
+        exporter.write(model, loop.step, folder.export())
         return Result(loop.step, True, recorder.lines)
 
 
-def _resume_point(
-    checkpoints: Checkpoints, data: RunData, source: ModelSource
-) -> tuple[int, Position]:
-    if not checkpoints.steps:
-        return 0, None
-    saved = checkpoints.position(checkpoints.steps[-1])
-    if saved["data"] != data.fingerprint:
-        raise CodeScoutError(
-            "The training data has changed since the last checkpoint, so the run's position in it means nothing. "
-            "Put the data back, or set another run_dir."
-        )
-    if saved["model"] != source.commit:
-        raise CodeScoutError(
-            f"The hub's {source.settings.path} is now at commit {source.commit}, and this run began on another. "
-            f"Set model.revision={saved['model']} to go on."
-        )
-    return checkpoints.steps[-1], saved["tasks"]
+def _load_weights(base: ModelSource, compute: Compute, saver: Saver, seed: int) -> Decoder:
+    model = load_model(base, compute.mesh, seed)
+    if not saver.resumed_step:
+        return model
+    logger.info("Resuming from step %d.", saver.resumed_step)
+    trained, frozen = compute.split(model)
+    return model.with_weights(frozen | saver.restore(saver.resumed_step, "weights", trained))
+
+
+def _new_engine(config: Config, base: ModelSource, source: GroupSource) -> Engine:
+    return build_engine(
+        config.engine,
+        base,
+        jax.local_devices(),
+        context=config.rollout.context,
+        log_dir=RunFolder(config.run_dir).server_logs,
+        training=True,
+        lock_step=source.is_synchronous and jax.default_backend() == "cpu",
+    )
+
+
+def _stages(config: Config, inputs: Inputs, rollouts: Rollouts | None) -> list[Stage]:
+    stages: list[Stage] = []
+    if config.sft:
+        stages.append(SftStage(inputs.sft_rows, config.sft, config.sft_tokens, config.seed))
+    if config.steps and rollouts:
+        loss = config.effective_loss
+        method = Method.rl(loss, config.optimizer, config.rollout.temperature)
+        limit = config.rollout.max_new_tokens
+        stages.append(RlStage(rollouts, method, loss, steps=config.steps, max_new_tokens=limit))
+    return stages
+
+
+def _validation(
+    config: Config, inputs: Inputs, rollouts: Rollouts | None, stopwatch: Stopwatch
+) -> Validation | None:
+    if inputs.validation_tasks and rollouts:
+        return TaskValidation(inputs.validation_tasks, rollouts)
+    if inputs.validation_rows and config.sft:
+        batch_size = config.sft.batch_size
+        return LossValidation(inputs.validation_rows, batch_size, config.sft_tokens, stopwatch)
+    return None
+
+
+def _acknowledge(rollouts: Rollouts, record: StepRecord) -> None:
+    for update in record.updates:
+        if update.groups:
+            rollouts.acknowledge(update.groups, update.metrics)
+
+
+def _export_if_due(
+    exporter: Exporter, folder: RunFolder, stopwatch: Stopwatch, record: StepRecord
+) -> None:
+    if record.is_due(exporter.settings.every):
+        with stopwatch("checkpoint"):
+            exporter.write(record.model, record.step, folder.export(record.step))

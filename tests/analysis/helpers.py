@@ -11,7 +11,8 @@ from codescout_jax.analysis.runs import metrics_frame
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.episodes.store import write_groups
-from codescout_jax.runs.folder import claim, episode_file
+from codescout_jax.runs.claim import claim
+from codescout_jax.runs.folder import RunFolder
 
 HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1><!-- $data \u2028 é"
 EXAMPLE = Path(__file__).parents[2] / "notebooks" / "example_run"
@@ -73,7 +74,7 @@ def write_run(folder, lines, overrides=(), episodes=None):
     with claim(load_config("codescout_4b", [f"run_dir={folder}", *overrides])):
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for (stage, step), groups in (episodes or {}).items():
-        write_groups(episode_file(folder, stage, step), groups)
+        write_groups(RunFolder(folder).episode_file(stage, step), groups)
     return folder
 
 

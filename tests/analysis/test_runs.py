@@ -23,6 +23,7 @@ from codescout_jax.analysis.transcripts import sample_episodes
 from codescout_jax.cli.main import main
 from codescout_jax.episodes.summary import summarize
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.metrics import MetricsLog
 from tests.analysis.helpers import EXAMPLE, episode, group, healthy_lines, in_memory, write_run
 
@@ -30,12 +31,12 @@ matplotlib.use("agg")
 
 
 def test_event_files_alone_give_the_same_frame_after_a_resume(tmp_path):
-    with closing(MetricsLog(tmp_path, 0)) as log:
+    with closing(MetricsLog(RunFolder(tmp_path), 0)) as log:
         log.write("eval", 0, {"reward/mean": 0.25})
         log.write("sft", 1, {"train/loss": 2.5, "train/grad_norm": math.inf})
         for step in (2, 3, 4, 5):
             log.write("rl", step, {"reward/mean": step, "tokens/dropped/stale": 7}, episode())
-    with closing(MetricsLog(tmp_path, 3)) as log:
+    with closing(MetricsLog(RunFolder(tmp_path), 3)) as log:
         log.write("rl", 4, {"reward/mean": 0.5})
         log.write("eval", 4, {"reward/mean": 0.75})
     expected = load_run(tmp_path).metrics

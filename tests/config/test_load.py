@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from codescout_jax.config.base import MAY_CHANGE, flatten
 from codescout_jax.config.load import load_config, recipes
+from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
 
 
@@ -78,3 +80,77 @@ def test_a_tilde_is_the_home_folder():
 def test_an_unknown_recipe_gets_the_nearest():
     with pytest.raises(CodeScoutError, match="did you mean 'quickstart'"):
         load_config("quickstrat")
+
+
+def write(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.yaml").write_text(text)
+    return folder / f"{name}.yaml"
+
+
+def test_a_config_extends_recipes_and_files_beside_it_and_later_ones_win(tmp_path):
+    own = write(
+        tmp_path,
+        wide="rollout: {group_size: 32, max_turns: 9}\nrewards: [{fn: multiturn_reward}]",
+        own="extends: [smoke, wide.yaml]\nrollout: {max_turns: 2}\nsft: null",
+    )
+    config = load_config(own, ["rollout.groups_per_step=5"])
+    rollout = config.rollout
+    assert (rollout.context, rollout.group_size, rollout.max_turns) == (1280, 32, 2)
+    assert (rollout.groups_per_step, len(config.rewards), config.sft) == (5, 1, None)
+
+
+def test_another_kind_of_source_or_environment_inherits_none_of_the_old_keys():
+    data = {"train": {"from_git": ["a/b"]}, "validation": {"count": 2}}
+    config = load_config({"extends": "smoke", "data": data, "env": {"kind": "external"}})
+    assert (config.data.train.count, config.env.kind) == (64, "external")
+    assert (config.data.validation.inject, config.data.validation.count) == (("logging",), 2)
+    assert load_config({"extends": "smoke", "env": {"kind": "localization"}}).env.prompts == "brief"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a": "extends: b.yaml", "b": "extends: a.yaml"}, "in a circle.*b.yaml -> .*a.yaml"),
+        ({"a": "extends: smok"}, "did you mean 'smoke'"),
+        ({"a": "extends: {name: smoke}"}, "`extends` takes"),
+    ],
+)
+def test_a_bad_parent(tmp_path, files, message):
+    with pytest.raises(CodeScoutError, match=message):
+        load_config(write(tmp_path, **files))
+
+
+def test_setting_one_key_changes_no_other():
+    """For each number and flag of the config, set to the value that it has already."""
+    base = {"run_dir": "r", "model": {"path": "m"}, "sft": {}}
+    config = load_config(base)
+    values = flatten(config.model_dump(mode="json"))
+    keys = [key for key, value in values.items() if isinstance(value, int | float)]
+    assert {"validation.sampling.top_p", "sft.optimizer.warmup"} <= set(keys)
+    assert [key for key in keys if load_config(base, [f"{key}={values[key]}"]) != config] == []
+
+
+@pytest.mark.parametrize("text", ["2026-12-26", "007", "1e5", "no", "1.10", "12:30", "0x1F"])
+def test_text_stays_as_it_was_typed(tmp_path, text):
+    keys = ["run_dir", "model.revision", "data.train", "env.prompts"]
+    overrides = [*(f"{key}={text}" for key in keys), f"proxy.aliases=[{text}]"]
+    lines = f"run_dir: {text}\nmodel: {{path: m, revision: {text}}}\ndata: {{train: {text}}}\n"
+    lines += f"env: {{prompts: {text}}}\nproxy: {{aliases: [{text}]}}"
+    for config in (load_config("smoke", overrides), load_config(write(tmp_path, own=lines))):
+        values = flatten(config.model_dump(mode="json"))
+        assert {*(values[key] for key in keys), *config.proxy.aliases} == {text}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("a: b", "a: b"), ("[x]", "[x]"), ("'a b'", "a b"), ("null", None)]
+)
+def test_an_override_of_text_needs_no_quotes(typed, meant):
+    assert load_config("smoke", [f"model.revision={typed}"]).model.revision == meant
+
+
+def test_a_trait_holds_for_the_keys_inside_its_section():
+    assert Config.has_trait("validation.sampling.top_k", MAY_CHANGE)
+    assert Config.has_trait("rollout.attempts", MAY_CHANGE)
+    assert not Config.has_trait("rollout.group_size", MAY_CHANGE)
+    assert not Config.has_trait("data.validation", MAY_CHANGE)

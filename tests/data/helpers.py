@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from codescout_jax.cli.main import main
 from codescout_jax.config.load import load_config
 from codescout_jax.data.sft_rows import load_sft_rows
+from codescout_jax.training.stages import SftStage
 from tests.chat.helpers import tiny_chat
 
 
@@ -49,7 +50,16 @@ def recipe(folder, data, *overrides, name="openthoughts_sft_4b"):
 
 
 def encoded(folder, data, *overrides):
-    return load_sft_rows(recipe(folder, data, *overrides), tiny_chat())
+    return rows_of(recipe(folder, data, *overrides), tiny_chat())
+
+
+def rows_of(config, chat):
+    limit = config.sft_tokens
+    return load_sft_rows(config.data, config.sft, chat, max_tokens=limit, scratch=config.run_dir)
+
+
+def sft_stage(config, rows):
+    return SftStage(rows, config.sft, config.sft_tokens, config.seed)
 
 
 def as_lists(row):

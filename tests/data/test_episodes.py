@@ -7,13 +7,12 @@ import pytest
 from codescout_jax.chat.messages import Reply, ToolCall
 from codescout_jax.chat.template import Chat
 from codescout_jax.data.encoding import demonstration
-from codescout_jax.data.sft_rows import load_sft_rows
 from codescout_jax.episodes.records import Ending, Episode, Group
 from codescout_jax.episodes.store import write_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runs.folder import episode_file
+from codescout_jax.runs.folder import RunFolder
 from tests.chat.helpers import TOOLS, qwen_tokenizer, tiny_chat
-from tests.data.helpers import chats, cli, encoded, recipe, write_jsonl
+from tests.data.helpers import chats, cli, encoded, recipe, rows_of, write_jsonl
 
 PART = "multilevel_localization_f1_reward"
 
@@ -47,7 +46,7 @@ def store(run_dir, chat):
         ("rl", 2, second),
         ("eval", 2, [played(chat, "held", 3.0)]),
     ):
-        write_groups(episode_file(run_dir, stage, step), [Group("g", episodes)])
+        write_groups(RunFolder(run_dir).episode_file(stage, step), [Group("g", episodes)])
     return run_dir
 
 
@@ -60,7 +59,7 @@ def test_a_student_with_another_tokenizer_learns_from_the_right_episodes(
     )
     config = recipe(tmp_path, teacher, "sft.max_tokens=1024", name="codescout_1_7b_rft")
     with caplog.at_level("INFO", "codescout_jax"):
-        rows, _, _ = load_sft_rows(config, Chat(tokenizer, {"enable_thinking": False}))
+        rows, _, _ = rows_of(config, Chat(tokenizer, {"enable_thinking": False}))
     assert [[tokenizer.decode(call.sampled) for call in row.calls] for row in rows] == [
         [
             f'<tool_call>\n{{"name": "terminal", "arguments": {{"command": "rg {name}"}}}}\n</tool_call><|im_end|>\n',
@@ -84,7 +83,9 @@ def test_validation_and_proxy_episodes_are_not_trained_on(tmp_path):
     episode = played(tiny_chat(), "outside", 3.0)
     episode.stats["proxy/forks"] = 0
     for stage, message in (("eval", "only validation episodes"), ("rl", "recorded by the proxy")):
-        write_groups(episode_file(tmp_path / "teacher", stage, 1), [Group("g", [episode])])
+        write_groups(
+            RunFolder(tmp_path / "teacher").episode_file(stage, 1), [Group("g", [episode])]
+        )
         with pytest.raises(CodeScoutError, match=message):
             encoded(tmp_path, tmp_path / "teacher")
 
@@ -111,7 +112,7 @@ def test_the_reward_filter(tmp_path):
 
 
 def test_inspect_shows_what_was_trained_and_why_not(tmp_path):
-    path = episode_file(store(tmp_path, tiny_chat()), "rl", 1)
+    path = RunFolder(store(tmp_path, tiny_chat())).episode_file("rl", 1)
     right, bonus, lost = json.loads(cli("inspect", path, "--model", "tiny-random", "--json"))
     assert right["turns"][1]["trained_text"] == "right is in a.py.<|im_end|>\n"
     assert right["trained_tokens"] == played(tiny_chat(), "right", 3).sampled_tokens
@@ -126,7 +127,9 @@ def test_inspect_shows_what_was_trained_and_why_not(tmp_path):
 
 
 def test_inspect_refuses_ids_of_another_tokenizer(tmp_path, shared_data):
-    path = episode_file(store(tmp_path, Chat(qwen_tokenizer(shared_data, "Qwen3-14B"))), "rl", 1)
+    path = RunFolder(store(tmp_path, Chat(qwen_tokenizer(shared_data, "Qwen3-14B")))).episode_file(
+        "rl", 1
+    )
     assert "another tokenizer" in cli("inspect", path, "--model", "tiny-random", succeeds=False)
     again = json.loads(cli("inspect", path, "--model", "tiny-random", "--as-sft", "--json"))
     assert again[1]["turns"][1]["trained_text"] == "bonus is in a.py.<|im_end|>\n"

@@ -6,11 +6,12 @@ from safetensors.numpy import load_file
 
 from codescout_jax.episodes.records import Call, Episode
 from codescout_jax.learning.learner import Learner
-from codescout_jax.learning.losses import imitation
+from codescout_jax.learning.step import Method
 from codescout_jax.learning.updates import imitation_update
 from codescout_jax.models.save import hf_tensors
 from tests.data.helpers import recipe
 from tests.models.helpers import load, mesh_of, save_reference
+from tests.training.helpers import compute_of, packed_for
 
 PROMPT = 3
 # The last row sends every token to the same two experts, which a layer with a capacity would drop.
@@ -46,14 +47,15 @@ def reference(tmp_path_factory):
 def test_log_probabilities_and_gradients_match_transformers(reference, tmp_path, sizes):
     folder, logprobs, gradients = reference
     config, mesh = recipe(tmp_path, "unused", f"model.path={folder}"), mesh_of(**sizes)
-    learner = Learner(config, load(folder, mesh), mesh)
-    learner.use(config.sft.optimizer, imitation)
+    model = load(folder, mesh)
+    learner = Learner(compute_of(config, model, mesh), model, Method.sft(config.sft.optimizer))
     stack = learner.trained["layers.mlp.experts.up_proj.weight"]
     assert stack.addressable_shards[0].data.shape[1] == 8 // sizes.get("tensor", 1)
 
     rows = [row.astype(np.int32) for row in ROWS]
-    packed = learner.pack(
-        imitation_update([Episode("", [Call.demonstration(r[:PROMPT], r[PROMPT:])]) for r in rows])
+    packed = packed_for(
+        learner,
+        imitation_update([Episode("", [Call.demonstration(r[:PROMPT], r[PROMPT:])]) for r in rows]),
     )
     ours, targets = learner.logprobs(packed.forest), packed.forest.targets
     for index, expected in enumerate(logprobs):

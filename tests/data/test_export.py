@@ -21,9 +21,9 @@ from codescout_jax import files
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.agent_settings import read_agent_settings
 from codescout_jax.models.save import hf_tensors, write_weights
 from codescout_jax.models.source import ModelSource
+from codescout_jax.runs.agent_settings import read_agent_settings
 from codescout_jax.runs.exporter import Exporter
 from tests.data.helpers import from_pretrained, with_random_adapters
 from tests.engines.sglang.helpers import expected_logprobs, make_engine, request, sglang_python
@@ -42,7 +42,7 @@ KINDS = {
 
 def exporter(path, *overrides):
     config = load_config("smoke", [f"model.path={path}", *overrides])
-    return Exporter(config, ModelSource.open(config.model))
+    return Exporter(config.export, ModelSource.open(config.model), config.agent_settings())
 
 
 @pytest.fixture(scope="module")

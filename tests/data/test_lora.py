@@ -9,12 +9,12 @@ import pytest
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.learning.learner import Learner
-from codescout_jax.runs.folder import episode_file
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.restore import load_checkpoint
-from codescout_jax.training.sft import SftStage
 from codescout_jax.training.train import train
-from tests.data.helpers import chats, cli, encoded, from_pretrained, recipe, write_jsonl
+from tests.data.helpers import chats, cli, encoded, from_pretrained, recipe, sft_stage, write_jsonl
 from tests.models.helpers import load, mesh_of, our_logits, reference_logits, save_reference
+from tests.training.helpers import compute_of, packed_for, train_on
 from tests.training.toy import write_config
 
 LORA = {"rank": 4, "alpha": 8, "targets": ["q_proj", "v_proj", "o_proj", "down_proj"]}
@@ -48,7 +48,7 @@ def test_the_engine_samples_from_the_adapted_model_and_kl_is_to_the_base(run):
     assert max(line["policy/logprob_gap"] for line in lines) < 1e-4
     assert lines[0]["policy/kl"] == pytest.approx(0, abs=1e-8)
     for line in lines[1:]:  # before the resume, and after
-        groups = read_groups(episode_file(config.run_dir, "rl", line["step"]))
+        groups = read_groups(RunFolder(config.run_dir).episode_file("rl", line["step"]))
         gaps = []
         for call in (
             call for group in groups for episode in group.episodes for call in episode.calls
@@ -70,7 +70,7 @@ def test_peft_and_the_merged_model_agree_with_the_checkpoint(run, tmp_path):
     import peft
 
     config, _, base = run
-    logits = our_logits(load_checkpoint(config.run_dir, None, mesh_of())[2], TOKENS)
+    logits = our_logits(load_checkpoint(RunFolder(config.run_dir), None, mesh_of())[1], TOKENS)
     assert np.abs(logits - reference_logits(base, TOKENS)).max() > 0.1
     adapter = peft.AutoPeftModelForCausalLM.from_pretrained(config.run_dir / "export" / "final")
     np.testing.assert_allclose(reference_logits(adapter, TOKENS), logits, atol=1e-4)
@@ -101,13 +101,14 @@ def test_sft_moves_only_the_adapters_and_keeps_the_rest_in_bf16(tmp_path):
     settings = {"lora": LORA, "compute_dtype": "bfloat16"}
     data = write_jsonl(tmp_path / "rows.jsonl", chats(2))
     config = recipe(tmp_path, data, *(f"model.{key}={value}" for key, value in settings.items()))
-    stage, mesh = SftStage(config, encoded(tmp_path, data)[0]), mesh_of()
-    learner = Learner(config, load("tiny-random", mesh, **settings), mesh)
+    stage = sft_stage(config, encoded(tmp_path, data)[0])
+    model = load("tiny-random", mesh_of(), **settings)
+    learner = Learner(compute_of(config, model, mesh_of()), model, stage.method)
     before = {name: np.asarray(weight) for name, weight in learner.model.weights().items()}
-    learner.use(stage.optimizer, stage.objective)
-    learner.reset_moments()
     losses = [
-        learner.train(learner.pack(stage.batch(step).updates[0]), 1e-2)["train/loss"]
+        train_on(learner, packed_for(learner, stage.batch(step, model, step).updates[0]), 1e-2)[
+            "train/loss"
+        ]
         for step in range(4)
     ]
 

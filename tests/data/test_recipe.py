@@ -8,9 +8,8 @@ import pytest
 from codescout_jax.config.load import load_config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.learning.schedule import learning_rate
-from codescout_jax.training.sft import SftStage
 from codescout_jax.training.train import train
-from tests.data.helpers import chats, encoded, recipe, write_jsonl
+from tests.data.helpers import chats, encoded, recipe, sft_stage, write_jsonl
 from tests.models.helpers import save_reference
 
 MAX_TOKENS = 128
@@ -18,9 +17,11 @@ MAX_TOKENS = 128
 
 def test_a_thousand_rows_make_77_updates_in_file_order(tmp_path):
     rows, _, _ = encoded(tmp_path, write_jsonl(tmp_path / "rows.jsonl", chats(1000)))
-    stage = SftStage(load_config("openthoughts_sft_4b"), rows)
+    stage = sft_stage(load_config("openthoughts_sft_4b"), rows)
     assert stage.steps == 77
-    rates = [learning_rate(stage.optimizer, update, stage.steps) for update in (0, 1, 8, 42, 76)]
+    rates = [
+        learning_rate(stage.method.optimizer, update, stage.steps) for update in (0, 1, 8, 42, 76)
+    ]
     np.testing.assert_allclose(rates[:4], [0, 5e-6, 4e-5, 2.0455e-5], rtol=1e-4)
     assert rates[4] == pytest.approx(2.07e-8, rel=2e-3)
     for update, lines in (
@@ -29,9 +30,7 @@ def test_a_thousand_rows_make_77_updates_in_file_order(tmp_path):
         (12, range(97, 193)),
         (76, range(961, 1001)),
     ):
-        assert [
-            int(row.task_id.split()[-1]) for row in stage.batch(update).updates[0].episodes
-        ] == list(lines)
+        assert [int(row.task_id.split()[-1]) for row in stage.rows_of(update)] == list(lines)
 
 
 def test_shuffled_epochs_differ_and_each_holds_every_row_once(tmp_path):
@@ -42,11 +41,7 @@ def test_shuffled_epochs_differ_and_each_holds_every_row_once(tmp_path):
         "sft.batch_size=4",
     )
     rows, _, _ = encoded(tmp_path, tmp_path / "rows.jsonl")
-    seen = [
-        row.task_id
-        for done in range(6)
-        for row in SftStage(config, rows).batch(done).updates[0].episodes
-    ]
+    seen = [row.task_id for done in range(6) for row in sft_stage(config, rows).rows_of(done)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == sorted(row.task_id for row in rows)
     assert seen[:10] != seen[10:]
 

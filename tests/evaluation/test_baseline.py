@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from codescout_jax.config.load import load_config, recipes
-from codescout_jax.evaluation.settings import Subject, settle
+from codescout_jax.evaluation.settings import Subject, playing_settings
 from codescout_jax.evaluation.subjects import find_subjects
 from tests.evaluation.helpers import (
     RIGHT,
@@ -145,7 +145,7 @@ def test_the_presets_play_a_released_model_as_it_was_trained(preset):
             f"eval_swe_bench_{preset}", ["eval.endpoint=http://127.0.0.1:1/v1", *overrides]
         )
         config, (subject,), _ = find_subjects(config)
-        return settle(config, subject)
+        return playing_settings(config, subject)
 
     config, warnings = played()
     assert (config.env.prompts, config.env.search, config.rollout.max_turns, warnings) == (
@@ -164,10 +164,10 @@ def test_a_model_gets_the_search_tool_that_it_was_trained_with_or_a_warning(conf
     scout = Subject(
         "m", trained_with={"env": {"kind": "localization", "prompts": "brief", "search": True}}
     )
-    assert settle(load_config(config), scout)[0].env.search
-    assert "other tools" in settle(load_config(config, ["env.search=false"]), scout)[1][0]
+    assert playing_settings(load_config(config), scout)[0].env.search
+    assert "other tools" in playing_settings(load_config(config, ["env.search=false"]), scout)[1][0]
     older = Subject("m", trained_with={"env": {"kind": "localization", "prompts": "brief"}})
-    assert "other tools" in settle(load_config(config, ["env.search=true"]), older)[1][0]
+    assert "other tools" in playing_settings(load_config(config, ["env.search=true"]), older)[1][0]
 
 
 def test_a_model_with_a_shorter_context_plays_at_its_own_limit_if_asked(config):

@@ -25,8 +25,9 @@ from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.runs.claim import claim
 from codescout_jax.runs.exporter import Exporter
-from codescout_jax.runs.folder import claim
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.restore import run_config
 from tests.engines.sglang.helpers import changed, expected_logprobs, make_engine, sglang_python
 from tests.evaluation.helpers import cli, cli_json, stamps, task_rows, write_config
@@ -106,13 +107,14 @@ def test_a_run_remembers_which_base_model_it_began_from(tmp_path, monkeypatch):
         with claim(config), closing(Checkpoints(config.run_dir / "checkpoints")) as checkpoints:
             checkpoints.save(1, {}, {"model": commit})
     monkeypatch.chdir(tmp_path / "hub")
-    assert run_config(tmp_path / "local").model.path == str(tmp_path / "base")
-    assert run_config(tmp_path / "hub").model.revision == "0" * 40
+    assert run_config(RunFolder(tmp_path / "local")).model.path == str(tmp_path / "base")
+    assert run_config(RunFolder(tmp_path / "hub")).model.revision == "0" * 40
 
 
 def test_an_export_brings_its_settings_and_new_weights_are_noticed(run, tmp_path):
     export = tmp_path / "export"
-    exporter = Exporter(load_config(tmp_path / "c.yaml", ["export.dtype=float32"]), run.source)
+    config = load_config(tmp_path / "c.yaml", ["export.dtype=float32"])
+    exporter = Exporter(config.export, run.source, config.agent_settings())
     exporter.write(run.models[2], 2, export)
     command = [
         "eval",

@@ -12,7 +12,7 @@ from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.evaluation.folder import claim
-from codescout_jax.evaluation.settings import Subject, settle
+from codescout_jax.evaluation.settings import Subject, playing_settings
 from tests.envs.repair.helpers import (
     ADD,
     CALC,
@@ -271,7 +271,7 @@ def test_training_settings_fill_in_what_the_config_leaves_open():
     trained = {"env": {"kind": "localization", "prompts": "brief"}, "rollout": {"max_turns": 2}}
     trained["sandbox"] = {"max_output_bytes": 600, "isolation": "none"}
     subject = Subject("m", trained_with=trained)
-    config, differences = settle(load_config("eval_swe_bench_verified"), subject)
+    config, differences = playing_settings(load_config("eval_swe_bench_verified"), subject)
     assert (config.env.prompts, config.sandbox.max_output_bytes, config.rollout.max_turns) == (
         "brief",
         600,
@@ -279,13 +279,15 @@ def test_training_settings_fill_in_what_the_config_leaves_open():
     )
     assert config.sandbox.isolation == "bubblewrap"
     assert differences == ["rollout.max_turns is 15, but was 2 in training"]
-    _, differences = settle(load_config("eval_swe_bench_lite", ["env.prompts=full"]), subject)
+    _, differences = playing_settings(
+        load_config("eval_swe_bench_lite", ["env.prompts=full"]), subject
+    )
     assert "env.prompts is 'full', but was 'brief' in training" in differences
 
 
 def test_a_model_cannot_choose_code_to_run():
     subject = Subject("m", trained_with={"env": {"kind": "their.module:Thing", "args": {"x": 1}}})
-    config, differences = settle(load_config("smoke"), subject)
+    config, differences = playing_settings(load_config("smoke"), subject)
     assert config.env.kind == "localization" and "their.module:Thing" in differences[0]
 
 

@@ -13,7 +13,7 @@ from codescout_jax.learning.updates import imitation_update, policy_update
 from codescout_jax.models.save import hf_tensors
 from tests.episodes.helpers import make_call, random_episodes
 from tests.models.helpers import save_reference
-from tests.training.helpers import TEMPERATURE, make_learner
+from tests.training.helpers import TEMPERATURE, make_learner, packed_for, train_on
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_a_forest_gives_the_gradient_of_one_row_a_call(model, mesh, trainer, see
     learner, config = make_learner(folder, mesh, trainer=trainer)
     for seed in range(seeds):
         groups = random_groups(seed)
-        packed = learner.pack(policy_update(groups, config.loss, 16))
+        packed = packed_for(learner, policy_update(groups, config.loss, 16))
         assert_same(learner, packed, reference, gspo_loss(reference, groups))
 
 
@@ -106,15 +106,16 @@ def test_a_later_update_of_a_batch_clips_whole_episodes_across_rows(model):
     )
     learner, config = make_learner(folder, loss=loss, optimizer=optimizer)
     first, second = random_groups(0), random_groups(1)
-    later = learner.pack(policy_update(second, config.loss, 16), keep_old=True)
+    later = learner.with_old_logprobs(packed_for(learner, policy_update(second, config.loss, 16)))
     rows = [
         set(episodes[places >= 0])
         for places, _, episodes, *_ in zip(*later.forest.targets, strict=True)
     ]
     assert sum(map(len, rows)) > len(set.union(*rows))
 
-    learner.reset_moments()
-    metrics = learner.train(learner.pack(policy_update(first, config.loss, 16)), rate=1e-3)
+    metrics = train_on(
+        learner, packed_for(learner, policy_update(first, config.loss, 16)), rate=1e-3
+    )
     new = copy.deepcopy(old)
     new.zero_grad()
     gspo_loss(new, first).backward()
@@ -140,18 +141,17 @@ def test_sft_divides_by_the_tokens_of_the_whole_update(model):
     )
     for episodes in ([one], [one, hundred]):
         loss = -torch.cat([logprobs_of(reference, episode) for episode in episodes]).mean()
-        assert_same(learner, learner.pack(imitation_update(episodes)), reference, loss)
+        assert_same(learner, packed_for(learner, imitation_update(episodes)), reference, loss)
 
 
 def test_no_advantage_costs_no_compute_and_a_bad_gradient_changes_nothing(model, caplog):
     learner, config = make_learner(model[0], optimizer={"weight_decay": 0.1})
-    learner.reset_moments()
     before = {name: np.array(weight) for name, weight in learner.trained.items()}
 
     groups = random_groups(0)
     for episode in groups[0].episodes + groups[2].episodes:
         episode.reward = 0.1
-    flat = learner.train(learner.pack(policy_update(groups, config.loss, 16)), rate=1.0)
+    flat = train_on(learner, packed_for(learner, policy_update(groups, config.loss, 16)), rate=1.0)
     assert (flat["tokens/computed"], flat["train/loss"], flat["train/skipped"]) == (0, 0, 1)
     assert flat["tokens/dropped/no_advantage"] == flat["tokens/sampled"] > 0
     sampler = np.concatenate([call.logprobs for call in groups[0].episodes[0].calls])
@@ -160,13 +160,13 @@ def test_no_advantage_costs_no_compute_and_a_bad_gradient_changes_nothing(model,
 
     update = policy_update(random_groups(0), config.loss, 16)
     update.advantages[0] = float("inf")
-    broken = learner.train(learner.pack(update), rate=1.0)
+    broken = train_on(learner, packed_for(learner, update), rate=1.0)
     assert (broken["tokens/trained"], broken["train/skipped"]) == (0, 1)
     assert broken["tokens/dropped/nonfinite_gradient"] > 0
     assert "not finite" in caplog.text
 
     assert all(np.array_equal(learner.trained[name], weight) for name, weight in before.items())
-    assert learner.moments.count == 0
+    assert learner.moments["count"] == 0
 
 
 def test_every_row_width_is_right_and_none_compiles_after_the_first_update(model):
@@ -175,14 +175,14 @@ def test_every_row_width_is_right_and_none_compiles_after_the_first_update(model
         folder, objective=imitation, trainer={"row_tokens": 256, "row_widths": 2}
     )
     episodes = [Episode("a", [make_call([first], range(100))]) for first in range(3)]
-    learner.gradient(learner.pack(imitation_update(episodes[:2]), keep_old=True))
+    learner.gradient(learner.with_old_logprobs(packed_for(learner, imitation_update(episodes[:2]))))
     compilations = []
 
     def note(event, seconds, **details):
         compilations.append(event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    mixed = learner.pack(imitation_update(episodes), keep_old=True)
+    mixed = learner.with_old_logprobs(packed_for(learner, imitation_update(episodes)))
     learner.gradient(mixed)
     assert not any(compilations)
     jax.jit(lambda x: x + 1)(0)
@@ -193,5 +193,4 @@ def test_every_row_width_is_right_and_none_compiles_after_the_first_update(model
         own = (mixed.forest.targets.episode == index) & (mixed.forest.targets.place >= 0)
         np.testing.assert_allclose(mixed.terms.old_logprob[own], logprobs.detach(), atol=1e-4)
     assert_same(learner, mixed, reference, -sum(logprobs.mean() for logprobs in expected) / 3)
-    learner.reset_moments()
-    assert learner.train(mixed, rate=0.0)["tokens/padding"] == 256 + 128 - 300
+    assert train_on(learner, mixed, rate=0.0)["tokens/padding"] == 256 + 128 - 300

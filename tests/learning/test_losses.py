@@ -147,3 +147,12 @@ def test_a_constant_rate_after_its_warm_up():
         1,
         1,
     ]
+
+
+def test_an_update_leaves_its_episodes_alone_and_notes_its_verdicts_on_copies():
+    episodes = [episode(2.0), episode(1.0), episode(0.0), episode(None, ending=Ending.FAILED)]
+    (stored,) = update_of(*episodes).groups
+    assert [(own.info, own.untrained) for own in episodes] == [({}, None)] * 4
+    assert [own.info.get("advantage") for own in stored.episodes] == [1, 0, -1, None]
+    reasons = [own.untrained for own in stored.episodes]
+    assert reasons == [None, "no_advantage", None, "infrastructure"]

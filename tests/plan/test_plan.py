@@ -14,18 +14,16 @@ from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.builtin.batcher import Batcher
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.learning.learner import Learner
-from codescout_jax.learning.losses import policy_objective
-from codescout_jax.models.load import abstract_model
+from codescout_jax.learning.step import Method
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.plan import hardware, samplers
 from codescout_jax.plan.advice import advise
 from codescout_jax.plan.hlo import Collective, collectives, kernel_calls
 from codescout_jax.plan.planner import make_plan
-from codescout_jax.plan.programs import programs
 from tests.models.helpers import mesh_of
-from tests.plan.helpers import learner_of, tiny_config, update_of
+from tests.plan.helpers import learner_of, programs_of, tiny_config, update_of
+from tests.training.helpers import packed_for
 
 
 def live_bytes():
@@ -49,14 +47,12 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
         "model.compute_dtype=bfloat16",
     )
     mesh, source, calls = mesh_of(fsdp=2), ModelSource.open(config.model), {}
-    before, learner = live_bytes(), learner_of(config, fsdp=2)
-    learner.use(config.optimizer, policy_objective(config.loss))
-    learner.reset_moments()
-    learner.fix_reference()
+    before = live_bytes()
+    learner = learner_of(config, Method.rl(config.loss, config.optimizer, 1.0), fsdp=2)
     engine = Batcher(
         source.config,
         jax.devices()[:2],
-        learner.dtype,
+        learner.compute.dtype,
         context=128,
         max_batch=16,
         cache_tokens=16 * 128,
@@ -79,15 +75,17 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
         lambda gradient, *rest: (gradient, {"loss": jnp.zeros(()), "targets": jnp.array(18)}),
     )
     watch("apply", lambda state, *rest: state)
-    for keep_old in (False, True):
-        learner.train(learner.pack(update_of(sequences=2, length=10), keep_old=keep_old), 1e-3)
+    packed = packed_for(learner, update_of(sequences=2, length=10))
+    list(learner.train([packed, packed], [1e-3, 1e-3]))
 
     held = sum(
-        samplers.engine_memory(config, source.config, jax.devices()[:2], learner.dtype).values()
+        samplers.engine_memory(
+            config, source.config, jax.devices()[:2], learner.compute.dtype
+        ).values()
     )
     planned = {
         program.lowered.as_text(): sum(program.resident.values()) + held
-        for program in programs(config, Learner(config, abstract_model(source, mesh), mesh), mesh)
+        for program in programs_of(config, mesh)
     }
     assert len(planned) == 5
     assert set(map(hash, planned)) == set(map(hash, calls))

@@ -8,14 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codescout_jax.learning.learner import Learner
 from codescout_jax.models import tiny
 from codescout_jax.models.decoder import rotation_at
-from codescout_jax.models.load import abstract_model
-from codescout_jax.models.source import ModelSource
-from codescout_jax.plan.programs import programs
 from tests.models.helpers import mesh_of
-from tests.plan.helpers import MESH, learner_of, tiny_config, update_of
+from tests.plan.helpers import MESH, learner_of, programs_of, tiny_config, update_of
+from tests.training.helpers import packed_for
 
 
 @cache
@@ -53,8 +50,8 @@ def plain_gradient():
 def test_the_accumulated_gradient_is_the_plain_one(remat, sizes):
     update, expected = plain_gradient()
     learner = learner_of(tiny_config(f"trainer.remat={remat}"), **sizes)
-    packed = learner.pack(update)
-    assert len(packed.forest.tokens) >= 2 * learner.rows
+    packed = packed_for(learner, update)
+    assert len(packed.forest.tokens) >= 2 * learner.compute.layout.rows
     for name, gradient in learner.gradient(packed)[0].items():
         np.testing.assert_allclose(
             gradient, expected[name], atol=1e-4 * np.abs(expected[name]).max(), err_msg=name
@@ -64,8 +61,7 @@ def test_the_accumulated_gradient_is_the_plain_one(remat, sizes):
 def test_keep_attention_spares_the_second_pass_of_attention():
     def loops(remat):
         config = tiny_config(f"trainer.remat={remat}")
-        learner = learner_of(config)
-        return next(programs(config, learner, mesh_of())).lowered.as_text().count("stablehlo.while")
+        return next(programs_of(config, mesh_of())).lowered.as_text().count("stablehlo.while")
 
     assert loops("keep_attention") < loops("full")
 
@@ -76,10 +72,7 @@ def test_accumulating_holds_no_second_gradient(tmp_path):
         json.dumps(deep | {"num_hidden_layers": 64, "intermediate_size": 1024})
     )
     config, mesh = tiny_config(f"model.path={tmp_path}"), mesh_of()
-    learner = Learner(
-        config, abstract_model(ModelSource.open(config.model, weights=False), mesh), mesh
-    )
-    program = next(programs(config, learner, mesh))
+    program = next(programs_of(config, mesh))
     assert (
         program.lowered.compile().memory_analysis().temp_size_in_bytes
         < program.resident["gradient"] / 4

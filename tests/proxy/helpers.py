@@ -10,6 +10,7 @@ import numpy as np
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.protocol import Generation
 from codescout_jax.proxy.service import Proxy
+from codescout_jax.proxy.setup import ProxySetup
 from tests.chat.helpers import tiny_chat
 
 KEY = "test-key-4f9c"
@@ -108,7 +109,7 @@ class Client:
     async def step(self, batch):
         """As the loop does, with every episode trained."""
         groups = await self.proxy.take(batch)
-        await self.proxy.settle(dict.fromkeys(report_ids(groups), "trained"))
+        await self.proxy.record_outcomes(dict.fromkeys(report_ids(groups), "trained"))
         await self.publish(batch + 1)
         return groups
 
@@ -123,7 +124,7 @@ async def serving(folder, *overrides, script=lambda prompt: "ok", chat=None, ste
     engine = ScriptedEngine(chat or tiny_chat(), script)
     engine.version = step
     with mock.patch.dict("os.environ", CODESCOUT_PROXY_KEY=key):
-        proxy = Proxy(config, engine.chat, engine)
+        proxy = Proxy(ProxySetup.of(config, config.env), engine.chat, engine)
         try:
             await proxy.serve(step)
             async with aiohttp.ClientSession(proxy.server.url, headers=HEADERS) as session:

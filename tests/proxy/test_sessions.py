@@ -16,7 +16,7 @@ from codescout_jax.models.save import hf_tensors
 from tests.chat.helpers import qwen_tokenizer
 from tests.models.helpers import save_reference
 from tests.proxy.helpers import serving, user
-from tests.training.helpers import TEMPERATURE, make_learner
+from tests.training.helpers import TEMPERATURE, make_learner, packed_for
 
 CALLS = 25
 BASH = [
@@ -160,7 +160,7 @@ def test_the_gradient_is_that_of_one_row_a_call(tmp_path, shared_data):
     learner, config = make_learner(
         tmp_path / "model", rollout={"context": 2048}, loss={"kind": "grpo"}
     )
-    packed = learner.pack(policy_update([group], config.loss, 1))
+    packed = packed_for(learner, policy_update([group], config.loss, 1))
     gradient, totals = learner.gradient(packed)
     assert totals["targets"] == sum(len(sampled) for _, sampled in expected)
     assert len(packed.forest.tokens) < len(expected) / 4

@@ -16,14 +16,17 @@ class EchoEnv:
     """Answers each tool call with `output`. The first `failures` steps fail, or hang."""
 
     last_turn_reminder = "Last turn."
-    messages = [
+    messages = [  # noqa: RUF012
         {"role": "system", "content": "Search."},
         {"role": "user", "content": "Find the bug."},
-    ]  # noqa: RUF012
+    ]
     tools = TOOLS
 
     def __init__(self, output="a.py:1:def f", failures=0, hang=False):
         self.output, self.failures, self.hang = output, failures, hang
+
+    def check(self, tasks):
+        pass
 
     @asynccontextmanager
     async def session(self, task):

@@ -9,9 +9,7 @@ from codescout_jax.runtime.signals import StopRequest
 
 
 def variables(environment, *overrides):
-    return trainer_environment(
-        load_config("codescout_4b", overrides), environment, runs_servers=True
-    )
+    return trainer_environment(environment, load_config("codescout_4b", overrides).server_gpus)
 
 
 def test_the_trainer_gets_the_gpus_that_the_servers_leave():

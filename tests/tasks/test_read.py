@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from codescout_jax.data.order import TaskOrder
+from codescout_jax.data.order import task_order
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.task import Locations, Task
@@ -98,9 +98,9 @@ def test_bad_rows_are_refused(read, row, message):
 
 
 def epochs(size, seed, count=3):
-    order = TaskOrder([Task(str(n), "issue") for n in range(size)], seed)
+    order = task_order([Task(str(n), "issue") for n in range(size)], seed)
     return [
-        tuple(int(order[epoch * size + n].instance_id) for n in range(size))
+        tuple(int(order(epoch * size + n).instance_id) for n in range(size))
         for epoch in range(count)
     ]
 
@@ -116,6 +116,6 @@ def test_the_order_repeats_for_a_seed_and_no_two_epochs_or_seeds_share_it():
 
 
 def test_the_order_has_no_end():
-    assert TaskOrder([Task("a", "issue")], 0)[10**12].instance_id == "a"
+    assert task_order([Task("a", "issue")], 0)(10**12).instance_id == "a"
     with pytest.raises(CodeScoutError, match="no tasks"):
-        TaskOrder([], 0)
+        task_order([], 0)

@@ -13,6 +13,8 @@ import orbax.checkpoint as ocp
 from codescout_jax.config.root import Config
 from codescout_jax.learning.learner import Learner
 from codescout_jax.learning.losses import policy_objective
+from codescout_jax.learning.packing import pack_update
+from codescout_jax.learning.step import Compute, Method
 from tests.models.helpers import load, mesh_of
 
 ROOT = Path(__file__).parents[2]
@@ -25,10 +27,24 @@ def make_learner(folder, mesh=None, objective=None, **sections):
         "model": {"path": str(folder)},
         "rollout": {"context": 128, "max_new_tokens": 16},
     }
-    config, mesh = Config.model_validate(values | sections), mesh_of(**mesh or {})
-    learner = Learner(config, load(folder, mesh), mesh)
-    learner.use(config.optimizer, objective or policy_objective(config.loss), TEMPERATURE)
-    return learner, config
+    config = Config.model_validate(values | sections)
+    mesh = mesh_of(**mesh or {})
+    method = Method(objective or policy_objective(config.loss), config.optimizer, TEMPERATURE)
+    model = load(folder, mesh)
+    return Learner(compute_of(config, model, mesh), model, method), config
+
+
+def compute_of(config, model, mesh):
+    return Compute.choose(mesh, model.config, config.model, config.trainer, config.context)
+
+
+def packed_for(learner, update):
+    return pack_update(update, learner.compute.layout)
+
+
+def train_on(learner, packed, rate):
+    (metrics,) = learner.train([packed], [rate])
+    return metrics
 
 
 class Training(subprocess.Popen):

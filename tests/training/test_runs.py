@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runs.folder import claim
+from codescout_jax.runs.claim import claim
 from codescout_jax.training.train import train
 from tests.training import toy
 from tests.training.helpers import Training, read_metrics, saved_weights, without_timings

@@ -14,6 +14,7 @@ from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.files import replacing
 from codescout_jax.rollout.endpoint import Endpoint
 from codescout_jax.rollout.policies import ContextFullError
+from codescout_jax.runtime.background import run_coroutine
 from codescout_jax.tasks.patches import UnusablePatchError, patched_paths
 
 AT_ONCE = 8
@@ -55,7 +56,7 @@ class Rewriter:
         """The rows with the model's text, in order. A real issue is left as it is."""
         while batch := list(islice(rows, AT_ONCE)):
             try:
-                yield from filter(None, asyncio.run(self._rewrite_batch(batch)))
+                yield from filter(None, run_coroutine(self._rewrite_batch(batch)))
             except CodeScoutError as error:
                 raise CodeScoutError(
                     f"{_in_our_words(error)} The replies so far are kept in {self._replies}: "

@@ -1,6 +1,5 @@
 """What `codescout doctor` asks of a config that uses SGLang. Nothing here starts or changes a server."""
 
-import asyncio
 import os
 import subprocess
 from collections.abc import Callable
@@ -8,12 +7,13 @@ from functools import partial
 
 from codescout_jax.config.root import Config
 from codescout_jax.engines.sglang.client import KEY_VARIABLE, Client
-from codescout_jax.engines.sglang.devices import check_gpus, server_gpus
+from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.process import find_python
 from codescout_jax.engines.sglang.suitability import check_server
 from codescout_jax.engines.sglang.weights import check_room, room_needed
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.source import ModelSource
+from codescout_jax.runtime.background import run_coroutine
 
 _PRINT_VERSION = "import importlib.metadata; print(importlib.metadata.version('sglang'))"
 
@@ -25,7 +25,7 @@ def sglang_checks(config: Config) -> list[tuple[str, Callable[[], str]]]:
     ]
     if not config.engine.urls:
         checks.append(("SGLang", partial(_installation, config)))
-    if server_gpus(config.engine):
+    if config.engine.server_gpus:
         checks.append(("server GPUs", partial(_gpus, config)))
     if _trains(config):
         checks.append(("shared memory", partial(_room, config)))
@@ -50,7 +50,7 @@ def _installation(config: Config) -> str:
 
 def _gpus(config: Config) -> str:
     check_gpus(config.engine)
-    return ", ".join(map(str, server_gpus(config.engine)))
+    return ", ".join(map(str, config.engine.server_gpus))
 
 
 def _room(config: Config) -> str:
@@ -82,4 +82,4 @@ def _server(config: Config, url: str) -> str:
             await client.close()
         return f"version {description.get('version', 'unknown')}, running {description.get('model_path')}"
 
-    return asyncio.run(examine())
+    return run_coroutine(examine())

@@ -1,4 +1,4 @@
-"""Which GPUs the trainer's own servers take. The launcher asks before JAX starts, so this imports no JAX."""
+"""Check that the GPUs of the trainer's own servers exist."""
 
 import shutil
 import subprocess
@@ -7,17 +7,8 @@ from codescout_jax.config.engine import EngineSettings
 from codescout_jax.errors import CodeScoutError
 
 
-def server_gpus(settings: EngineSettings) -> tuple[int, ...]:
-    """Numbered as by `nvidia-smi`. It depends on the settings alone, so a run can be planned with no GPU attached."""
-    if settings.kind != "sglang" or settings.urls or settings.device != "cuda":
-        return ()
-    return tuple(
-        range(settings.first_gpu, settings.first_gpu + settings.servers * settings.tensor_parallel)
-    )
-
-
 def check_gpus(settings: EngineSettings) -> None:
-    wanted = server_gpus(settings)
+    wanted = settings.server_gpus
     if wanted and wanted[-1] >= (present := _count_gpus()):
         raise CodeScoutError(
             f"The SGLang servers are to take GPUs {wanted[0]} to {wanted[-1]}, but nvidia-smi finds {present} here. "

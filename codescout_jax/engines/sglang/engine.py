@@ -80,11 +80,7 @@ class SGLangEngine:
             self._shared = Shared(settings, training, os.environ.get(KEY_VARIABLE), check)
         else:
             check_gpus(settings)
-            if context > source.config.context:
-                raise CodeScoutError(
-                    f"rollout.context is {context}, and the model has {source.config.context} positions. "
-                    "Lower it, or stretch the model with model.yarn."
-                )
+            source.config.check_context(context)
             key = secrets.token_hex(32)
             launch = Launch(
                 settings, find_python(settings), source.folder, config, context, dtype, log_dir, key

@@ -16,7 +16,6 @@ from typing import Any
 
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
-from codescout_jax.engines.sglang.devices import server_gpus
 from codescout_jax.engines.sglang.watchdog import Watchdog
 from codescout_jax.errors import CodeScoutError
 
@@ -86,7 +85,7 @@ class Launch:
 
     def environment(self, index: int, scratch: Path) -> dict[str, str]:
         width = self.settings.tensor_parallel
-        gpus = server_gpus(self.settings)[index * width : (index + 1) * width]
+        gpus = self.settings.server_gpus[index * width : (index + 1) * width]
         on_cpu = (
             {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
             if self.settings.device == "cpu"

@@ -83,7 +83,7 @@ class LocalizationSession:
         # One shell, so one after another: a `cd` holds for the next call.
         return [tool_message(await self._run(call)) for call in calls]
 
-    async def grade(self, ending: Ending, turns: int) -> Outcome:
+    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
         given = [location.model_dump(exclude_none=True) for location in self._answer or ()]
         found = Locations() if self._void else to_levels(self._answer or ())
         stats = self._counts | {
@@ -99,7 +99,7 @@ class LocalizationSession:
             stats |= {"tools/searches": float(self._searches), "answer/first_hit": float(copied)}
         for level, score in score_levels(found, self._task.gold or Locations()).items():
             stats |= {f"{measure}/{level}": value for measure, value in score._asdict().items()}
-        parts = self._rewards.parts(Attempt(self._task, ending, turns, found, stats))
+        parts = self._rewards.parts(Attempt(self._task, ending, turns, found, stats, messages))
         # A void answer is kept apart, so that predictions written from `locations` score as the episode did.
         info = (
             {"locations": [], "void": {"reason": self._void, "locations": given}}

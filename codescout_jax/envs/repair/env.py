@@ -116,7 +116,7 @@ class RepairSession:
             for index, call in enumerate(reply.tool_calls)
         ]
 
-    async def grade(self, ending: Ending, turns: int) -> Outcome:
+    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
         """An episode that was cut short is graded and trained like any other: its edits stand."""
         changes, left_out = await self._shell.finish()
         patch = await asyncio.to_thread(to_patch, self._shell.tree, changes)
@@ -131,7 +131,9 @@ class RepairSession:
             "patch/ignored": float(len(verdict.ignored)),
             "patch/left_out": float(len(left_out)),
         }
-        parts = self._env.rewards.parts(Attempt(self._task, ending, turns, verdict, stats))
+        parts = self._env.rewards.parts(
+            Attempt(self._task, ending, turns, verdict, stats, messages)
+        )
         names = {"not_passed": verdict.not_passed, "ignored": verdict.ignored, "left_out": left_out}
         notes = {
             key: [_printable(name) for name in found[:_NAMES_KEPT]] for key, found in names.items()

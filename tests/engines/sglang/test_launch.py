@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from codescout_jax.cli import doctor
 from codescout_jax.config.engine import EngineSettings
-from codescout_jax.engines.sglang.devices import check_gpus, server_gpus
+from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.errors import CodeScoutError
 from tests.engines.sglang.helpers import alive, make_engine, until
@@ -26,9 +26,9 @@ def program(folder, name, body):
 
 
 def test_each_server_has_its_own_gpus(tmp_path):
-    assert server_gpus(EngineSettings(kind="sglang")) == (4, 5, 6, 7)
+    assert EngineSettings(kind="sglang").server_gpus == (4, 5, 6, 7)
     for others in ({"kind": "jax"}, {"urls": ["http://127.0.0.1:1"]}, {"device": "cpu"}):
-        assert server_gpus(EngineSettings(**{"kind": "sglang", **others})) == ()
+        assert EngineSettings(**{"kind": "sglang", **others}).server_gpus == ()
     settings = EngineSettings(kind="sglang", servers=2, tensor_parallel=2, first_gpu=2)
     launch = Launch(settings, tmp_path, tmp_path, {}, 64, "bfloat16", tmp_path, "secret")
     assert [launch.environment(index, tmp_path)["CUDA_VISIBLE_DEVICES"] for index in range(2)] == [

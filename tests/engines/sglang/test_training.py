@@ -15,7 +15,7 @@ import pytest
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
 from codescout_jax.episodes.records import Ending
 from codescout_jax.episodes.store import read_groups
-from codescout_jax.runs.folder import episode_file
+from codescout_jax.runs.folder import RunFolder
 from tests.engines.sglang.helpers import alive, sglang_python, until
 
 pytestmark = [
@@ -109,7 +109,7 @@ def test_the_death_of_a_server_costs_no_task(run):
     groups = [
         group
         for step in run.steps
-        for group in read_groups(episode_file(run.folder, "rl", step["step"]))
+        for group in read_groups(RunFolder(run.folder).episode_file("rl", step["step"]))
     ]
     assert [len(group.episodes) for group in groups] == [GROUP_SIZE] * GROUPS * len(run.steps)
     assert all(episode.ending != Ending.FAILED for group in groups for episode in group.episodes)

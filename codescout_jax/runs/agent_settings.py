@@ -5,30 +5,17 @@ from typing import Any
 
 import yaml
 
-from codescout_jax.config.load import PROVENANCE, read_yaml
-from codescout_jax.config.root import Config
+from codescout_jax.config.load import read_yaml
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import PROVENANCE
 
 FILE_NAME = "codescout.yaml"
 FORMAT_VERSION = 1
 
-_ALWAYS: dict[str, Any] = {"model": {"template_args"}}
-_OF_AN_AGENT: dict[str, Any] = {
-    "env": True,
-    "rollout": {"max_turns", "context", "max_issue_tokens", "max_new_tokens", "last_turn_reminder"},
-    "sandbox": {"max_output_bytes"},
-}
 
-
-def agent_settings(config: Config) -> dict[str, Any]:
-    return config.model_dump(
-        mode="json", include=_ALWAYS | (_OF_AN_AGENT if config.plays_episodes else {})
-    )
-
-
-def write_agent_settings(folder: Path, config: Config, step: int) -> None:
-    values = agent_settings(config)
-    values[PROVENANCE] = {"format": FORMAT_VERSION, "step": step}
+def write_agent_settings(folder: Path, settings: dict[str, Any], step: int) -> None:
+    """`settings` are those of `Config.agent_settings`."""
+    values = settings | {PROVENANCE: {"format": FORMAT_VERSION, "step": step}}
     (folder / FILE_NAME).write_text(yaml.safe_dump(values, sort_keys=False))
 
 

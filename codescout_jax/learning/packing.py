@@ -1,0 +1,56 @@
+"""From an update to the arrays of the train step. NumPy only: no model runs here."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from codescout_jax.config.training import TrainerSettings
+from codescout_jax.episodes.forest import Forest, RowBudget, pack
+from codescout_jax.learning.losses import Terms
+from codescout_jax.learning.updates import Update
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """The shapes that the step is compiled for."""
+
+    budgets: list[RowBudget]
+    """The widths that a row can have, narrowest first."""
+    rows: int
+    """In one micro-batch."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An update, as rows."""
+
+    update: Update
+    forest: Forest
+    terms: Terms
+    tokens: int
+    """In the rows, padding aside."""
+    probe: Forest | None = None
+    """The rows of `update.probe`."""
+
+
+def row_layout(trainer: TrainerSettings, context: int, unit: int, row_shards: int) -> RowLayout:
+    """Evenly spaced widths, each a whole number of `unit` tokens."""
+    widest = trainer.row_tokens or context
+    count = trainer.row_widths
+    widths = {math.ceil(widest * share / count / unit) * unit for share in range(1, count + 1)}
+    budgets = [RowBudget(tokens, tokens * trainer.targets_per_token) for tokens in sorted(widths)]
+    return RowLayout(budgets, trainer.rows_per_device * row_shards)
+
+
+def pack_update(update: Update, layout: RowLayout) -> Packed:
+    """Each sampled token becomes one target, with its episode's weight and advantage."""
+    forest, tokens = pack(update.episodes, layout.budgets, layout.rows)
+
+    def for_each_target(of_episodes: list[float]) -> np.ndarray:
+        values = np.array(of_episodes, np.float32)[forest.targets.episode]
+        return np.where(forest.targets.place >= 0, values, 0)
+
+    terms = Terms(for_each_target(update.weights), for_each_target(update.advantages))
+    probe = pack([update.probe], layout.budgets, layout.rows)[0] if update.probe else None
+    return Packed(update, forest, terms, tokens, probe)

@@ -1,0 +1,57 @@
+"""Save a run as it trains, and go on from where it was saved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.source import ModelSource
+from codescout_jax.runs.checkpoints import Checkpoints
+
+
+class Saver:
+    """A run's checkpoints, with what they are valid for: its training data and its base model.
+
+    `fingerprints` all stand for the present data. The first is the one that is saved.
+    """
+
+    def __init__(
+        self, checkpoints: Checkpoints, fingerprints: Sequence[str], base: ModelSource
+    ) -> None:
+        self._checkpoints = checkpoints
+        self._fingerprint = fingerprints[0]
+        self._commit = base.commit
+        self.resumed_step = max(checkpoints.steps, default=0)
+        self.position: dict[str, Any] | None = None
+        """Where the run stands in its tasks: at first, as it was saved."""
+        if not self.resumed_step:
+            return
+        saved = checkpoints.position(self.resumed_step)
+        if saved["data"] not in fingerprints:
+            raise CodeScoutError(
+                "The training data has changed since the last checkpoint, so the run's position "
+                "in it means nothing. Put the data back, or set another run_dir."
+            )
+        if saved["model"] != base.commit:
+            raise CodeScoutError(
+                f"The hub's {base.settings.path} is now at commit {base.commit}, and this run "
+                f"began on another. Set model.revision={saved['model']} to go on."
+            )
+        self.position = saved["tasks"]
+
+    def save(self, step: int, arrays: dict[str, Any]) -> None:
+        """Unless nothing has been trained, or the step is saved already."""
+        if step and step not in self._checkpoints.steps:
+            position = {"data": self._fingerprint, "tasks": self.position, "model": self._commit}
+            self._checkpoints.save(step, arrays, position)
+
+    def restore(self, step: int, name: str, arrays: Any) -> Any:
+        """The saved item `name`. It deletes `arrays`, whose place it takes, to make room."""
+        return self._checkpoints.restore(step, name, jax.tree.map(_delete, arrays))
+
+
+def _delete(array: jax.Array) -> jax.ShapeDtypeStruct:
+    shape = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+    array.delete()
+    return shape

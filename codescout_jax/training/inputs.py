@@ -1,0 +1,136 @@
+"""What a run trains and validates on, read and checked before the weights are loaded.
+
+This is the one place that tells conversations, our own agent and an outside agent apart.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from codescout_jax.chat.template import Chat
+from codescout_jax.config.env import ExternalSettings
+from codescout_jax.config.root import Config
+from codescout_jax.config.sft import SftSettings
+from codescout_jax.data.order import task_order
+from codescout_jax.data.sft_rows import load_sft_rows
+from codescout_jax.data.sources import load_splits
+from codescout_jax.data.warm_start import demonstration_rows
+from codescout_jax.envs.build import build_env
+from codescout_jax.episodes.records import Episode
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.proxy.setup import ProxySetup
+from codescout_jax.proxy.source import ProxySource, check_can_serve
+from codescout_jax.rollout.source import AgentSource, GroupSource
+from codescout_jax.runtime import hosts
+from codescout_jax.tasks.digest import fingerprints
+from codescout_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each part is empty if the run has no use for it."""
+
+    fingerprints: Sequence[str]
+    """They change with the training data. A position in other data would mean nothing."""
+    source: GroupSource | None = None
+    validation_tasks: Sequence[Task] = ()
+    sft_rows: Sequence[Episode] = ()
+    validation_rows: Sequence[Episode] = ()
+
+
+def load_inputs(config: Config, chat: Chat) -> Inputs:
+    """Every host calls it."""
+    if isinstance(config.env, ExternalSettings):
+        return _for_outside_agent(config, config.env, chat)
+    if config.data.train is None:
+        raise CodeScoutError(
+            "data.train is not set, so there is nothing to train on. Add data.train=FILE."
+        )
+    if config.sft and not config.plays_episodes:
+        return _conversations(config, config.sft, chat)
+    return _for_own_agent(config, chat)
+
+
+def _conversations(config: Config, sft: SftSettings, chat: Chat) -> Inputs:
+    """Each host reads them for itself: they are too large to pass around."""
+    rows, validation, fingerprint = load_sft_rows(
+        config.data, sft, chat, max_tokens=config.sft_tokens, scratch=config.run_dir
+    )
+    own = (fingerprint, len(validation))
+    if hosts.on_any_host(own != hosts.from_leader(lambda: own)):
+        raise CodeScoutError("The hosts read different conversations. Give each the same files.")
+    return Inputs([fingerprint], sft_rows=rows, validation_rows=validation)
+
+
+def _for_own_agent(config: Config, chat: Chat) -> Inputs:
+    env = build_env(config.env, config.rewards, config.repos, config.sandbox)
+
+    def read() -> tuple[list[Task], list[Task], list[Episode]]:
+        tasks, held_out = load_splits(
+            config.data, config.repos, config.seed, sandbox=config.sandbox
+        )
+        env.check([*tasks, *held_out])
+        logger.info("%d training tasks and %d for validation.", len(tasks), len(held_out))
+        if not config.sft:
+            return tasks, held_out, []
+        rows = demonstration_rows(
+            env,
+            chat,
+            tasks,
+            sft=config.sft,
+            rollout=config.rollout,
+            max_tokens=config.sft_tokens,
+            seed=config.seed,
+        )
+        return tasks, held_out, rows
+
+    tasks, held_out, rows = hosts.from_leader(read)
+    source = AgentSource(
+        env,
+        chat,
+        task_order(tasks, config.seed),
+        settings=config.rollout,
+        validation=config.validation,
+        batching=config.batching,
+        seed=config.seed,
+    )
+    return Inputs(fingerprints(tasks), source if config.steps or held_out else None, held_out, rows)
+
+
+def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inputs:
+    _check_outside_agent(config, env)
+    setup = ProxySetup.of(config, env)
+
+    def read() -> tuple[list[Task], list[Task]]:
+        check_can_serve(setup)
+        return load_splits(config.data, config.repos, config.seed)
+
+    tasks, held_out = hosts.from_leader(read)
+    task_at = task_order(tasks, config.seed) if env.agent else None
+    return Inputs(fingerprints(tasks), ProxySource(setup, chat, task_at), held_out)
+
+
+def _check_outside_agent(config: Config, env: ExternalSettings) -> None:
+    if config.sft:
+        raise CodeScoutError(
+            "An external environment has no SFT stage. Train that first, and start from its export."
+        )
+    if config.rewards:
+        raise CodeScoutError(
+            "An external agent is scored by its reports or env.grader. Set `rewards: []`."
+        )
+    if env.agent and config.data.train is None:
+        raise CodeScoutError(
+            "env.agent is launched once for each task and rollout. Add data.train=FILE."
+        )
+    if not env.agent and (config.data.train or config.data.validation):
+        raise CodeScoutError(
+            "The tasks in `data` would go unused. Set env.agent and env.grader, or remove them."
+        )
+    if config.rollout.max_staleness and not config.loss.importance_cap and not env.frozen:
+        logger.warning(
+            "Calls from older weights will be trained with no correction. "
+            "Set loss.importance_cap=2."
+        )
