@@ -129,7 +129,7 @@ def packing() -> dict[str, Any]:
     """64 six-turn episodes of 40,000 tokens."""
     random = np.random.default_rng(0)
     episodes = [episode for _ in range(8) for episode in _group(random, 2000, [40_000] * 8, 6)]
-    budgets = row_budgets(load_config("codescout_4b"), FUSED_TILE)
+    budgets = row_layout(load_config("codescout_4b").trainer, load_config("codescout_4b").context, FUSED_TILE, 1).budgets
     start = time.perf_counter()
     pack(episodes, budgets, 4)
     return {"seconds": time.perf_counter() - start}

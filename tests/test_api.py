@@ -29,7 +29,7 @@ def test_objects_train_resume_and_evaluate_inside_a_running_event_loop(tmp_path)
 
     def brevity(attempt):
         lengths.append(len(attempt.messages[-1]["content"]))
-        if len(lengths) == 2 + 8 + 1:  # After a validation and one step.
+        if len(lengths) == 6 + 8 + 1:  # After two demonstrations, two validations and one step.
             signal.raise_signal(signal.SIGINT)
         return -lengths[-1]
 
@@ -41,8 +41,8 @@ def test_objects_train_resume_and_evaluate_inside_a_running_event_loop(tmp_path)
         "rewards": [brevity],
         "loss": lambda x: -x.advantage * x.logprob,
         "optimizer": {"kind": optax.lion, "args": {"b1": 0.8}},
-        "sft": {"scripted_tasks": 2, "epochs": 1, "optimizer": {"kind": "muon", "lr": 1e-4}},
-        "rollout": {"groups_per_step": 1, "max_turns": 2, "max_new_tokens": 8},
+        "sft": {"source": "labels", "scripted_tasks": 2, "epochs": 1, "optimizer": {"kind": "muon"}},
+        "rollout": {"groups_per_step": 1, "max_turns": 3, "max_new_tokens": 8},
     }
 
     async def cell():
