@@ -73,7 +73,11 @@ def _engine_checks(name: str, overrides: tuple[str, ...]) -> list[tuple[str, Che
     from codescout_jax.engines.sglang.checks import sglang_checks
 
     config = load_config(name, overrides)
-    return sglang_checks(config) if config.engine.kind == "sglang" and config.plays_episodes else []
+    if config.engine.kind != "sglang" or not config.plays_episodes:
+        return []
+    trains = bool(config.steps or config.sft)
+    context = config.rollout.context
+    return sglang_checks(config.engine, config.model, context=context, training=trains)
 
 
 def _examine(name: str, check: Check) -> Finding:

@@ -1,11 +1,12 @@
-"""What `codescout doctor` asks of a config that uses SGLang. Nothing here starts or changes a server."""
+"""What `codescout doctor` asks of a run that uses SGLang. No check starts or changes a server."""
 
 import os
 import subprocess
 from collections.abc import Callable
 from functools import partial
 
-from codescout_jax.config.root import Config
+from codescout_jax.config.engine import EngineSettings
+from codescout_jax.config.model import ModelSettings
 from codescout_jax.engines.sglang.client import KEY_VARIABLE, Client
 from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.process import find_python
@@ -18,29 +19,26 @@ from codescout_jax.runtime.background import run_coroutine
 _PRINT_VERSION = "import importlib.metadata; print(importlib.metadata.version('sglang'))"
 
 
-def sglang_checks(config: Config) -> list[tuple[str, Callable[[], str]]]:
-    """Each says what it found, or raises CodeScoutError."""
+def sglang_checks(
+    engine: EngineSettings, model: ModelSettings, *, context: int, training: bool
+) -> list[tuple[str, Callable[[], str]]]:
+    """Checks by name. Each says what it found, or raises CodeScoutError."""
     checks: list[tuple[str, Callable[[], str]]] = [
-        (url, partial(_server, config, url)) for url in config.engine.urls
+        (url, partial(_server, url, engine, model, context, training)) for url in engine.urls
     ]
-    if not config.engine.urls:
-        checks.append(("SGLang", partial(_installation, config)))
-    if config.engine.server_gpus:
-        checks.append(("server GPUs", partial(_gpus, config)))
-    if _trains(config):
-        checks.append(("shared memory", partial(_room, config)))
+    if not engine.urls:
+        checks.append(("SGLang", partial(_installation, engine)))
+    if engine.server_gpus:
+        checks.append(("server GPUs", partial(_gpus, engine)))
+    if training:
+        checks.append(("shared memory", partial(_room, engine, model)))
     return checks
 
 
-def _trains(config: Config) -> bool:
-    return bool(config.steps or config.sft)
-
-
-def _installation(config: Config) -> str:
-    python = find_python(config.engine)
-    done = subprocess.run(
-        [python, "-c", _PRINT_VERSION], capture_output=True, text=True, check=False
-    )
+def _installation(engine: EngineSettings) -> str:
+    python = find_python(engine)
+    command = [str(python), "-c", _PRINT_VERSION]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise CodeScoutError(
             f"{python} has no SGLang. Run launch/install_sglang.sh, or change engine.python."
@@ -48,38 +46,39 @@ def _installation(config: Config) -> str:
     return f"{done.stdout.strip()} ({python})"
 
 
-def _gpus(config: Config) -> str:
-    check_gpus(config.engine)
-    return ", ".join(map(str, config.engine.server_gpus))
+def _gpus(engine: EngineSettings) -> str:
+    check_gpus(engine)
+    return ", ".join(map(str, engine.server_gpus))
 
 
-def _room(config: Config) -> str:
+def _room(engine: EngineSettings, model: ModelSettings) -> str:
     from codescout_jax.models.load import compute_dtype
     from codescout_jax.models.save import hf_shapes
 
-    dtype = compute_dtype(config.model, config.engine.device).name
-    needed = room_needed(hf_shapes(ModelSource.open(config.model, weights=False).config), dtype)
-    check_room(config.engine.weights_dir, needed)
-    return f"{config.engine.weights_dir} has room for two copies of the weights in {dtype} ({needed / 1e9:.2f} GB)"
+    dtype = compute_dtype(model, engine.device).name
+    source = ModelSource.open(model, weights=False)
+    needed = room_needed(hf_shapes(source.config), dtype)
+    check_room(engine.weights_dir, needed)
+    return (
+        f"{engine.weights_dir} has room for two copies of the weights in {dtype} "
+        f"({needed / 1e9:.2f} GB)"
+    )
 
 
-def _server(config: Config, url: str) -> str:
-    model = ModelSource.open(config.model, weights=False).hf_config("float32")
+def _server(
+    url: str, engine: EngineSettings, model: ModelSettings, context: int, training: bool
+) -> str:
+    hf_config = ModelSource.open(model, weights=False).hf_config("float32")
 
     async def examine() -> str:
         client = Client(url, os.environ.get(KEY_VARIABLE))
         try:
             description = await client.describe()
-            check_server(
-                url,
-                description,
-                config=model,
-                context=config.rollout.context,
-                training=_trains(config),
-            )
-            await client.check_health(config.engine.hang_timeout_seconds)
+            check_server(url, description, config=hf_config, context=context, training=training)
+            await client.check_health(engine.hang_timeout_seconds)
         finally:
             await client.close()
-        return f"version {description.get('version', 'unknown')}, running {description.get('model_path')}"
+        version = description.get("version", "unknown")
+        return f"version {version}, running {description.get('model_path')}"
 
     return run_coroutine(examine())

@@ -281,11 +281,15 @@ def test_a_server_that_does_not_suit_the_run_is_refused(rig, tmp_path, options, 
 
 def test_doctor_looks_at_the_servers(rig):
     urls = [server.client.url for server in rig.engine.servers]
-    settings = ["engine.kind=sglang", f"engine.urls={urls}", "rollout.context=256"]
-    checks = dict(sglang_checks(load_config("smoke", [*settings, f"model.yarn={YARN['yarn']}"])))
-    assert all("running" in checks[url]() for url in urls)
+
+    def checks(*overrides):
+        config = load_config("smoke", ["engine.kind=sglang", f"engine.urls={urls}", *overrides])
+        return dict(sglang_checks(config.engine, config.model, context=256, training=True))
+
+    with_yarn = checks(f"model.yarn={YARN['yarn']}")
+    assert all("running" in with_yarn[url]() for url in urls)
     with pytest.raises(CodeScoutError, match="other RoPE settings"):
-        dict(sglang_checks(load_config("smoke", settings)))[urls[0]]()
+        checks()[urls[0]]()
 
 
 def test_the_key_stays_secret_and_every_listener_is_on_loopback(rig):
