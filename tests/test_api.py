@@ -41,7 +41,12 @@ def test_objects_train_resume_and_evaluate_inside_a_running_event_loop(tmp_path)
         "rewards": [brevity],
         "loss": lambda x: -x.advantage * x.logprob,
         "optimizer": {"kind": optax.lion, "args": {"b1": 0.8}},
-        "sft": {"source": "labels", "scripted_tasks": 2, "epochs": 1, "optimizer": {"kind": "muon"}},
+        "sft": {
+            "source": "labels",
+            "scripted_tasks": 2,
+            "epochs": 1,
+            "optimizer": {"kind": "muon"},
+        },
         "rollout": {"groups_per_step": 1, "max_turns": 3, "max_new_tokens": 8},
     }
 

@@ -24,7 +24,8 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
 
 
 def test_help_imports_no_jax():
-    script = "from codescout_jax.cli.main import main, sys; main(['-h'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys; from codescout_jax.cli.main import main\n"
+    script += "main(['-h'], standalone_mode=False); print(*sys.modules)"
     printed = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -19,12 +19,15 @@ from codescout_jax.config.fixes import MIN_WORDS
 
 
 class InjectSettings(Settings):
+    """Tasks made by putting bugs into working code."""
+
     inject: tuple[str, ...] = Field(min_length=1)
     """Installed packages or source folders to put bugs into, one bug a task."""
     count: PositiveInt = 64
     """Tasks to make, shared evenly among them."""
     name_function: bool = True
-    """The issue names the function that misbehaves. If false, it quotes the function's docstring instead."""
+    """The issue names the function that misbehaves. If false, it quotes the function's docstring
+    instead."""
     find_tests: bool = False
     """Run the source's own tests, and keep only bugs that break some: repair tasks."""
     symptom: str = ""
@@ -35,7 +38,8 @@ class GitSettings(Settings):
     """Tasks from the fixes in git histories, as `codescout tasks from-git` makes them."""
 
     from_git: tuple[str, ...] = Field(min_length=1)
-    """Repositories under `repos.source`: `owner/name` or `owner/name@COMMIT`. Pin commits, or the tasks can change."""
+    """Repositories under `repos.source`: `owner/name` or `owner/name@COMMIT`. Pin commits, or the
+    tasks can change."""
     count: PositiveInt = 64
     """Tasks to make, shared evenly among them, newest first. What one lacks, the others make up."""
     min_words: PositiveInt = MIN_WORDS
@@ -46,7 +50,8 @@ class GitSettings(Settings):
     def _check_names(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"[\w.-]+/[\w.-]+(@[^@:\s]+)?", source) for source in sources):
             raise ValueError(
-                "each must be owner/name or owner/name@COMMIT; a folder or host goes in repos.source"
+                "each must be owner/name or owner/name@COMMIT; "
+                "a folder or host goes in repos.source"
             )
         if len({source.partition("@")[0] for source in sources}) < len(sources):
             raise ValueError("it names a repository twice")
@@ -68,13 +73,16 @@ TaskSource = Annotated[
 
 
 class DataSettings(Settings):
+    """What a run trains and validates on."""
+
     train: TaskSource | None = None
-    """A parquet or JSON file, `FOLDER[:SPLIT]`, a hub data set `OWNER/NAME[@REVISION][:SPLIT]`, bugs to inject, or
-    fixes from git histories."""
+    """A parquet or JSON file, `FOLDER[:SPLIT]`, a hub data set `OWNER/NAME[@REVISION][:SPLIT]`,
+    bugs to inject, or fixes from git histories."""
     validation: TaskSource | None = None
     """As `train`."""
     holdout: PositiveInt | None = None
-    """In place of `validation`: shuffle `train` with seed 42 and validate on this many tasks from its end."""
+    """In place of `validation`: shuffle `train` with seed 42 and validate on this many tasks from
+    its end."""
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:
@@ -86,6 +94,8 @@ class DataSettings(Settings):
 
 
 class RepoSettings(Settings):
+    """Where the tasks' repositories come from, and where they are kept."""
+
     source: str = "https://github.com/{repo}.git"
     """A URL pattern, or a folder with git repositories at `owner/name`."""
     cache_dir: Path | None = None

@@ -27,6 +27,8 @@ _OWN_FLAGS = {
 
 
 class EngineSettings(Settings):
+    """What samples the tokens."""
+
     kind: Literal["jax", "sglang"] = "jax"
     """`jax` samples in the trainer's process, on its devices; `sglang` uses servers."""
     urls: tuple[str, ...] = ()
@@ -40,15 +42,18 @@ class EngineSettings(Settings):
     tensor_parallel: PositiveInt = 1
     """`sglang` only: the GPUs of each server."""
     first_gpu: NonNegativeInt = 4
-    """`sglang` only: the servers take this GPU, as `nvidia-smi` numbers them, and those after it."""
+    """`sglang` only: the servers take this GPU, as `nvidia-smi` numbers them, and those after
+    it."""
     device: Literal["cuda", "cpu"] = "cuda"
     """`sglang` only: what the servers run on. `cpu` is for tests."""
     python: str | None = None
-    """`sglang` only: an interpreter that has SGLang. By default, the one that `launch/install_sglang.sh` made."""
+    """`sglang` only: an interpreter that has SGLang. By default, the one that
+    `launch/install_sglang.sh` made."""
     server_args: tuple[str, ...] = ()
     """`sglang` only: more flags for each server, such as `--mem-fraction-static=0.8`."""
     weights_dir: Path = Path("/dev/shm")
-    """`sglang` only: where new weights are handed over. It needs room for two copies, and every server must see it."""
+    """`sglang` only: where new weights are handed over. It needs room for two copies, and every
+    server must see it."""
     start_timeout_seconds: PositiveFloat = 900.0
     """`sglang` only: how long a server may take to start, or to load weights."""
     hang_timeout_seconds: PositiveFloat = 120.0

@@ -16,14 +16,18 @@ from codescout_jax.config.base import FOLLOWS_MODEL, MAY_CHANGE, Settings
 
 
 class LocalizationSettings(Settings):
+    """The environment in which the agent names the code that an issue is about."""
+
     kind: Annotated[Literal["localization"], FOLLOWS_MODEL] = "localization"
     """Search a repository and name the code that must change."""
     prompts: Annotated[str, FOLLOWS_MODEL] = "full"
-    """`full`, `brief` (the fewest tokens), `codescout` (for its released models), or a folder of replacements."""
+    """`full`, `brief` (the fewest tokens), `codescout` (for its released models), or a folder of
+    replacements."""
     prompt_turns: Annotated[PositiveInt, FOLLOWS_MODEL] = 4
     """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
     max_calls_per_turn: Annotated[PositiveInt, FOLLOWS_MODEL] = 5
-    """Further tool calls in a turn get an error and are not run. With `prompts: codescout` it is only stated."""
+    """Further tool calls in a turn get an error and are not run. With `prompts: codescout` it is
+    only stated."""
     search: Annotated[bool, FOLLOWS_MODEL] = False
     """Give the agent the `search` tool, which ranks the repository's functions by some words."""
     search_hits: Annotated[int, FOLLOWS_MODEL] = Field(5, ge=1, le=50)
@@ -36,16 +40,21 @@ class LocalizationSettings(Settings):
 
 
 class ExternalSettings(Settings):
+    """In place of an environment: an agent of your own, behind the proxy."""
+
     kind: Literal["external"] = "external"
     """Train an outside agent, which calls the model through the proxy."""
     agent: tuple[str, ...] = ()
-    """A program and its arguments, launched for each task and rollout. With none, agents report by themselves."""
+    """A program and its arguments, launched for each task and rollout. With none, agents report by
+    themselves."""
     grader: tuple[str, ...] = ()
-    """A program and its arguments, run after `agent` in the same folder. Its last line of output is the score."""
+    """A program and its arguments, run after `agent` in the same folder. Its last line of output is
+    the score."""
     grader_timeout_seconds: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
     """A grader that takes longer counts as a failure of the infrastructure."""
     group_by: Annotated[Literal["task", "parent", "release", "agent"], MAY_CHANGE] = "task"
-    """What a report without a `group` is compared by. `release` is the policy version; `agent` is agent and release."""
+    """What a report without a `group` is compared by. `release` is the policy version; `agent` is
+    agent and release."""
     helper_tags: tuple[str, ...] = ("helper",)
     """Calls with any of these tags are answered and counted, but not trained."""
     frozen: bool = False
@@ -55,12 +64,15 @@ class ExternalSettings(Settings):
     def _agent_has_grader(self) -> Self:
         if bool(self.agent) != bool(self.grader):
             raise ValueError(
-                "`agent` and `grader` go together; set both, or neither for agents that report by themselves"
+                "`agent` and `grader` go together; "
+                "set both, or neither for agents that report by themselves"
             )
         return self
 
 
 class RepairSettings(Settings):
+    """The environment in which the agent fixes a bug, and tests grade it."""
+
     kind: Annotated[Literal["repair"], FOLLOWS_MODEL] = "repair"
     """Edit a repository until its tests pass."""
     prompts: Annotated[str, FOLLOWS_MODEL] = "full"
@@ -78,13 +90,18 @@ class RepairSettings(Settings):
 
 
 class CustomEnvSettings(Settings):
+    """An environment that you wrote."""
+
     kind: str
     """`your.module:Thing`: a class or function that makes an environment."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments. It also gets `rewards`, `repos` and `sandbox` if it has parameters of those names."""
+    """Its keyword arguments. It also gets `rewards`, `repos` and `sandbox` if it has parameters of
+    those names."""
 
 
 class RewardSettings(Settings):
+    """One term of the reward."""
+
     fn: str
     """A built-in reward, or `your.module:function`."""
     weight: float = 1.0

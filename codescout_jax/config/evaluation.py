@@ -1,4 +1,4 @@
-"""What `codescout eval` adds to a config. Its tasks are `data.validation`, played as `validation` says."""
+"""What `codescout eval` adds. It plays `data.validation`, as the `validation` section says."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,18 +12,24 @@ ENDPOINT_KEY = "CODESCOUT_ENDPOINT_KEY"
 
 
 class EvalSettings(Settings):
+    """For `codescout eval` alone."""
+
     dir: Path | None = None
-    """Where results go, in a subfolder for each model or checkpoint. By default, `eval` in `run_dir`."""
+    """Where results go, in a subfolder for each model or checkpoint. By default, `eval` in
+    `run_dir`."""
     checkpoint: NonNegativeInt | Literal["latest", "all"] | None = None
-    """A run's step, `latest` or `all`; 0 is the model it started from. By default, the latest if there is a run."""
+    """A run's step, `latest` or `all`; 0 is the model it started from. By default, the latest if
+    there is a run."""
     limit: PositiveInt | None = None
     """Evaluate a random sample of this many tasks, always the same one."""
     rollouts: PositiveInt = 1
     """Episodes of each task. A task's score is their mean."""
     fit_context: bool = False
-    """Play a model with fewer positions than `rollout.context` at its own limit, with a warning, not an error."""
+    """Play a model with fewer positions than `rollout.context` at its own limit, with a warning,
+    not an error."""
     endpoint: str | None = None
-    """An OpenAI-compatible base URL, such as `http://localhost:8000/v1`. `model.path` is the name of its model."""
+    """An OpenAI-compatible base URL, such as `http://localhost:8000/v1`. `model.path` is the name
+    of its model."""
     endpoint_args: Annotated[dict[str, Any], DECIDES_SCORE] = Field(default_factory=dict)
     """More fields for each request to the endpoint. A null removes the field."""
 

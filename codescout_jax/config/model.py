@@ -16,6 +16,8 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 
 class YarnSettings(Settings):
+    """YaRN (Peng et al., 2023) stretches the position encoding."""
+
     factor: float = Field(gt=1)
     """How many times longer the context becomes."""
     original_context: PositiveInt
@@ -23,6 +25,8 @@ class YarnSettings(Settings):
 
 
 class LoraSettings(Settings):
+    """Low-rank adapters (Hu et al., 2021)."""
+
     rank: PositiveInt = 32
     """The inner width of each adapter."""
     alpha: PositiveFloat = 32.0
@@ -32,12 +36,16 @@ class LoraSettings(Settings):
 
 
 class ModelSettings(Settings):
+    """The model that a run starts from, and which of its weights are trained."""
+
     path: Annotated[str, DECIDES_SCORE, SHAPES_CALLS]
-    """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval` `bm25`."""
+    """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval`
+    `bm25`."""
     revision: Annotated[str | None, MAY_CHANGE, DECIDES_SCORE, SHAPES_CALLS] = None
     """A hub branch, tag or commit. On a resume it must lead to the commit of the checkpoint."""
     compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], DECIDES_SCORE] = "auto"
-    """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in float32."""
+    """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in
+    float32."""
     yarn: Annotated[YarnSettings | None, DECIDES_SCORE] = None
     """Stretch the context with YaRN, in the trainer, the servers and the export alike."""
     lora: LoraSettings | None = None
@@ -56,7 +64,8 @@ class MeshSettings(Settings):
     data: PositiveInt = 1
     """Copies of the model, each with its own rows."""
     fsdp: PositiveInt | None = None
-    """Shards of the weights, each with its own rows. By default, all the devices that the other axes leave."""
+    """Shards of the weights, each with its own rows. By default, all the devices that the other
+    axes leave."""
     tensor: PositiveInt = 1
     """Devices that share one row, each with some of the heads and MLP columns."""
     sequence: PositiveInt = 1

@@ -1,4 +1,4 @@
-"""The config reference, from the typed settings: `python -m codescout_jax.config.reference > docs/config.md`."""
+"""The config reference, written from the typed settings. `make docs` runs this."""
 
 import json
 import re
@@ -37,7 +37,8 @@ Keys marked ↻, and all the keys of a section marked so, may change when a run 
 
 
 def _type_name(annotation: Any) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return _type_name(arguments[0])
     if origin in (Union, types.UnionType):
@@ -82,12 +83,14 @@ def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[st
         mark = "" if _mark(key) else _mark(f"{key}.{name}".lstrip("."))
         yield f"| `{name}`{mark} | {_type_name(field.annotation)} | {shown} | {meaning} |"
     for name, field in section.model_fields.items():
-        for inner in (choices := sections(field.annotation)):
+        choices = sections(field.annotation)
+        for inner in choices:
             label = f" ({_variant_name(inner)})" if choices[1:] else ""
             yield from _tables(inner, f"{key}.{name}".lstrip("."), label)
 
 
 def reference() -> str:
+    """All of docs/config.md."""
     return _INTRODUCTION + "\n".join(_tables(Config, ""))
 
 

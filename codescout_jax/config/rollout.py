@@ -15,6 +15,8 @@ from codescout_jax.config.base import (
 
 
 class Sampling(Settings):
+    """How each token is drawn."""
+
     temperature: NonNegativeFloat = 1.0
     """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -24,6 +26,8 @@ class Sampling(Settings):
 
 
 class RolloutSettings(Settings):
+    """How many episodes are played, and within which limits."""
+
     group_size: Annotated[PositiveInt, SHAPES_CALLS] = 8
     """Episodes of one task whose rewards are compared."""
     groups_per_step: Annotated[PositiveInt, SHAPES_CALLS] = 8
@@ -31,13 +35,15 @@ class RolloutSettings(Settings):
     max_staleness: Annotated[NonNegativeInt, MAY_CHANGE] = 0
     """How many weight versions generation may run ahead of training. 0 is synchronous."""
     temperature: Annotated[PositiveFloat, SHAPES_CALLS] = 1.0
-    """Applied by sampler and trainer alike. There is no top-p or top-k in training: they would bias the gradient."""
+    """Applied by sampler and trainer alike. There is no top-p or top-k in training: they would bias
+    the gradient."""
     max_turns: Annotated[PositiveInt, DECIDES_SCORE, FOLLOWS_MODEL] = 6
     """Model calls in an episode."""
     context: Annotated[PositiveInt, DECIDES_SCORE, FOLLOWS_MODEL, SHAPES_CALLS] = 4096
     """Tokens in an episode, prompt included."""
     max_issue_tokens: Annotated[int | None, DECIDES_SCORE, FOLLOWS_MODEL] = Field(None, ge=16)
-    """A longer issue is shortened, and counted. By default, only one that leaves no room for a reply."""
+    """A longer issue is shortened, and counted. By default, only one that leaves no room for a
+    reply."""
     max_new_tokens: Annotated[PositiveInt, DECIDES_SCORE, FOLLOWS_MODEL] = 1024
     """Tokens sampled in one call."""
     last_turn_reminder: Annotated[bool, DECIDES_SCORE, FOLLOWS_MODEL] = False

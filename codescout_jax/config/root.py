@@ -26,6 +26,8 @@ from codescout_jax.config.training import (
 
 
 class Config(Settings):
+    """Every setting of a run or an evaluation."""
+
     run_dir: Annotated[Path, MAY_CHANGE]
     """Where everything that the run writes goes. The same command on the same folder resumes."""
     seed: Annotated[NonNegativeInt, DECIDES_SCORE] = 0
@@ -57,6 +59,7 @@ class Config(Settings):
 
     @property
     def plays_episodes(self) -> bool:
+        """False only for SFT on conversations, which needs no environment and no engine."""
         return self.sft is None or self.sft.source != "conversations"
 
     @property
@@ -66,6 +69,7 @@ class Config(Settings):
 
     @property
     def sft_tokens(self) -> int:
+        """Where SFT's rows are cut. 0 without that stage."""
         return (self.sft.max_tokens or self.rollout.context) if self.sft else 0
 
     @property
@@ -105,7 +109,8 @@ class Config(Settings):
     def _check_stages(self) -> Self:
         if self.steps and not self.plays_episodes:
             raise ValueError(
-                "data.train can't be both conversations and tasks. Set steps=0, then start RL from this run's export"
+                "data.train can't be both conversations and tasks. "
+                "Set steps=0, then start RL from this run's export"
             )
         if self.export.adapter and not self.model.lora:
             raise ValueError("export.adapter needs model.lora")

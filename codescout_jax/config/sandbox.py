@@ -9,6 +9,8 @@ from codescout_jax.config.base import DECIDES_SCORE, FOLLOWS_MODEL, Settings
 
 
 class SandboxSettings(Settings):
+    """What the agent's commands can reach and use."""
+
     isolation: Literal["bubblewrap", "none"] = "bubblewrap"
     """`none` runs the model's commands on the host, as you. It is never chosen for you."""
     timeout_seconds: Annotated[PositiveFloat, DECIDES_SCORE] = 30.0
@@ -24,17 +26,21 @@ class SandboxSettings(Settings):
     disk_mb: Annotated[PositiveInt, DECIDES_SCORE] = 512
     """Repair only: how much an episode can write to its repository. It is held in memory."""
     layer: Literal["overlay", "copy"] = "overlay"
-    """Repair only: how each episode gets its own files. Where `overlay` can't be mounted, a warning and a `copy`."""
+    """Repair only: how each episode gets its own files. Where `overlay` can't be mounted, a warning
+    and a `copy`."""
     python: Annotated[Path | None, DECIDES_SCORE] = None
-    """Repair only: the interpreter whose environment serves tasks with no image. By default, the running one."""
+    """Repair only: the interpreter whose environment serves tasks with no image. By default, the
+    running one."""
     images: Annotated[str | None, DECIDES_SCORE] = "docker://{image}"
-    """Repair only: where skopeo finds a task's `image_name`. With null, every task runs in `python`."""
+    """Repair only: where skopeo finds a task's `image_name`. With null, every task runs in
+    `python`."""
 
     @field_validator("images")
     @classmethod
     def _check_images(cls, pattern: str | None) -> str | None:
         if pattern is not None and "{image}" not in pattern:
             raise ValueError(
-                "it needs {image} where the name goes, as in docker://{image} or oci:/data/images:{image}"
+                "it needs {image} where the name goes, "
+                "as in docker://{image} or oci:/data/images:{image}"
             )
         return pattern

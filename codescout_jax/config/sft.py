@@ -10,12 +10,16 @@ from codescout_jax.config.training import OptimizerSettings
 
 
 class SftSettings(Settings):
+    """Which rows are imitated, and how."""
+
     source: Literal["conversations", "scripted", "labels"] = "conversations"
-    """`conversations` reads them, or episodes, from `data.train`. `labels` and `scripted` demonstrate its tasks."""
+    """`conversations` reads them, or episodes, from `data.train`. `labels` and `scripted`
+    demonstrate its tasks."""
     scripted_tasks: PositiveInt | None = None
     """How many tasks `labels` or `scripted` plays. By default, all."""
     rows: Path | None = None
-    """A JSON or CSV file of row indices, from 0: train on these rows of `data.train` alone, in this order."""
+    """A JSON or CSV file of row indices, from 0: train on these rows of `data.train` alone, in this
+    order."""
     min_reward: float | None = None
     """Keep only the stored episodes, or rows with a `reward` column, that earned at least this."""
     reward_part: str | None = None
@@ -29,7 +33,8 @@ class SftSettings(Settings):
     max_tokens: PositiveInt | None = None
     """Rows are cut after this many tokens, and counted. By default, `rollout.context`."""
     history: Literal["verbatim", "template"] = "verbatim"
-    """Whether a turn sees earlier turns as they were written, or as the chat template shows them at inference."""
+    """Whether a turn sees earlier turns as they were written, or as the chat template shows them at
+    inference."""
     optimizer: OptimizerSettings = OptimizerSettings(lr=1e-5)
     """For this stage alone."""
 
@@ -37,7 +42,8 @@ class SftSettings(Settings):
     def _check_filters(self) -> Self:
         if self.source != "conversations" and (self.rows or self.min_reward is not None):
             raise ValueError(
-                f"`rows` and `min_reward` choose among conversations; source={self.source} reads none"
+                "`rows` and `min_reward` choose among conversations; "
+                f"source={self.source} reads none"
             )
         if self.reward_part and self.min_reward is None:
             raise ValueError("`reward_part` needs `min_reward`")

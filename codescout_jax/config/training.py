@@ -45,24 +45,32 @@ class OptimizerSettings(Settings):
 
 
 class LossSettings(Settings):
+    """From a group's rewards to RL's loss."""
+
     kind: str = "gspo"
     """`gspo`, `grpo`, `dr_grpo`, `cispo`, or `your.module:function`."""
     clip_low: NonNegativeFloat | None = None
-    """The ratio is clipped at 1 minus this. By default 3e-4 for GSPO, 1 for CISPO and 0.2 for the others."""
+    """The ratio is clipped at 1 minus this. By default 3e-4 for GSPO, 1 for CISPO and 0.2 for the
+    others."""
     clip_high: NonNegativeFloat | None = None
     """The ratio is clipped at 1 plus this. By default 4e-4 for GSPO and 0.2 for the others."""
     average: Literal["episodes", "tokens", "constant"] | None = None
-    """Mean of episode means (GSPO, GRPO), of all tokens (CISPO), or sum over episodes × `max_new_tokens` (Dr.GRPO)."""
+    """Mean of episode means (GSPO, GRPO), of all tokens (CISPO), or sum over episodes ×
+    `max_new_tokens` (Dr.GRPO)."""
     advantage: str = "centered"
-    """`centered` (minus the group's mean), `standardized` (over its spread too), `entropic`, or your own function."""
+    """`centered` (minus the group's mean), `standardized` (over its spread too), `entropic`, or
+    your own function."""
     max_advantage: PositiveFloat = 20.0
     """Advantages are clipped to this size; `advantage/clipped` counts how often."""
     kl: NonNegativeFloat = 0.0
-    """The weight of the KL penalty to the weights that RL started from, or with LoRA to the base model."""
+    """The weight of the KL penalty to the weights that RL started from, or with LoRA to the base
+    model."""
     importance_cap: float | None = Field(None, ge=1)
-    """Weigh each token by trainer over sampler probability, up to this. It corrects for stale or inexact samplers."""
+    """Weigh each token by trainer over sampler probability, up to this. It corrects for stale or
+    inexact samplers."""
     updates_per_batch: Annotated[PositiveInt, SHAPES_CALLS] = 1
-    """Sample the groups of this many steps from the same weights. Each group is still trained once."""
+    """Sample the groups of this many steps from the same weights. Each group is still trained
+    once."""
 
 
 class TrainerSettings(Settings):
@@ -71,15 +79,19 @@ class TrainerSettings(Settings):
     row_tokens: PositiveInt | None = None
     """Distinct tokens in a row, rounded up to whole attention tiles. By default, the context."""
     targets_per_token: PositiveInt = 1
-    """Room for targets in a row. Raise it when the episodes of a group sample nearly the same tokens."""
+    """Room for targets in a row. Raise it when the episodes of a group sample nearly the same
+    tokens."""
     row_widths: PositiveInt = 1
-    """Compile this many evenly spaced row widths at the start. Each micro-batch takes the narrowest it fits."""
+    """Compile this many evenly spaced row widths at the start. Each micro-batch takes the narrowest
+    it fits."""
     rows_per_device: PositiveInt = 1
     """Rows that each data or FSDP shard takes at once. The rest of an update is accumulated."""
     remat: Literal["full", "keep_attention", "keep_matmuls"] = "full"
-    """What the backward pass computes again. Each choice computes less than the last, and needs more memory."""
+    """What the backward pass computes again. Each choice computes less than the last, and needs
+    more memory."""
     kernels: Literal["auto", "fused", "xla"] = "auto"
-    """How attention and experts are computed. `auto` takes the fused kernels on H100 and TPU, and XLA's elsewhere."""
+    """How attention and experts are computed. `auto` takes the fused kernels on H100 and TPU, and
+    XLA's elsewhere."""
     profile_steps: tuple[PositiveInt, ...] = ()
     """Write a profiler trace of these updates to the run's TensorBoard folder."""
     max_logprob_gap: PositiveFloat = 0.5
@@ -89,6 +101,8 @@ class TrainerSettings(Settings):
 
 
 class ValidationSettings(Settings):
+    """When and how the held-out data is scored."""
+
     every: PositiveInt | None = None
     """Steps between validations. They also run at step 0 and at the end of each stage."""
     sampling: Annotated[Sampling, DECIDES_SCORE] = Sampling(temperature=0)

@@ -1,4 +1,4 @@
-"""The loss of each target. Averaging is not done here: every target arrives with its weight already fixed."""
+"""The loss of each target. Nothing is averaged here: each target comes with its weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ class Terms(NamedTuple):
     """Its share of the whole update's loss; 0 for padding."""
     advantage: Array
     old_logprob: Array | None = None
-    """From before the batch's first update. None during that update, when it is the current value."""
+    """From before the batch's first update. None in that update, where it is the current one."""
     episode_ratio: Array | None = None
-    """exp of its episode's mean (current − old). An episode can span rows, so a pass before the step finds it."""
+    """exp of its episode's mean (current − old). Episodes span rows, so it takes a pass."""
     reference_logprob: Array | None = None
 
 
 class LossInputs(NamedTuple):
-    """What a policy loss sees. Each array is [rows, targets], and only `logprob` carries a gradient."""
+    """What a policy loss sees. Each array is [rows, targets]. Only `logprob` has a gradient."""
 
     logprob: jax.Array
     old_logprob: jax.Array
@@ -40,11 +40,11 @@ class LossInputs(NamedTuple):
 
 PolicyLoss = Callable[[LossInputs], jax.Array]
 Objective = Callable[[jax.Array, Targets, Terms], tuple[jax.Array, dict[str, jax.Array]]]
-"""From current log-probabilities to each target's loss, and diagnostics to average over the targets."""
+"""From current log-probabilities to each target's loss, and diagnostics to average."""
 
 
 def _pessimistic(ratio: jax.Array, x: LossInputs) -> jax.Array:
-    # Not `minimum`: it halves the gradient on a tie, and a clip of 0 makes a tie of every on-policy token.
+    # Not `minimum`, which halves the gradient on a tie. With a clip of 0, on-policy tokens all tie.
     clipped = stop_gradient(jnp.clip(ratio, 1 - x.clip_low, 1 + x.clip_high))
     return -jnp.where(clipped * x.advantage < ratio * x.advantage, clipped, ratio) * x.advantage
 
@@ -55,7 +55,10 @@ def grpo(x: LossInputs) -> jax.Array:
 
 
 def gspo(x: LossInputs) -> jax.Array:
-    """One ratio an episode (Zheng et al., 2025). Averaged over its tokens, this has that ratio's value and gradient."""
+    """One ratio an episode (Zheng et al., 2025).
+
+    Averaged over the episode's tokens, this has that ratio's value and gradient.
+    """
     return _pessimistic(x.episode_ratio * jnp.exp(x.logprob - stop_gradient(x.logprob)), x)
 
 
@@ -87,16 +90,19 @@ def _recipe(settings: LossSettings) -> _Recipe:
 
 
 def averaging(settings: LossSettings) -> str:
+    """`loss.average`, or else the loss's own."""
     return settings.average or _recipe(settings).average
 
 
 def imitation(
     logprob: jax.Array, targets: Targets, terms: Terms
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """SFT's objective: the cross-entropy of each target."""
     return -logprob, {}
 
 
 def policy_objective(settings: LossSettings) -> Objective:
+    """RL's objective: the policy loss, with the importance weight and the KL term if set."""
     recipe = _recipe(settings)
     low = recipe.clip_low if settings.clip_low is None else settings.clip_low
     high = recipe.clip_high if settings.clip_high is None else settings.clip_high
@@ -119,13 +125,13 @@ def policy_objective(settings: LossSettings) -> Objective:
             importance = jnp.minimum(
                 jnp.exp(old - targets.sampler_logprob), settings.importance_cap
             )
-            loss, diagnostics["policy/importance_weight"] = loss * importance, importance
+            diagnostics["policy/importance_weight"] = importance
+            loss *= importance
         if settings.kl:
             assert terms.reference_logprob is not None
             gap = terms.reference_logprob - logprob
-            diagnostics["policy/kl"] = (
-                jnp.expm1(gap) - gap
-            )  # Schulman's k3: unbiased, and never negative
+            # Schulman's k3 estimate: unbiased, and never negative.
+            diagnostics["policy/kl"] = jnp.expm1(gap) - gap
             loss += settings.kl * diagnostics["policy/kl"]
         return loss, diagnostics
 

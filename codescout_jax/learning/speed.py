@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 from codescout_jax.episodes.forest import Forest
 from codescout_jax.models.config import DecoderConfig
 
-# Dense bfloat16 FLOP/s from the makers' data sheets. The first name found in the device's kind counts.
+# Dense bfloat16 FLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_FLOPS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,
@@ -33,6 +33,7 @@ def speed_metrics(flops: float, tokens: int, seconds: float, mesh: Mesh) -> dict
     """`speed/utilisation` is there only on devices whose peak is known."""
     metrics = {"speed/tokens_per_second": tokens / seconds, "speed/tflops": flops / seconds / 1e12}
     kind = mesh.devices.flat[0].device_kind
-    if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in kind), None):
+    peak = next((peak for name, peak in PEAK_FLOPS.items() if name in kind), None)
+    if peak:
         metrics["speed/utilisation"] = flops / seconds / (peak * mesh.size)
     return metrics

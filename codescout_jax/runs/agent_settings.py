@@ -1,4 +1,4 @@
-"""`codescout.yaml` in an export: the settings that the model was trained under, in the shape of a config."""
+"""`codescout.yaml` in an export: how the model was trained, in the shape of a config."""
 
 from pathlib import Path
 from typing import Any

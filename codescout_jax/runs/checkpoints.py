@@ -1,4 +1,4 @@
-"""Orbax checkpoints: the trained weights, Adam's moments, the KL reference, and the position in the data.
+"""Orbax checkpoints: the weights, the optimizer's state, the KL reference and the data's position.
 
 There is no generator state to keep: every draw is made from the seed and a position.
 """
@@ -15,7 +15,7 @@ from codescout_jax.errors import CodeScoutError
 
 FORMAT_VERSION = 1
 
-# Orbax warns twice whenever a folder is opened read-only, which is how evaluation and export mean to open it.
+# Orbax warns whenever a folder is opened read-only. Evaluation and export do that on purpose.
 logging.getLogger("absl").addFilter(
     lambda record: "read only" not in str(record.msg).replace("_", " ")
 )
@@ -35,8 +35,11 @@ class _Retention:
 
 
 class Checkpoints:
+    """A run's saved steps. `keep` is how many of the latest stay; None keeps all."""
+
     def __init__(self, folder: Path, keep: int | None = None, *, read_only: bool = False) -> None:
-        self._folder, self._retention = folder, _Retention(keep)
+        self._folder = folder
+        self._retention = _Retention(keep)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._retention,
             create=not read_only,
@@ -47,14 +50,15 @@ class Checkpoints:
 
     @property
     def steps(self) -> list[int]:
+        """In order, with any that is still being written."""
         return sorted(self._manager.all_steps())
 
     def protect(self, steps: set[int]) -> None:
-        """From now on these, in place of any named before, outlast `keep`. Every host must name the same."""
+        """Keep these steps too, in place of any named before. Every host must name the same."""
         self._retention.protected = steps
 
     def save(self, step: int, arrays: dict[str, Any], position: dict[str, Any]) -> None:
-        """Returns once the arrays are on the host; the files are written in the background, and appear whole."""
+        """Returns once the arrays are on the host. The files appear later, and whole."""
         items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
         described = {"format": FORMAT_VERSION, "items": sorted(arrays), **position}
         self._manager.save(
@@ -64,10 +68,12 @@ class Checkpoints:
         )
 
     def position(self, step: int) -> dict[str, Any]:
+        """What was saved beside the arrays. Refuses a newer format."""
         position = self._restore(step, position=ocp.args.JsonRestore())["position"]
         if position["format"] > FORMAT_VERSION:
             raise CodeScoutError(
-                f"Checkpoint {step} has format {position['format']}. Upgrade codescout-jax to read it."
+                f"Checkpoint {step} has format {position['format']}. "
+                "Upgrade codescout-jax to read it."
             )
         return position
 
@@ -76,6 +82,7 @@ class Checkpoints:
         return self._restore(step, **{name: ocp.args.StandardRestore(like)})[name]
 
     def close(self) -> None:
+        """Waits for the last save to reach the disk."""
         self._manager.close()
 
     def _restore(self, step: int, **items: Any) -> Any:

@@ -19,17 +19,16 @@ _SAMPLE_CHARACTERS = 20_000
 
 
 class MetricsLog:
-    """Each stage is a TensorBoard run of its own, so `reward/mean` shows training and validation on one plot."""
+    """A run's metrics. Each stage is a TensorBoard run, so one plot shows them side by side."""
 
     def __init__(self, folder: RunFolder, resumed_step: int) -> None:
-        """Forgets what was logged after `resumed_step`, since those steps are about to be taken again."""
+        """Forgets what was logged after `resumed_step`: those steps are taken again."""
         self._path = folder.metrics
         self._boards = folder.tensorboard
         self._resumed_step = resumed_step
         self._writers: dict[str, EventFileWriter] = {}
-        written = (
-            self._path.read_text().split("\n")[:-1] if self._path.exists() else []
-        )  # a crash may cut the last
+        text = self._path.read_text() if self._path.exists() else ""
+        written = text.split("\n")[:-1]  # A crash may have cut the last line.
         self.lines: list[dict[str, Any]] = [
             line for line in map(json.loads, written) if line["step"] <= resumed_step
         ]
@@ -39,6 +38,7 @@ class MetricsLog:
     def write(
         self, stage: str, step: int, metrics: dict[str, float], sample: Episode | None = None
     ) -> None:
+        """`sample` is shown as text in TensorBoard."""
         values = [
             summary_pb2.Summary.Value(tag=name, simple_value=value)
             for name, value in metrics.items()
@@ -63,15 +63,15 @@ class MetricsLog:
             os.fsync(file.fileno())  # before any checkpoint of this step can exist
 
     def close(self) -> None:
+        """Flush TensorBoard's files."""
         for writer in self._writers.values():
             writer.close()
 
     def _writer(self, stage: str) -> EventFileWriter:
         if stage not in self._writers:
             self._writers[stage] = EventFileWriter(str(self._boards / stage))
-            restart = event_pb2.SessionLog(
-                status=event_pb2.SessionLog.START
-            )  # readers drop the steps from here on
+            # Readers drop what earlier files hold from this step on.
+            restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
             self._writers[stage].add_event(
                 event_pb2.Event(
                     wall_time=time.time(), step=self._resumed_step + 1, session_log=restart

@@ -13,13 +13,15 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
+    """Runs coroutines for code that is not async itself."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T], stop: Callable[[], bool] = lambda: False) -> T:
-        """Wait for the result; or, once `stop` is true, cancel the coroutine and raise StoppedError."""
+        """Wait for the result. Once `stop` is true, cancel it and raise StoppedError."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         while not futures.wait([future], timeout=0.2).done:
             if stop() and future.cancel():
@@ -27,6 +29,7 @@ class BackgroundLoop:
         return future.result()
 
     def close(self) -> None:
+        """Cancel what is still running, and wait for its clean-up."""
         self.run(self._drain())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()

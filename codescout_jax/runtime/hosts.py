@@ -18,10 +18,12 @@ _CHUNK_BYTES = 1024**2
 
 
 def is_leader() -> bool:
+    """Whether this is the first host."""
     return jax.process_index() == 0
 
 
 def on_any_host(flag: bool) -> bool:
+    """Every host must call it, and all get the same answer."""
     return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(flag).any())
 
 
@@ -58,7 +60,8 @@ def local_copy(weights: dict[str, jax.Array], dtype: np.dtype) -> dict[str, jax.
         return weights
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     grid = np.array(devices).reshape(jax.process_count(), -1)
-    everyone, own = Mesh(grid, ("host", "local")), Mesh(grid[jax.process_index()], ("local",))
+    everyone = Mesh(grid, ("host", "local"))
+    own = Mesh(grid[jax.process_index()], ("local",))
 
     def localize(weight: jax.Array) -> jax.Array:
         split = PartitionSpec(

@@ -24,14 +24,19 @@ _SHOWN = {
 
 
 def describe(metrics: dict[str, Any]) -> str:
+    """The main metrics, for one line of the log."""
     return ", ".join(
         form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None
     )
 
 
 class StageProgress:
+    """Shows the steps after `step`, inside a `with` block."""
+
     def __init__(self, name: str, step: int, last_step: int) -> None:
-        self._name, self._first_step, self._last_step = name, step, last_step
+        self._name = name
+        self._first_step = step
+        self._last_step = last_step
         columns = (
             TextColumn(name),
             BarColumn(),
@@ -42,7 +47,8 @@ class StageProgress:
             *columns, console=console.stderr, transient=True, disable=not console.stderr.is_terminal
         )
         self._task = self._bar.add_task("", completed=step, total=last_step)
-        self._start, self._warm = time.monotonic(), False
+        self._start = time.monotonic()
+        self._warm = False
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -53,12 +59,14 @@ class StageProgress:
             self._bar.stop()
 
     def show(self, step: int, metrics: dict[str, float]) -> None:
+        """Log a finished step, with an estimate of the time left."""
         now = time.monotonic()
         pace = (now - self._start) / (step - self._first_step)
-        if (
-            not self._warm
-        ):  # The first step waits for compilation and a validation, so it says little of the rest.
-            self._start, self._first_step, self._warm = now, step, True
+        # The first step waits for compilation and a validation, so it says little of the rest.
+        if not self._warm:
+            self._start = now
+            self._first_step = step
+            self._warm = True
         left = f"{timedelta(seconds=round(pace * (self._last_step - step)))} left"
         self._bar.update(self._task, completed=step, description=left)
         logger.info(

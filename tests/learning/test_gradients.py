@@ -1,4 +1,4 @@
-"""The whole update against transformers and torch, one row a call (pitfalls 6, 8 and 9)."""
+"""The whole update against transformers and torch, one row a call."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Each loss against its paper's formula in NumPy, and the gradient against finite differences of that."""
+"""Each loss against its paper's formula in NumPy, and its gradient against finite differences."""
 
 import jax
 import numpy as np
@@ -94,7 +94,6 @@ def update_of(*episodes, **settings):
 
 
 def test_a_crashed_episode_counts_nowhere():
-    """Pitfall 10."""
     update = update_of(
         episode(1.0), episode(None, 5, ending=Ending.FAILED), episode(0.0), episode(0.0)
     )
@@ -121,7 +120,6 @@ def test_an_episode_without_loss_counts_in_the_mean_and_the_divisor():
 @pytest.mark.parametrize("advantage", ["centered", "standardized", "entropic"])
 @pytest.mark.parametrize("rewards", [[1.0], [0.1] * 3, [1.0, None], [None]])
 def test_a_group_with_nothing_to_compare_trains_nothing(rewards, advantage):
-    """Pitfall 9."""
     update = update_of(*map(episode, rewards), advantage=advantage)
     assert (update.episodes, update.dropped.total()) == ([], len(rewards))
     assert np.isfinite(list(update.metrics.values())).all()

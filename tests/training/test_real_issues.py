@@ -34,7 +34,7 @@ def make_history(folder, suffix):
     for day in WEEKDAYS:
         for name, word in FUNCTIONS.items():
             versions[name] += 1
-            body = f"Checkout fails for {suffix.upper()} customers when they order late on {day} evening."
+            body = f"Checkout fails for {suffix.upper()} customers when they order late on {day}."
             repo.commit(f"Fix lost {word}\n\n{body}", files())
 
 
@@ -48,8 +48,10 @@ def test_a_scout_is_trained_on_python_and_go_histories_and_scored_beside_bm25(tm
         "data={train: {from_git: [shop/py, shop/go], count: 24}, holdout: 6}",
         "model={path: tiny-random}",
         "env.search_hits=1",
-        "sft={source: labels, epochs: 16, batch_size: 6, optimizer: {lr: 1.0e-2, schedule: cosine}}",
-        "rollout={group_size: 8, groups_per_step: 2, max_turns: 2, context: 1280, max_new_tokens: 160}",
+        "sft.epochs=16",
+        "sft.batch_size=6",
+        "sft.optimizer.lr=1e-2",
+        "rollout={groups_per_step: 2, max_turns: 2, context: 1280, max_new_tokens: 160}",
         "trainer={row_tokens: 1280}",
         "steps=2",
     ]

@@ -54,7 +54,7 @@ def test_a_run_folder_holds_what_the_docs_say(whole):
         assert line["reward/mean"] == pytest.approx(
             np.mean([episode.reward for episode in episodes])
         )
-        assert line["policy/logprob_gap"] < 1e-3  # at temperature 0.6: pitfall 7
+        assert line["policy/logprob_gap"] < 1e-3  # at temperature 0.6
         assert line["policy/staleness_max"] == 0
         assert line["time/update"] > 0
     assert updates[0]["policy/kl"] < 1e-8 < updates[-1]["policy/kl"]
@@ -102,7 +102,6 @@ def test_after_kills_and_signals_a_run_ends_exactly_as_if_never_interrupted(whol
 
 
 def test_an_asynchronous_run_stopped_with_slow_groups_in_flight_trains_each_task_once(tmp_path):
-    """Pitfall 11."""
     config, run = toy.write_config(tmp_path), tmp_path / "run"
     overrides = [
         "steps=20",

@@ -1,4 +1,4 @@
-"""The script's own logic, with stand-ins for Slurm's commands and the trainer. It has not run under real Slurm."""
+"""The script's own logic, with stand-ins for Slurm's commands and the trainer."""
 
 import os
 import signal
@@ -13,8 +13,10 @@ STAND_INS = {
     "srun": 'while [[ $1 == --* ]]; do shift; done; SLURM_PROCID=1 exec "$@"',
     "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "$@" >requeued; fi',
     "scancel": "kill -TERM $(cat pid)",
-    "trainer": """printf '%s\\n' $JAX_COORDINATOR_ADDRESS $JAX_NUM_PROCESSES $JAX_PROCESS_ID "$@" >seen
-        trap 'sleep 0.2; touch saved; exit 143' TERM; trap 'exit 0' USR2; echo $$ >pid.new; mv pid.new pid
+    "trainer": """printf '%s\\n' $JAX_COORDINATOR_ADDRESS $JAX_NUM_PROCESSES $JAX_PROCESS_ID \
+        "$@" >seen
+        trap 'sleep 0.2; touch saved; exit 143' TERM; trap 'exit 0' USR2
+        echo $$ >pid.new; mv pid.new pid
         for _ in $(seq 600); do sleep 0.05; done; exit 1""",
 }
 

@@ -1,4 +1,4 @@
-"""A two-turn game for whole runs. Whatever the first turn says, only the second can earn the reward."""
+"""A two-turn game for whole runs, in which only the second turn can earn the reward."""
 
 import asyncio
 import json
