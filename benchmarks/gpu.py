@@ -1,4 +1,6 @@
-"""Check the fused kernels on one H100, then time whole updates. The weights are random, so nothing is downloaded.
+"""Check the fused kernels on one H100, then time whole updates.
+
+The weights are random, so nothing is downloaded.
 
 python benchmarks/gpu.py            needs the `cuda` extra
 python benchmarks/gpu.py --tiny     the same code with toy sizes, on any device
@@ -53,6 +55,8 @@ def _qwen3(width: int, mlp_width: int, layers: int, heads: int) -> dict[str, Any
 
 @dataclass(frozen=True)
 class Case:
+    """One model and row length to time. `shape` is what its config.json would hold."""
+
     name: str
     shape: dict[str, Any]
     lora: bool
@@ -61,28 +65,32 @@ class Case:
     """Tokens a second in prime-rl's own benchmark of its RL update, on one H100 at this length."""
 
 
+_QWEN3_0_6B = _qwen3(1024, 3072, 28, 16)
+_QWEN3_4B = _qwen3(2560, 9728, 36, 32)
 CASES = (
-    Case(
-        "Qwen3-0.6B, full", _qwen3(1024, 3072, 28, 16), lora=False, tokens=16384, published=11_900
-    ),
-    Case("Qwen3-4B, LoRA", _qwen3(2560, 9728, 36, 32), lora=True, tokens=16384, published=6_200),
+    Case("Qwen3-0.6B, full", _QWEN3_0_6B, lora=False, tokens=16384, published=11_900),
+    Case("Qwen3-4B, LoRA", _QWEN3_4B, lora=True, tokens=16384, published=6_200),
 )
 _TOY = _qwen3(32, 64, 1, 2) | {"vocab_size": 64, "num_key_value_heads": 1, "head_dim": 16}
 TINY = (replace(CASES[1], name="toy, LoRA", shape=_TOY, tokens=128, published=None),)
 
 
 def random_model(source: ModelSource, mesh: Mesh) -> Decoder:
-    model, weights = abstract_model(source, mesh), {}
+    """A model of the source's shape, with small random weights and norms of one."""
+    model = abstract_model(source, mesh)
+    weights = {}
     for index, (name, like) in enumerate(model.weights().items()):
         noise = 0.02 * jax.random.normal(jax.random.key(index), like.shape, like.dtype)
-        weights[name] = jax.device_put(
-            jnp.ones_like(noise) if "norm" in name else noise, like.sharding
-        )
+        value = jnp.ones_like(noise) if "norm" in name else noise
+        weights[name] = jax.device_put(value, like.sharding)
     return model.with_weights(weights)
 
 
 def random_update(config: Config, tokens: int, vocab_size: int) -> Update:
-    """Each episode fills a row, shares nothing and is all targets: no speed here comes from the forest."""
+    """An update in which each episode fills a row, shares nothing and is all targets.
+
+    So none of the speed measured here comes from the forest.
+    """
     episodes = []
     for row in range(ROWS):
         sampled = np.random.default_rng(row).integers(vocab_size, size=tokens, dtype=np.int32)
@@ -93,6 +101,7 @@ def random_update(config: Config, tokens: int, vocab_size: int) -> Update:
 
 
 def measure(case: Case, kernels: str) -> dict[str, Any]:
+    """The kernels' error against the reference, and the median speed of an RL update."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.shape))
         model: dict[str, Any] = {"path": folder, "lora": {} if case.lora else None}
@@ -107,7 +116,8 @@ def measure(case: Case, kernels: str) -> dict[str, Any]:
     errors = self_check(*checked) or attention_errors(*checked)
     learner = Learner(compute, decoder, Method.rl(config.loss, config.optimizer, temperature=1.0))
 
-    update, seconds = random_update(config, case.tokens, decoder.config.vocab_size), []
+    update = random_update(config, case.tokens, decoder.config.vocab_size)
+    seconds = []
     for _ in range(1 + TIMED_UPDATES):  # the first one compiles
         start = time.perf_counter()
         packed = pack_update(update, compute.layout)
@@ -132,21 +142,22 @@ def measure(case: Case, kernels: str) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    used, published = result["utilisation"], result["published_tokens_per_second"]
-    return (
-        f"{result['name']} on {result['device']}: {result['tokens_per_second']:,.0f} tokens/s"
-        + (f", {used:.0%} of peak" if used else "")
-        + (f" (prime-rl publishes {published:,.0f} on one H100)" if published else "")
-        + f"; the {result['kernels']} kernels are within {result['kernel_error']:.1%} of the reference"
-    )
+    """A result of `measure` on one line."""
+    line = f"{result['name']} on {result['device']}: {result['tokens_per_second']:,.0f} tokens/s"
+    if result["utilisation"]:
+        line += f", {result['utilisation']:.0%} of peak"
+    published = result["published_tokens_per_second"]
+    if published:
+        line += f" (prime-rl publishes {published:,.0f} on one H100)"
+    error = result["kernel_error"]
+    return f"{line}; the {result['kernels']} kernels are within {error:.1%} of the reference"
 
 
-@click.command(
-    help="Check the fused kernels on one H100, then time whole RL updates at 16,384 tokens a row."
-)
+@click.command()
 @click.option("--tiny", is_flag=True, help="Toy sizes on any device, to test this script.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON list.")
 def main(tiny: bool, as_json: bool) -> None:
+    """Check the fused kernels on one H100, then time whole RL updates at 16,384 tokens a row."""
     if not tiny and jax.default_backend() != "gpu":
         raise click.ClickException(
             "JAX sees no GPU. Install the `cuda` extra on a machine with an H100, or use --tiny."

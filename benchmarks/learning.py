@@ -1,4 +1,7 @@
-"""Train `cpu_learning`, then a control that spends GRPO's time on more SFT, and compare them task by task."""
+"""Compare GRPO with more SFT, task by task.
+
+Train `cpu_learning`, then a control that spends GRPO's time on more SFT.
+"""
 
 import json
 import subprocess
@@ -20,9 +23,9 @@ MEASURES = ["reward", "f1/file", "f1/module", "f1/function", "valid"]
 
 
 def codescout(*arguments: str) -> None:
-    subprocess.run(
-        [sys.executable, "-m", "codescout_jax", *arguments], check=True, stdout=sys.stderr
-    )
+    """Run a command, with its output on standard error so that ours is only the results."""
+    command = [sys.executable, "-m", "codescout_jax", *arguments]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
 def train(run_dir: Path, *overrides: str) -> Run:
@@ -32,18 +35,23 @@ def train(run_dir: Path, *overrides: str) -> Run:
 
 
 def held_out(run: Run, step: int) -> pd.DataFrame:
-    """An episode is valid if every tool call was well formed and it ended with an answer that keeps the rules."""
-    episodes = (
-        run.episodes().query("stage == 'eval' and step == @step").set_index("task_id").sort_index()
-    )
-    episodes["valid"] = (episodes["tools/invalid"] == 0) & (
-        episodes["answer/given"] > episodes["answer/void"]
-    )
+    """The measures of the evaluation at `step`, with a row for each task.
+
+    An episode is valid if every tool call was well formed and it ended with an answer that keeps
+    the rules.
+    """
+    episodes = run.episodes().query("stage == 'eval' and step == @step")
+    episodes = episodes.set_index("task_id").sort_index()
+    well_formed = episodes["tools/invalid"] == 0
+    answered = episodes["answer/given"] > episodes["answer/void"]
+    episodes["valid"] = well_formed & answered
     return episodes[MEASURES].astype(float)
 
 
 def gain(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, Any]:
-    change, both_valid = after["reward"] - before["reward"], (before["valid"] * after["valid"]) > 0
+    """The mean change of reward with its interval, split by whether both episodes were valid."""
+    change = after["reward"] - before["reward"]
+    both_valid = (before["valid"] * after["valid"]) > 0
     return bootstrap(change.tolist()) | {
         "from_valid_calls": change[~both_valid].sum() / len(change),
         "from_better_search": change[both_valid].sum() / len(change),
@@ -51,32 +59,21 @@ def gain(before: pd.DataFrame, after: pd.DataFrame) -> dict[str, Any]:
 
 
 def plot(steps: pd.DataFrame, scores: dict[str, pd.DataFrame], start: int) -> None:
+    """Write learning.png: the training reward, and held-out rewards with their intervals."""
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    axes.plot(
-        steps["step"], steps["reward/mean"], color="C0", alpha=0.25, label="training, each step"
-    )
-    axes.plot(
-        steps["step"],
-        steps["reward/mean"].rolling(8, min_periods=1).mean(),
-        color="C0",
-        label="mean of 8 steps",
-    )
+    reward = steps["reward/mean"]
+    smoothed = reward.rolling(8, min_periods=1).mean()
+    axes.plot(steps["step"], reward, color="C0", alpha=0.25, label="training, each step")
+    axes.plot(steps["step"], smoothed, color="C0", label="mean of 8 steps")
     last = steps["step"].max()
-    for name, step, style in (
-        ("sft", start, "oC1"),
-        ("grpo", last, "oC2"),
-        ("control", last, "sC7"),
-    ):
-        found = bootstrap(scores[name]["reward"].tolist())
-        mean, low, high = (found[key] or 0 for key in ("mean", "low", "high"))
-        axes.errorbar(
-            step,
-            mean,
-            [[mean - low], [high - mean]],
-            fmt=style,
-            capsize=3,
-            label=f"held out: {name}",
-        )
+    points = [("sft", start, "oC1"), ("grpo", last, "oC2"), ("control", last, "sC7")]
+    for name, step, style in points:
+        interval = bootstrap(scores[name]["reward"].tolist())
+        mean = interval["mean"] or 0
+        below = mean - (interval["low"] or 0)
+        above = (interval["high"] or 0) - mean
+        label = f"held out: {name}"
+        axes.errorbar(step, mean, [[below], [above]], fmt=style, capsize=3, label=label)
     axes.set(xlabel="step", ylabel="reward", ylim=(0, 3.1))
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(OUT / "learning.png", dpi=110)
@@ -85,17 +82,19 @@ def plot(steps: pd.DataFrame, scores: dict[str, pd.DataFrame], start: int) -> No
 @click.command(help=__doc__)
 @click.option("--runs", type=Path, default="runs", help="Where the two runs go.")
 def main(runs: Path) -> None:
+    """Write learning.json and learning.png to benchmarks/out, and print the first."""
     sft = load_config("cpu_learning").sft
     assert sft is not None
     run = train(runs / "cpu_learning")
-    warm_start, steps = (run.metrics.query("stage == @stage") for stage in ("sft", "rl"))
+    warm_start = run.metrics.query("stage == 'sft'")
+    steps = run.metrics.query("stage == 'rl'")
     seconds = steps[["time/wait", "time/update", "time/sync"]].to_numpy().sum()
 
-    start, exported = len(warm_start), runs / "cpu_learning_sft"
+    start = len(warm_start)
+    exported = runs / "cpu_learning_sft"
     if not exported.exists():
-        codescout(
-            "export", str(run.path), f"--step={start}", f"--out={exported}", "--dtype=float32"
-        )
+        options = (f"--step={start}", f"--out={exported}", "--dtype=float32")
+        codescout("export", str(run.path), *options)
     # As many tasks as GRPO had, for the number of passes that comes nearest to its time.
     tasks = int(steps["groups/count"].sum())
     epoch_seconds = median(warm_start["time/update"]) * tasks / sft.batch_size
@@ -130,7 +129,8 @@ def main(runs: Path) -> None:
     }
     OUT.mkdir(exist_ok=True)
     plot(steps, scores, start)
-    (OUT / "learning.json").write_text(text := json.dumps(results, indent=2))
+    text = json.dumps(results, indent=2)
+    (OUT / "learning.json").write_text(text)
     click.echo(text)
 
 

@@ -40,15 +40,15 @@ def _config(model: str, trainer: dict[str, Any] = TRAINER) -> Config:
 
 
 def _calls(sequence: workloads.Sequence) -> list[Call]:
-    ids, edges = (
-        np.array(sequence["ids"], np.int32),
-        np.flatnonzero(np.diff([0, *sequence["mask"], 0])),
-    )
-    zeros = np.zeros(len(ids), np.int32)
-    return [
-        Call(ids[:a], ids[a:b], zeros[a:b].astype(np.float32), zeros[a:b])
-        for a, b in edges.reshape(-1, 2)
-    ]
+    """One call for each stretch of sampled tokens."""
+    ids = np.array(sequence["ids"], np.int32)
+    edges = np.flatnonzero(np.diff([0, *sequence["mask"], 0]))
+    calls = []
+    for start, end in edges.reshape(-1, 2):
+        logprobs = np.zeros(end - start, np.float32)
+        versions = np.zeros(end - start, np.int32)
+        calls.append(Call(ids[:start], ids[start:end], logprobs, versions))
+    return calls
 
 
 def _episodes(batch: workloads.Batch) -> list[Episode]:
@@ -61,16 +61,16 @@ def _pack_one_row_a_call(update: Update, layout: RowLayout) -> Packed:
         pack_update(replace(update, episodes=[replace(episode, calls=[call])]), layout)
         for call in episode.calls
     ]
-    forest, terms = jax.tree.map(
-        lambda *parts: np.concatenate(parts), *((row.forest, row.terms) for row in rows)
-    )
+    arrays = [(row.forest, row.terms) for row in rows]
+    forest, terms = jax.tree.map(lambda *parts: np.concatenate(parts), *arrays)
     return Packed(update, forest, terms, sum(row.tokens for row in rows))
 
 
 def _pack_side_by_side(update: Update, layout: RowLayout) -> Packed:
     """Each call as a sequence of its own, several to a row.
 
-    A different extra token before each call keeps them apart in the packer, and is then hidden from attention.
+    A different extra token before each call keeps them apart in the packer, and is then hidden from
+    attention.
     """
     (episode,) = update.episodes
     calls = [
@@ -78,7 +78,8 @@ def _pack_side_by_side(update: Update, layout: RowLayout) -> Packed:
         for index, call in enumerate(episode.calls)
     ]
     packed = pack_update(replace(update, episodes=[replace(episode, calls=calls)]), layout)
-    depths, ends = packed.forest.depths, packed.forest.ends
+    depths = packed.forest.depths
+    ends = packed.forest.ends
     ends[:] = np.where(depths == 0, np.arange(ends.shape[1]) + 1, ends)
     depths[:] = np.maximum(depths - 1, 0)
     return packed
@@ -91,7 +92,21 @@ _LAYOUTS: dict[str, tuple[Callable[[Update, RowLayout], Packed], dict[str, Any]]
 }
 
 
+def _updates(kind: str, config: Config) -> list[Update]:
+    if kind == "grpo":
+        groups = [Group("g", _episodes(batch)) for batch in workloads.grpo_batches()]
+        return [policy_update([group], config.loss, 512) for group in groups]
+    if kind == "sft":
+        return [imitation_update(_episodes(batch)) for batch in workloads.sft_batches()]
+    sessions = [
+        [call for sequence in batch for call in _calls(sequence)]
+        for batch in workloads.forked_batches()
+    ]
+    return [imitation_update([Episode("session", calls)]) for calls in sessions]
+
+
 def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
+    """Time the `grpo`, `sft` or `forked` updates, with packing. The first is a warm-up."""
     pack, trainer = _LAYOUTS[layout]
     config = _config(model, trainer)
     mesh = make_mesh(config.mesh)
@@ -99,22 +114,12 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
     compute = Compute.choose(mesh, decoder.config, config.model, config.trainer, config.context)
     rl = Method.rl(config.loss, config.optimizer, temperature=1.0)
     learner = Learner(compute, decoder, rl if kind == "grpo" else Method.sft(config.optimizer))
-    if kind == "grpo":
-        updates = [
-            policy_update([Group("g", _episodes(b))], config.loss, 512)
-            for b in workloads.grpo_batches()
-        ]
-    elif kind == "sft":
-        updates = [imitation_update(_episodes(batch)) for batch in workloads.sft_batches()]
-    else:
-        sessions = [
-            [call for sequence in batch for call in _calls(sequence)]
-            for batch in workloads.forked_batches()
-        ]
-        updates = [imitation_update([Episode("session", calls)]) for calls in sessions]
+    updates = _updates(kind, config)
 
     seconds: list[float] = []
-    norms, flops, compilations = [], [], []
+    norms = []
+    flops = []
+    compilations = []
 
     def note_late_compilation(event: str, duration_secs: float, **details: Any) -> None:
         if seconds and event.endswith("backend_compile_duration"):
@@ -133,9 +138,11 @@ def update(model: str, kind: str, layout: str = "forest") -> dict[str, Any]:
 
 
 def matmul_peak() -> dict[str, Any]:
+    """JAX's best rate for a float32 product on this machine."""
     multiply = jax.jit(jnp.matmul)
     return workloads.matmul_peak(
-        lambda size: jnp.ones((size, size)), lambda a, b: multiply(a, b).block_until_ready()
+        square=lambda size: jnp.ones((size, size)),
+        multiply=lambda a, b: multiply(a, b).block_until_ready(),
     )
 
 
@@ -157,35 +164,28 @@ async def _rollout(model: str) -> dict[str, Any]:
         tokens: list[int] = []
         with engine.caller():
             for text, count in zip(episode["inputs"], episode["new_tokens"], strict=True):
-                request = Request(
-                    np.array(tokens + text, np.int32),
-                    count,
-                    (),
-                    Sampling(temperature=temperature),
-                    seed,
-                )
+                prompt = np.array(tokens + text, np.int32)
+                request = Request(prompt, count, (), Sampling(temperature=temperature), seed)
                 tokens += text + (await engine.generate(request)).tokens.tolist()
         return tokens
 
     async def play_all(temperature: float) -> list[list[int]]:
         episodes = enumerate(workloads.rollout_episodes())
-        return await asyncio.gather(
-            *(play(episode, seed, temperature) for seed, episode in episodes)
-        )
+        plays = [play(episode, seed, temperature) for seed, episode in episodes]
+        return await asyncio.gather(*plays)
 
-    greedy = await play_all(0)  # the warm-up, and what both sides must agree on
+    greedy = await play_all(0)  # The warm-up. Both sides must agree on these tokens.
     start = time.perf_counter()
-    await play_all(1)  # in lock step the cache starts empty again
+    await play_all(1)  # In lock step the cache starts empty again, so the warm-up gives no help.
     seconds = time.perf_counter() - start
     await engine.close()
     return {"seconds": seconds, "check": greedy}
 
 
+def rollout(model: str) -> dict[str, Any]:
+    """Time the built-in engine on the workload's episodes, all played at once."""
+    return asyncio.run(_rollout(model))
+
+
 if __name__ == "__main__":
-    workloads.serve(
-        {
-            "update": update,
-            "rollout": lambda model: asyncio.run(_rollout(model)),
-            "peak": matmul_peak,
-        }
-    )
+    workloads.serve({"update": update, "rollout": rollout, "peak": matmul_peak})

@@ -1,4 +1,7 @@
-"""Run each comparison, check that both sides computed the same thing, and write benchmarks/out/results.json."""
+"""Run each comparison, and check that both sides computed the same thing.
+
+The results go to benchmarks/out/results.json.
+"""
 
 import functools
 import json
@@ -21,31 +24,26 @@ PYTHONS = {
     "tunix_peer": ROOT / ".venv-tunix/bin/python",
 }
 
+SUMMARY = "{name}: {ours:.3g} {unit}, against {peer:.3g} ({peer_name}): {ratio:.2f}×"
+
 Result = dict[str, Any]
 
 
 @functools.cache
 def measure(side: str, job: str, **arguments: Any) -> Result:
-    out, log = OUT / "last.json", OUT / "last.log"
-    command = [
-        PYTHONS.get(side, sys.executable),
-        "-m",
-        f"benchmarks.{side}",
-        job,
-        json.dumps(arguments),
-        out,
-    ]
+    """Run a job of the module `benchmarks.SIDE` in a process of its own, on the CPU."""
+    out = OUT / "last.json"
+    log = OUT / "last.log"
+    python = PYTHONS.get(side, sys.executable)
+    command = [python, "-m", f"benchmarks.{side}", job, json.dumps(arguments), out]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with log.open("w") as file:
-        if subprocess.run(
-            command, cwd=ROOT, env=environment, stdout=file, stderr=file, check=False
-        ).returncode:
-            raise click.ClickException(f"{side} {job} failed. Its output is in {log}.")
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
+    if done.returncode:
+        raise click.ClickException(f"{side} {job} failed. Its output is in {log}.")
     result = json.loads(out.read_text())
-    click.echo(
-        f"  {side} {job} {arguments}: { {k: v for k, v in result.items() if 'check' not in k} }",
-        err=True,
-    )
+    shown = {key: value for key, value in result.items() if "check" not in key}
+    click.echo(f"  {side} {job} {arguments}: {shown}", err=True)
     return result
 
 
@@ -58,6 +56,7 @@ def row(
     *,
     more_is_better: bool = False,
 ) -> Result:
+    """One line of the results. A ratio over 1 means that ours is better."""
     ratio = ours / peer if more_is_better else peer / ours
     return {
         "name": name,
@@ -86,116 +85,101 @@ def against(
             raise click.ClickException(
                 f"{name}: {peer_name} computed {peer['check']}, and we {ours['check']}."
             )
-    if ours.get("late_compilations"):
-        raise click.ClickException(
-            f"{name}: {ours['late_compilations']} programs compiled after the first update."
-        )
+    late = ours.get("late_compilations")
+    if late:
+        raise click.ClickException(f"{name}: {late} programs compiled after the first update.")
     peer_name, peer = min(peers.items(), key=lambda item: item[1]["seconds"])
     return row(name, ours["seconds"], peer["seconds"], peer_name.format(**peer))
 
 
 def grpo_update() -> Iterator[Result]:
+    """A GRPO update against TRL's, and against the machine's peak rate for a product."""
     ours = measure("ours", "update", model=MODEL, kind="grpo")
-    peers = {
-        f"TRL {{version}}, micro-batch {size}": measure(
-            "torch_peers", "grpo", model=MODEL, micro_batch=size
-        )
-        for size in (1, 2)
-    }
+    peers = {}
+    for size in (1, 2):
+        peer = measure("torch_peers", "grpo", model=MODEL, micro_batch=size)
+        peers[f"TRL {{version}}, micro-batch {size}"] = peer
     yield against("grpo_update", ours, peers)
-    peak, torch_peak = (
-        measure(side, "peak")["flops_per_second"] for side in ("ours", "torch_peers")
-    )
-    yield row(
-        "share_of_matmul_peak",
-        100 * ours["flops_per_second"] / peak,
-        70,
-        "the aim",
-        "%",
-        more_is_better=True,
-    )
+    peak = measure("ours", "peak")["flops_per_second"]
+    torch_peak = measure("torch_peers", "peak")["flops_per_second"]
+    share = 100 * ours["flops_per_second"] / peak
+    yield row("share_of_matmul_peak", share, 70, "the aim", "%", more_is_better=True)
     yield row("matmul_peak", peak / 1e9, torch_peak / 1e9, "torch", "GFLOP/s", more_is_better=True)
 
 
 def sft_update() -> Iterator[Result]:
+    """An SFT update against TRL's, padded and packed."""
     settings = {
         "micro-batch 1": (1, False),
         "micro-batch 2": (2, False),
         "packed in twos": (2, True),
     }
-    peers = {
-        f"TRL {{version}}, {label}": measure(
-            "torch_peers", "sft", model=MODEL, micro_batch=size, packed=packed
-        )
-        for label, (size, packed) in settings.items()
-    }
+    peers = {}
+    for label, (size, packed) in settings.items():
+        peer = measure("torch_peers", "sft", model=MODEL, micro_batch=size, packed=packed)
+        peers[f"TRL {{version}}, {label}"] = peer
     yield against("sft_update", measure("ours", "update", model=MODEL, kind="sft"), peers)
 
 
 def forked_update() -> Iterator[Result]:
+    """A session that rewrites its history: the forest against our step with no shared prefix."""
     ours = measure("ours", "update", model=MODEL, kind="forked")
-    for name, layout in (
-        ("forked_update", "one row a call"),
-        ("forked_update_packed", "calls side by side"),
-    ):
+    layouts = {"forked_update": "one row a call", "forked_update_packed": "calls side by side"}
+    for name, layout in layouts.items():
         peer = measure("ours", "update", model=MODEL, kind="forked", layout=layout)
         yield against(name, ours, {f"our step, {layout}": peer})
 
 
 def rollout() -> Iterator[Result]:
-    peers = {
-        f"transformers {{version}}, {label}": measure(
-            "torch_peers", "rollout", model=MODEL, keep_cache=keep
-        )
-        for label, keep in (
-            ("batched generate", False),
-            ("batched generate with its cache kept", True),
-        )
-    }
+    """The built-in engine against transformers' `generate`, on episodes of three turns."""
+    settings = {"batched generate": False, "batched generate with its cache kept": True}
+    peers = {}
+    for label, keep_cache in settings.items():
+        peer = measure("torch_peers", "rollout", model=MODEL, keep_cache=keep_cache)
+        peers[f"transformers {{version}}, {label}"] = peer
     yield against("rollout", measure("ours", "rollout", model=MODEL), peers, same=list.__eq__)
 
 
 def tunix_update() -> Iterator[Result]:
+    """A GRPO update against Tunix's, on a random Qwen3."""
     with tempfile.TemporaryDirectory() as model:
         measure("torch_peers", "write_qwen3", folder=model)
-        peers = {
-            f"Tunix {{version}}, micro-batch {size}": measure(
-                "tunix_peer", "grpo", model=model, micro_batch=size
-            )
-            for size in (1, 2)
-        }
+        peers = {}
+        for size in (1, 2):
+            peer = measure("tunix_peer", "grpo", model=model, micro_batch=size)
+            peers[f"Tunix {{version}}, micro-batch {size}"] = peer
         yield against("tunix_update", measure("ours", "update", model=model, kind="grpo"), peers)
 
 
 def sandbox_start() -> Iterator[Result]:
+    """Starting eight sandboxes against making eight clones, and the time of one command."""
     found = measure("systems", "sandbox")
-    peers = {
-        "git clone, checkout and apply": {
-            "seconds": found["clone_seconds"],
-            "check": found["clone_check"],
-        }
-    }
+    clone = {"seconds": found["clone_seconds"], "check": found["clone_check"]}
+    peers = {"git clone, checkout and apply": clone}
     for name, key in (("sandbox_start", "new_seconds"), ("sandbox_start_cached", "cached_seconds")):
-        yield against(
-            name, {"seconds": found[key], "check": found["check"]}, peers, same=str.__eq__
-        )
+        ours = {"seconds": found[key], "check": found["check"]}
+        yield against(name, ours, peers, same=str.__eq__)
     yield row("sandbox_command", 1000 * found["command_seconds"], 10, "the limit", "ms")
 
 
 def staleness() -> Iterator[Result]:
-    ahead, in_step = (measure("staleness", "run", staleness=bound) for bound in (4, 0))
+    """A run that may sample four updates ahead, against a synchronous one."""
+    ahead = measure("staleness", "run", staleness=4)
+    in_step = measure("staleness", "run", staleness=0)
     if ahead["staleness_max"] > 4 or in_step["staleness_max"]:
         raise click.ClickException("policy/staleness_max passed rollout.max_staleness.")
     yield against("staleness_4", ahead, {"staleness 0": in_step}, same=list.__eq__)
 
 
 def packing() -> Iterator[Result]:
+    """The time to pack a large update, and each recipe's share of padding."""
     yield row("packing", measure("systems", "packing")["seconds"], 1, "the limit")
     for recipe, share in measure("systems", "padding").items():
         yield row(f"padding_{recipe}", 100 * share, 10, "the limit", "%")
 
 
 def growth() -> Iterator[Result]:
+    """How time and memory grow with ten times the tasks, episodes or steps."""
     for name, factors in measure("systems", "growth").items():
         for cost, factor in factors.items():
             yield row(f"{cost}_at_10x_{name}", factor, 10, "linear growth", "×")
@@ -226,11 +210,7 @@ def main(names: tuple[str, ...]) -> None:
     for name in names or BENCHMARKS:
         for result in BENCHMARKS[name]():
             results.append(result)
-            click.echo(
-                "{name}: {ours:.3g} {unit}, against {peer:.3g} ({peer_name}): {ratio:.2f}×".format(
-                    **result
-                )
-            )
+            click.echo(SUMMARY.format(**result))
             (OUT / "results.json").write_text(json.dumps(results, indent=2))
 
 

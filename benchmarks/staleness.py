@@ -1,4 +1,4 @@
-"""Whole runs of the tiny model with slow and uneven episodes, to compare `rollout.max_staleness` settings."""
+"""Runs of the tiny model with slow and uneven episodes, to compare `rollout.max_staleness`."""
 
 import asyncio
 import json
@@ -18,7 +18,8 @@ from codescout_jax.episodes.store import read_groups
 from codescout_jax.tasks.task import Task
 from codescout_jax.training.train import train
 
-STEPS, GROUPS = 20, 2
+STEPS = 20
+GROUPS = 2
 
 
 class SlowEnv:
@@ -31,6 +32,7 @@ class SlowEnv:
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator["_SlowSession"]:
+        """One turn, which earns a point for each letter of the reply."""
         yield _SlowSession(task)
 
 
@@ -50,39 +52,32 @@ class _SlowSession:
 
 
 def run(staleness: int) -> dict[str, Any]:
+    """Train with this bound. Gives the steps' time, the tasks trained and the most staleness."""
     with tempfile.TemporaryDirectory() as name:
-        tasks, row = (
-            Path(name, "tasks.jsonl"),
-            {"problem_statement": "Go.", "repo": "a/b", "base_commit": "main"},
-        )
-        tasks.write_text(
-            "".join(json.dumps(row | {"instance_id": str(n)}) + "\n" for n in range(STEPS * GROUPS))
-        )
-        rollout = {
-            "groups_per_step": GROUPS,
-            "context": 256,
-            "max_new_tokens": 8,
-            "max_staleness": staleness,
-        }
-        sections = {
-            "model": {"path": "tiny-random"},
-            "env": {"kind": "benchmarks.staleness:SlowEnv"},
-        }
+        tasks = Path(name, "tasks.jsonl")
+        task = {"problem_statement": "Go.", "repo": "a/b", "base_commit": "main"}
+        rows = [task | {"instance_id": str(number)} for number in range(STEPS * GROUPS)]
+        tasks.write_text("".join(json.dumps(row) + "\n" for row in rows))
         config = {
             "run_dir": f"{name}/run",
             "steps": STEPS,
+            "model": {"path": "tiny-random"},
+            "env": {"kind": "benchmarks.staleness:SlowEnv"},
             "data": {"train": str(tasks)},
-            "rollout": rollout,
+            "rollout": {
+                "groups_per_step": GROUPS,
+                "context": 256,
+                "max_new_tokens": 8,
+                "max_staleness": staleness,
+            },
         }
-        lines = train(Config.model_validate(config | sections)).lines
-        trained = sorted(
-            group.key for path in Path(name).glob("run/episodes/*") for group in read_groups(path)
-        )
-    oldest = max(line["policy/staleness_max"] for line in lines)
+        lines = train(Config.model_validate(config)).lines
+        stored = Path(name).glob("run/episodes/*")
+        trained = sorted(group.key for path in stored for group in read_groups(path))
     return {
         "seconds": sum(line["time/step"] for line in lines),
         "check": trained,
-        "staleness_max": oldest,
+        "staleness_max": max(line["policy/staleness_max"] for line in lines),
     }
 
 

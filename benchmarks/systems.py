@@ -42,19 +42,16 @@ def _patch(text: str) -> str:
 
 
 def sandbox() -> dict[str, Any]:
-    """The repository is the source of Python's standard library and of NumPy."""
+    """Time sandboxes and clones of one repository: Python's standard library and NumPy."""
     with tempfile.TemporaryDirectory() as name:
-        folder, skipped = (
-            Path(name),
-            ignore_patterns("site-packages", "test", "__pycache__", "*.so", "*.a"),
-        )
+        folder = Path(name)
+        skipped = ignore_patterns("site-packages", "test", "__pycache__", "*.so", "*.a")
         copytree(sysconfig.get_path("stdlib"), folder / "source", ignore=skipped)
         copytree(Path(np.__file__).parent, folder / "source" / "numpy", ignore=skipped)
         repo, commit = register_folder(folder / "source", "", folder / "repos", folder / "cache")
         repos = RepoSettings(source=str(folder / "repos"), cache_dir=folder / "cache")
-        tasks = [
-            Task(str(n), "?", repo, commit, _patch(f"bug = {n}"), use_patch=True) for n in range(4)
-        ]
+        patches = [_patch(f"bug = {n}") for n in range(4)]
+        tasks = [Task(str(n), "?", repo, commit, patches[n], use_patch=True) for n in range(4)]
         ours = asyncio.run(_start_episodes(Workspaces(repos, SandboxSettings()), tasks))
 
         seconds = []
@@ -62,17 +59,18 @@ def sandbox() -> dict[str, Any]:
             start = time.perf_counter()
             for episode in range(8):
                 clone = folder / f"clone-{task.instance_id}-{episode}"
-                subprocess.run(
-                    ["git", "clone", "--quiet", "--no-checkout", folder / "repos" / repo, clone],
-                    check=True,
-                )
-                subprocess.run(["git", "checkout", "--quiet", commit], cwd=clone, check=True)
-                subprocess.run(["git", "apply"], input=task.patch, text=True, cwd=clone, check=True)
+                _clone_and_patch(folder / "repos" / repo, clone, commit, task.patch)
             seconds.append(time.perf_counter() - start)
         listing = subprocess.run(
             ["bash", "-c", _LISTING], cwd=clone, check=True, capture_output=True, text=True
         )
     return ours | {"clone_seconds": median(seconds), "clone_check": listing.stdout.strip()}
+
+
+def _clone_and_patch(origin: Path, clone: Path, commit: str, patch: str) -> None:
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", origin, clone], check=True)
+    subprocess.run(["git", "checkout", "--quiet", commit], cwd=clone, check=True)
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=clone, check=True)
 
 
 async def _start_episodes(workspaces: Workspaces, tasks: list[Task]) -> dict[str, Any]:
@@ -89,18 +87,17 @@ async def _start_episodes(workspaces: Workspaces, tasks: list[Task]) -> dict[str
         start = time.perf_counter()
         return max(await asyncio.gather(*(episode() for _ in range(8)))) - start
 
-    await start_eight(tasks[0])  # warms the mirror
-    new, cached = [[await start_eight(task) for task in tasks[1:]] for _ in range(2)]
+    await start_eight(tasks[0])  # This warms the mirror.
+    new = [await start_eight(task) for task in tasks[1:]]
+    cached = [await start_eight(task) for task in tasks[1:]]
     async with workspaces.shell(tasks[-1]) as shell:
         commands = []
         for _ in range(200):
             start = time.perf_counter()
             await shell.run("true")
             commands.append(time.perf_counter() - start)
-        files, listing = [
-            (await shell.run(command)).output.strip()
-            for command in ("find -type f | wc -l", _LISTING)
-        ]
+        files = (await shell.run("find -type f | wc -l")).output.strip()
+        listing = (await shell.run(_LISTING)).output.strip()
     times = {
         "new_seconds": median(new),
         "cached_seconds": median(cached),
@@ -112,52 +109,52 @@ async def _start_episodes(workspaces: Workspaces, tasks: list[Task]) -> dict[str
 def _group(
     random: np.random.Generator, prompt: int, lengths: list[int], turns: int
 ) -> list[Episode]:
-    opening, episodes = random.integers(150_000, size=prompt, dtype=np.int32), []
+    """Episodes of these lengths that share a prompt. A fifth of the rest is sampled."""
+    opening = random.integers(150_000, size=prompt, dtype=np.int32)
+    episodes = []
     for length in lengths:
-        ids = np.concatenate(
-            [opening, random.integers(150_000, size=length - prompt, dtype=np.int32)]
-        )
+        rest = random.integers(150_000, size=length - prompt, dtype=np.int32)
+        ids = np.concatenate([opening, rest])
         reply = (length - prompt) // turns // 5
         starts = np.linspace(prompt, length - reply, turns, dtype=int)
-        episodes.append(
-            Episode("task", [Call.demonstration(ids[:at], ids[at : at + reply]) for at in starts])
-        )
+        calls = [Call.demonstration(ids[:at], ids[at : at + reply]) for at in starts]
+        episodes.append(Episode("task", calls))
     return episodes
 
 
 def packing() -> dict[str, Any]:
-    """64 six-turn episodes of 40,000 tokens."""
+    """The time to pack 64 six-turn episodes of 40,000 tokens."""
     random = np.random.default_rng(0)
     episodes = [episode for _ in range(8) for episode in _group(random, 2000, [40_000] * 8, 6)]
-    budgets = row_layout(load_config("codescout_4b").trainer, load_config("codescout_4b").context, FUSED_TILE, 1).budgets
+    config = load_config("codescout_4b")
+    budgets = row_layout(config.trainer, config.context, FUSED_TILE, 1).budgets
     start = time.perf_counter()
     pack(episodes, budgets, 4)
     return {"seconds": time.perf_counter() - start}
 
 
 def padding() -> dict[str, Any]:
-    """Each recipe's own batch, rows and devices, over 20 updates.
+    """The share of padding with each recipe's own batch, rows and devices, over 20 updates.
 
-    The recipes' real lengths are not published. These are log-normal, with a median of a quarter of the context.
+    The recipes' real lengths are not published. These are log-normal, with a median of a quarter of
+    the context.
     """
     shares = {}
     for recipe in ("codescout_1_7b", "codescout_4b", "codescout_14b", "openthoughts_sft_4b"):
-        config, random = load_config(recipe), np.random.default_rng(0)
+        config = load_config(recipe)
+        random = np.random.default_rng(0)
         devices = config.engine.first_gpu if config.steps else 8
         rows = devices // (config.mesh.tensor * config.mesh.sequence)
         budgets = row_layout(config.trainer, config.context, FUSED_TILE, rows).budgets
-        rl = config.rollout.groups_per_step, config.rollout.group_size
-        groups, size = (config.sft.batch_size, 1) if config.sft else rl
-        real = total = 0
+        groups = config.sft.batch_size if config.sft else config.rollout.groups_per_step
+        size = 1 if config.sft else config.rollout.group_size
+        real = 0
+        total = 0
         for _ in range(20):
-            lengths = random.lognormal(np.log(config.context / 4), 0.6, (groups, size)).clip(
-                2500, config.context
-            )
-            episodes = [
-                episode
-                for row in lengths.astype(int)
-                for episode in _group(random, 1500, row.tolist(), 4)
-            ]
+            drawn = random.lognormal(np.log(config.context / 4), 0.6, (groups, size))
+            episodes = []
+            for lengths in drawn.clip(2500, config.context).astype(int):
+                episodes += _group(random, 1500, lengths.tolist(), 4)
             forest, tokens = pack(episodes, budgets, rows)
             real += tokens
             total += computed_places(forest, budgets, rows)
@@ -167,9 +164,8 @@ def padding() -> dict[str, Any]:
 
 def _read_tasks(folder: Path, scale: int) -> Callable[[], object]:
     row = {"repo": "a/b", "base_commit": "main", "problem_statement": "It breaks. " * 100}
-    (folder / "t.jsonl").write_text(
-        "".join(json.dumps(row | {"instance_id": str(n)}) + "\n" for n in range(5000 * scale))
-    )
+    lines = [json.dumps(row | {"instance_id": str(n)}) + "\n" for n in range(5000 * scale)]
+    (folder / "t.jsonl").write_text("".join(lines))
     return lambda: read_tasks(str(folder / "t.jsonl"))
 
 
@@ -178,9 +174,8 @@ def _pack_and_store(folder: Path, scale: int) -> Callable[[], object]:
     groups = [Group("task", _group(random, 1500, [10_000] * 8, 4)) for _ in range(8 * scale)]
 
     def work() -> None:
-        pack(
-            [episode for group in groups for episode in group.episodes], [RowBudget(40_960, 40_960)]
-        )
+        episodes = [episode for group in groups for episode in group.episodes]
+        pack(episodes, [RowBudget(40_960, 40_960)])
         write_groups(folder / "e.parquet", groups)
         read_groups(folder / "e.parquet")
 
@@ -198,24 +193,25 @@ def _log_and_load(folder: Path, scale: int) -> Callable[[], object]:
     return work
 
 
+def _cost(prepare: Callable[[Path, int], Callable[[], object]], scale: int) -> tuple[float, int]:
+    """The best time of three, and Python's peak memory in bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        work = prepare(Path(folder), scale)
+        tracemalloc.start()
+        work()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return min(timeit.repeat(work, gc.enable, number=1, repeat=3)), peak
+
+
 def growth() -> dict[str, Any]:
-    """The best time of three, and Python's peak memory, at ten times the usual size over the same at the usual size."""
+    """Time and memory at ten times the usual size, as multiples of those at the usual size."""
+    jobs = {"tasks": _read_tasks, "episodes": _pack_and_store, "steps": _log_and_load}
     factors = {}
-    for name, prepare in {
-        "tasks": _read_tasks,
-        "episodes": _pack_and_store,
-        "steps": _log_and_load,
-    }.items():
-        costs = []
-        for scale in (1, 10):
-            with tempfile.TemporaryDirectory() as folder:
-                work = prepare(Path(folder), scale)
-                tracemalloc.start()
-                work()
-                peak = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
-                costs.append((min(timeit.repeat(work, gc.enable, number=1, repeat=3)), peak))
-        factors[name] = {"time": costs[1][0] / costs[0][0], "memory": costs[1][1] / costs[0][1]}
+    for name, prepare in jobs.items():
+        seconds, memory = _cost(prepare, 1)
+        large_seconds, large_memory = _cost(prepare, 10)
+        factors[name] = {"time": large_seconds / seconds, "memory": large_memory / memory}
     return factors
 
 

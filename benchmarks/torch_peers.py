@@ -1,4 +1,7 @@
-"""TRL and transformers on the same work: float32, no recomputation, fused AdamW, and no logging or saving."""
+"""TRL and transformers on the same work as ours.
+
+They use float32 and fused AdamW, with no recomputation, logging or saving.
+"""
 
 import tempfile
 import time
@@ -48,17 +51,20 @@ def _arguments(micro_batch: int, rows: int) -> dict[str, Any]:
 
 
 def _timed(trainer: Any) -> dict[str, Any]:
-    trainer.add_callback(clock := _Clock())
+    clock = _Clock()
+    trainer.add_callback(clock)
     trainer.train()
     norms = [line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line]
     return {"seconds": fmean(clock.seconds[1:]), "check": norms, "version": trl.__version__}
 
 
 def grpo(model: str, micro_batch: int) -> dict[str, Any]:
+    """Time TRL's GRPO updates. The workload's episodes are replayed, so nothing is sampled."""
     batches = workloads.grpo_batches()
 
     def replay(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        batch, cut = batches[trainer.state.global_step], workloads.PROMPT
+        batch = batches[trainer.state.global_step]
+        cut = workloads.PROMPT
         return {
             "prompt_ids": [sequence["ids"][:cut] for sequence in batch],
             "completion_ids": [sequence["ids"][cut:] for sequence in batch],
@@ -74,23 +80,22 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
         **_arguments(micro_batch, 8), num_generations=8, loss_type="grpo", scale_rewards="none"
     )
     prompts = Dataset.from_dict({"prompt": ["?"] * len(batches)})
-    return _timed(
-        trl.GRPOTrainer(_load(model), reward, settings, train_dataset=prompts, rollout_func=replay)
-    )
+    network = _load(model)
+    trainer = trl.GRPOTrainer(network, reward, settings, train_dataset=prompts, rollout_func=replay)
+    return _timed(trainer)
 
 
 def sft(model: str, micro_batch: int, packed: bool = False) -> dict[str, Any]:
-    """Packed, each micro-batch is laid end to end in one row. TRL's own `packing` would also regroup the updates."""
-    rows = [
-        {
-            "input_ids": one["ids"],
-            "labels": [
-                i if kept else -100 for i, kept in zip(one["ids"], one["mask"], strict=True)
-            ],
-        }
-        for batch in workloads.sft_batches()
-        for one in batch
-    ]
+    """Time TRL's SFT updates. If `packed`, each micro-batch is laid end to end in one row.
+
+    TRL's own `packing` is not used, since it would also regroup the updates.
+    """
+    rows = []
+    for batch in workloads.sft_batches():
+        for sequence in batch:
+            pairs = zip(sequence["ids"], sequence["mask"], strict=True)
+            labels = [token if sampled else -100 for token, sampled in pairs]
+            rows.append({"input_ids": sequence["ids"], "labels": labels})
     settings = trl.SFTConfig(
         **_arguments(micro_batch, 8),
         max_length=None,
@@ -101,8 +106,13 @@ def sft(model: str, micro_batch: int, packed: bool = False) -> dict[str, Any]:
 
 
 def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
-    """With `keep_cache`, keys and values are carried from turn to turn, and what a row did not want is masked out."""
-    network, episodes = _load(model), workloads.rollout_episodes()
+    """Time `generate` on the workload's episodes, in one batch.
+
+    With `keep_cache`, keys and values are carried from turn to turn, and the tokens that a row
+    generated past its own count are masked out.
+    """
+    network = _load(model)
+    episodes = workloads.rollout_episodes()
 
     def left_padded(rows: list[list[int]]) -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, 0, "left")
@@ -112,26 +122,30 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
         ids = mask = torch.zeros(len(episodes), 0, dtype=torch.long)
         cache = None
         for turn in range(3):
-            texts, counts = (
-                [episode[key][turn] for episode in episodes] for key in ("inputs", "new_tokens")
-            )
+            texts = [episode["inputs"][turn] for episode in episodes]
+            counts = [episode["new_tokens"][turn] for episode in episodes]
             tokens = [so_far + text for so_far, text in zip(tokens, texts, strict=True)]
             if not keep_cache:
-                ids, mask, cache, texts = ids[:, :0], mask[:, :0], None, tokens
+                ids = ids[:, :0]
+                mask = mask[:, :0]
+                cache = None
+                texts = tokens
             ids = torch.cat([ids, left_padded(texts)], 1)
             mask = torch.cat([mask, left_padded([[1] * len(text) for text in texts])], 1)
-            options = {
-                "max_new_tokens": max(counts),
-                "eos_token_id": None,
-                "return_dict_in_generate": True,
-            }
             out = network.generate(
-                ids, attention_mask=mask, past_key_values=cache, **options, **sampling
+                ids,
+                attention_mask=mask,
+                past_key_values=cache,
+                max_new_tokens=max(counts),
+                eos_token_id=None,
+                return_dict_in_generate=True,
+                **sampling,
             )
             for row, count in enumerate(counts):
                 tokens[row] += out.sequences[row, ids.shape[1] :][:count].tolist()
             mask = torch.cat([mask, torch.arange(max(counts)) < torch.tensor(counts)[:, None]], 1)
-            ids, cache = out.sequences, out.past_key_values
+            ids = out.sequences
+            cache = out.past_key_values
         return tokens
 
     greedy = play_all(do_sample=False)
@@ -145,6 +159,7 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
 
 
 def matmul_peak() -> dict[str, Any]:
+    """torch's best rate for a float32 product on this machine."""
     return workloads.matmul_peak(lambda size: torch.ones(size, size), torch.matmul)
 
 

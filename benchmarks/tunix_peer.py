@@ -1,4 +1,7 @@
-"""Tunix's Qwen3 and GRPO loss with AdamW, jitted and without recomputation. A whole group at once needs 28 GB."""
+"""Tunix's Qwen3 and GRPO loss with AdamW, jitted and without recomputation.
+
+It runs in micro-batches, because a whole group at once needs 28 GB.
+"""
 
 import json
 import time
@@ -24,11 +27,13 @@ from benchmarks import workloads
 
 
 def _example(batch: workloads.Batch, width: int) -> TrainExample:
-    ids, mask = (
-        np.array([np.pad(one[key], (0, width - len(one[key]))) for one in batch])
-        for key in ("ids", "mask")
-    )
-    rewards, cut = np.array([one["reward"] for one in batch]), workloads.PROMPT
+    def padded(key: str) -> np.ndarray:
+        return np.array([np.pad(one[key], (0, width - len(one[key]))) for one in batch])
+
+    ids = padded("ids")
+    mask = padded("mask")
+    rewards = np.array([one["reward"] for one in batch])
+    cut = workloads.PROMPT
     return TrainExample(
         ids[:, :cut],
         ids[:, :cut] > 0,
@@ -41,6 +46,7 @@ def _example(batch: workloads.Batch, width: int) -> TrainExample:
 
 
 def grpo(model: str, micro_batch: int) -> dict[str, Any]:
+    """Time Tunix's GRPO updates on the workload's episodes. The first is a warm-up."""
     hf = json.loads(Path(model, "config.json").read_text())
     config = qwen3.ModelConfig(
         num_layers=hf["num_hidden_layers"],
@@ -75,15 +81,17 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
         change, moments = adamw.update(gradient, moments, weights)
         return optax.apply_updates(weights, change), moments, optax.tree.norm(gradient)
 
-    batches, seconds, norms = workloads.grpo_batches(), [], []
+    batches = workloads.grpo_batches()
+    seconds = []
+    norms = []
     width = max(len(one["ids"]) for batch in batches for one in batch)
     for batch in batches:
         start = time.perf_counter()
-        example, total = _example(batch, width), optax.tree.zeros_like(weights)
+        example = _example(batch, width)
+        total = optax.tree.zeros_like(weights)
         for rows in np.arange(8).reshape(-1, micro_batch):
-            total = jax.block_until_ready(
-                accumulate(total, weights, jax.tree.map(itemgetter(rows), example))
-            )
+            part = jax.tree.map(itemgetter(rows), example)
+            total = jax.block_until_ready(accumulate(total, weights, part))
         weights, moments, norm = apply(weights, moments, total)
         norms.append(float(norm))
         seconds.append(time.perf_counter() - start)

@@ -1,6 +1,7 @@
-"""Seeded work that both sides of a comparison are given, as plain JSON. This file needs only the standard library.
+"""Seeded work that both sides of a comparison are given, as plain JSON.
 
-A sequence is `{"ids", "mask", "reward"}`; the mask marks the sampled tokens. The first batch of a list is a warm-up.
+A sequence is `{"ids", "mask", "reward"}`; the mask marks the sampled tokens. The first batch of a
+list is a warm-up. This file needs only the standard library.
 """
 
 import json
@@ -25,7 +26,8 @@ def _text(rng: random.Random, length: int) -> list[int]:
 
 def _turns(rng: random.Random, opening: list[int], length: int, sampled_share: float) -> Sequence:
     """Three replies, with tool output between them."""
-    reply, output = round(length * sampled_share / 3), round(length * (1 - sampled_share) / 2)
+    reply = round(length * sampled_share / 3)
+    output = round(length * (1 - sampled_share) / 2)
     mask = ([1] * reply + [0] * output) * 2 + [1] * reply
     return {
         "ids": opening + _text(rng, len(mask)),
@@ -36,21 +38,18 @@ def _turns(rng: random.Random, opening: list[int], length: int, sampled_share: f
 
 def grpo_batches() -> list[Batch]:
     """A group of 8: a 256-token prompt, then 64 to 448 more, a fifth of them sampled."""
-    rng, batches = random.Random(0), []
+    rng = random.Random(0)
+    batches = []
     for _ in range(BATCHES):
-        prompt, offsets = _text(rng, PROMPT), [rng.randrange(192) for _ in range(4)]
-        batches.append(
-            [
-                _turns(rng, prompt, 256 + sign * offset, 0.2)
-                for offset in offsets
-                for sign in (1, -1)
-            ]
-        )
+        prompt = _text(rng, PROMPT)
+        offsets = [rng.randrange(192) for _ in range(4)]
+        lengths = [256 + sign * offset for offset in offsets for sign in (1, -1)]
+        batches.append([_turns(rng, prompt, length, 0.2) for length in lengths])
     return batches
 
 
 def sft_batches() -> list[Batch]:
-    """8 conversations of about 100 to 500 tokens, half of them the assistant's, with nothing shared."""
+    """8 conversations of about 100 to 500 tokens, half of them the assistant's. None is shared."""
     rng = random.Random(1)
     return [
         [_turns(rng, _text(rng, 32), rng.randrange(64, 480), 0.55) for _ in range(8)]
@@ -59,23 +58,31 @@ def sft_batches() -> list[Batch]:
 
 
 def forked_batches() -> list[Batch]:
-    """20 calls. Each reply comes back without its first 8 tokens, as thinking does, and call 11 follows a summary."""
+    """20 calls of an agent that rewrites its history.
+
+    Each reply comes back without its first 8 tokens, as thinking does, and call 11 follows a
+    summary.
+    """
     rng = random.Random(2)
     system = _text(rng, PROMPT)
-    history, calls = system, []
+    history = system
+    calls = []
     for turn in range(20):
         if turn == 10:
             history = system + _text(rng, 96)
         reply = _text(rng, 32)
-        calls.append(
-            {"ids": history + reply, "mask": [0] * len(history) + [1] * len(reply), "reward": 1.0}
-        )
+        mask = [0] * len(history) + [1] * len(reply)
+        calls.append({"ids": history + reply, "mask": mask, "reward": 1.0})
         history = history + reply[8:] + _text(rng, 64)
     return [calls, calls]
 
 
 def rollout_episodes() -> list[dict[str, Any]]:
-    """2 groups of 8 episodes: a 256-token prompt, three replies of 16 to 48 tokens, 32 to 96 of tool output between."""
+    """2 groups of 8 episodes.
+
+    Each has a 256-token prompt and three replies of 16 to 48 tokens, with 32 to 96 tokens of tool
+    output between them.
+    """
     rng = random.Random(3)
     prompts = [_text(rng, PROMPT) for _ in range(2)]
     return [
@@ -102,6 +109,9 @@ def matmul_peak(
 
 
 def serve(jobs: dict[str, Callable[..., dict[str, Any]]]) -> None:
-    """`python -m benchmarks.SIDE JOB ARGUMENTS_JSON OUT`: each side has a process, and an environment, of its own."""
+    """Run the job named by `python -m benchmarks.SIDE JOB ARGUMENTS_JSON OUT`.
+
+    This lets each side have a process, and an environment, of its own.
+    """
     job, arguments, out = sys.argv[1:]
     Path(out).write_text(json.dumps(jobs[job](**json.loads(arguments))))

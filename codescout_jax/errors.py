@@ -1,4 +1,4 @@
-"""The two kinds of failure that the project expects. Anything else is a bug and keeps its traceback."""
+"""The failures that the project expects. Anything else is a bug and keeps its traceback."""
 
 
 class CodeScoutError(Exception):
@@ -6,7 +6,10 @@ class CodeScoutError(Exception):
 
 
 class InfrastructureError(CodeScoutError):
-    """A sandbox, repository or server failed. It says nothing about the policy, so it never becomes a reward."""
+    """A sandbox, repository or server failed.
+
+    That says nothing about the policy, so it never becomes a reward.
+    """
 
 
 class StoppedError(Exception):

@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from codescout_jax.errors import CodeScoutError
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextmanager
@@ -45,23 +46,22 @@ def replacing(path: Path) -> Iterator[Path]:
 def replacing_folder(path: Path) -> Iterator[Path]:
     """As `replacing`, for a flat folder. Whatever was at `path` is deleted."""
     path = path.resolve()
-    draft, old = path.with_name(f".{path.name}.draft"), path.with_name(f".{path.name}.old")
+    draft = path.with_name(f".{path.name}.draft")
+    old = path.with_name(f".{path.name}.old")
     for leftover in (draft, old):
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
         for written in draft.iterdir():
-            written.chmod(
-                draft.stat().st_mode & 0o666
-            )  # safetensors makes files that only their owner can read
+            # safetensors makes files that only their owner can read.
+            written.chmod(draft.stat().st_mode & 0o666)
             with written.open("rb") as file:
                 os.fsync(file.fileno())
         if not path.exists():
             draft.rename(path)
-        elif not _exchange(
-            draft, path
-        ):  # Then the folder is absent for an instant, but never partial.
+        elif not _exchange(draft, path):
+            # With two renames the folder is absent for an instant, but never partial.
             path.rename(old)
             draft.rename(path)
             shutil.rmtree(old)
@@ -72,7 +72,6 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step. Linux can, on most local file systems."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return (
-        rename is not None
-        and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
-    )
+    if rename is None:
+        return False
+    return rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

@@ -1,6 +1,7 @@
-"""How a folder differs from a snapshot: found, written to another folder, and turned into and out of a git patch.
+"""How a folder differs from a snapshot: find the changes, write them, or make a git patch of them.
 
-All of it runs on the host, on folders in which nothing else is running. No link in them is ever followed.
+All of it runs on the host, on folders in which nothing else is running. No link in them is ever
+followed.
 """
 
 import os
@@ -22,6 +23,8 @@ _NEVER_NEW = {".git", "__pycache__", ".pytest_cache", ".hypothesis", ".mypy_cach
 
 @dataclass(frozen=True)
 class File:
+    """A regular file or a symbolic link, with as much of it as git would record."""
+
     content: bytes
     """For a link, its target."""
     executable: bool = False
@@ -39,47 +42,41 @@ class PatchError(Exception):
 def find_changes(
     tree: Path, edited: Path, ignored: Collection[str] = ()
 ) -> tuple[Changes, list[str]]:
-    """The changes, and the paths that had to be left out: too big, too many, unreadable, or not files at all.
+    """The changes, and the paths that had to be left out.
 
-    Caches, and new files that the snapshot's .gitignore names, are not changes.
+    Paths are left out if they are too big, too many, unreadable, or not files at all. Caches, and
+    new files that the snapshot's .gitignore names, are not changes.
     """
     left_out: list[str] = []
     before = _entries(tree, None, left_out)
     after = _entries(edited, before, left_out)
-    old, new = (
-        {path for path, mode in side.items() if not stat.S_ISDIR(mode)} for side in (before, after)
-    )
+    old = {path for path, mode in before.items() if not stat.S_ISDIR(mode)}
+    new = {path for path, mode in after.items() if not stat.S_ISDIR(mode)}
     added = new - old - set(ignored)
+    added -= _git_ignores(tree, added)
     changes: dict[str, File | None] = {}
     room = MAX_PATCH_BYTES
-    for path in [
-        *sorted(old & new),
-        *sorted(old - new),
-        *sorted(added - _git_ignores(tree, added)),
-    ]:
+    for path in [*sorted(old & new), *sorted(old - new), *sorted(added)]:
         try:
-            sizes = [
-                (top / path).lstat().st_size
-                for top, side in ((tree, old), (edited, new))
-                if path in side
-            ]
+            holders = [top for top, side in ((tree, old), (edited, new)) if path in side]
+            sizes = [(top / path).lstat().st_size for top in holders]
+            same_size = len(sizes) == 2 and sizes[0] == sizes[1]
             if path in new and not (stat.S_ISREG(after[path]) or stat.S_ISLNK(after[path])):
                 left_out.append(path)
-            elif sizes[1:] == sizes[:1] and read_entry(edited / path) == read_entry(tree / path):
+            elif same_size and read_entry(edited / path) == read_entry(tree / path):
                 continue
             elif max(sizes) > min(MAX_FILE_BYTES, room):
                 left_out.append(path)
             else:
-                changes[path], room = (
-                    read_entry(edited / path) if path in new else None,
-                    room - max(sizes),
-                )
+                changes[path] = read_entry(edited / path) if path in new else None
+                room -= max(sizes)
         except PermissionError:
             left_out.append(path)
     return changes, sorted(left_out)
 
 
 def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> None:
+    """Apply changes to `folder`, deletions first. What is written is given to `owner`, if any."""
     for path in (path for path, file in changes.items() if file is None):
         _checked(folder, path).unlink(missing_ok=True)
         with suppress(OSError):  # As in git, a folder goes with its last file.
@@ -89,11 +86,8 @@ def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> N
         if file is None:
             continue
         target = _checked(folder, path)
-        made = [
-            folder / parent
-            for parent in PurePosixPath(path).parents
-            if not (folder / parent).exists()
-        ]
+        parents = [folder / parent for parent in PurePosixPath(path).parents]
+        new_folders = [parent for parent in parents if not parent.exists()]
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
@@ -105,34 +99,26 @@ def write_changes(folder: Path, changes: Changes, owner: int | None = None) -> N
             target.write_bytes(file.content)
             target.chmod(0o755 if file.executable else 0o644)
         if owner is not None:
-            for entry in (target, *made):
+            for entry in (target, *new_folders):
                 os.lchown(entry, owner, owner)
 
 
 def to_patch(tree: Path, changes: Changes) -> str:
-    """What `git diff --binary` would print. A file that is not UTF-8 counts as binary, so the patch is always text."""
+    """What `git diff --binary` would print.
+
+    A file that is not UTF-8 counts as binary, so the patch is always text.
+    """
     originals = _originals(tree, changes)
-    binary = {
-        path
-        for side in (originals, changes)
-        for path, file in side.items()
-        if file and not _is_utf8(file)
-    }
+    files = [*originals.items(), *changes.items()]
+    binary = {path for path, file in files if file and not _is_utf8(file)}
     parts = []
     for paths, attribute in ((changes.keys() - binary, ""), (binary, "* -diff\n")):
         if paths:
             with _scratch(attribute) as (git_dir, folder):
-                sides = [
-                    _store(
-                        git_dir,
-                        folder / name,
-                        {path: file for path in paths if (file := side.get(path))},
-                    )
-                    for name, side in (("old", originals), ("new", changes))
-                ]
-                parts.append(
-                    git("--git-dir", git_dir, "diff-tree", "-p", "--binary", *sides, cwd=git_dir)
-                )
+                old = _store(git_dir, folder / "old", _files_among(originals, paths))
+                new = _store(git_dir, folder / "new", _files_among(changes, paths))
+                diff = ("diff-tree", "-p", "--binary", old, new)
+                parts.append(git("--git-dir", git_dir, *diff, cwd=git_dir))
     return os.fsencode("".join(f"{part}\n" for part in parts if part)).decode(errors="replace")
 
 
@@ -152,7 +138,7 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
             except GitError as error:
                 raise PatchError(str(error)) from error
 
-        # A rename has two names, and each direction lists one.
+        # A rename has two names: the forward listing gives one, and the reverse gives the other.
         listing = apply("--numstat", "-z") + apply("--numstat", "-z", "--reverse")
         paths = {line.split("\t", 2)[-1] for line in listing.split("\0") if line}
         for path in paths:
@@ -172,15 +158,19 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
 
 
 def read_entry(path: Path) -> File:
+    """Read a file, or a link's target without following it."""
     mode = path.lstat().st_mode
     if stat.S_ISLNK(mode):
-        return File(os.readlink(os.fsencode(path)), link=True)  # noqa: PTH115 - pathlib would tidy the target
+        # Not `Path.readlink`, which would normalize the target.
+        return File(os.readlink(os.fsencode(path)), link=True)  # noqa: PTH115
     return File(path.read_bytes(), bool(mode & stat.S_IXUSR))
 
 
 def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str]) -> dict[str, int]:
     """The mode of everything under `folder`, with a bound on what is not `known`."""
-    modes, pending, room = {}, [""], _MAX_NEW_ENTRIES
+    modes = {}
+    pending = [""]
+    room = _MAX_NEW_ENTRIES
     for parent in pending:
         try:
             with os.scandir(folder / parent) as listing:
@@ -189,7 +179,8 @@ def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str])
                     if known is not None and path not in known:
                         if entry.name in _NEVER_NEW or entry.name.endswith(".pyc"):
                             continue
-                        if (room := room - 1) < 0 or len(path) > _MAX_PATH_CHARS:
+                        room -= 1
+                        if room < 0 or len(path) > _MAX_PATH_CHARS:
                             left_out.append(path)
                             continue
                     modes[path] = entry.stat(follow_symlinks=False).st_mode
@@ -201,23 +192,14 @@ def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str])
 
 
 def _git_ignores(tree: Path, paths: Collection[str]) -> set[str]:
-    asked = [
-        f"./{path}" for path in paths if not _behind_link(tree, path)
-    ]  # With ./, no name is pathspec magic.
+    # The leading ./ stops git from reading a name as pathspec magic.
+    asked = [f"./{path}" for path in paths if not _behind_link(tree, path)]
     if not asked:
         return set()
     with _scratch() as (git_dir, _):
-        options = (
-            "--git-dir",
-            git_dir,
-            "--work-tree",
-            tree,
-            "check-ignore",
-            "--no-index",
-            "-z",
-            "--stdin",
-        )
-        answer = git(*options, stdin=os.fsencode("\0".join(asked)), cwd=tree, also_fine=1)
+        here = ("--git-dir", git_dir, "--work-tree", tree)
+        check = ("check-ignore", "--no-index", "-z", "--stdin")
+        answer = git(*here, *check, stdin=os.fsencode("\0".join(asked)), cwd=tree, also_fine=1)
     return {path.removeprefix("./") for path in answer.split("\0")}
 
 
@@ -230,10 +212,14 @@ def _originals(tree: Path, paths: Collection[str]) -> dict[str, File]:
     }
 
 
+def _files_among(changes: Changes, paths: Collection[str]) -> dict[str, File]:
+    """Those of `paths` that are files in `changes`: not absent, and not deleted."""
+    return {path: file for path, file in changes.items() if file and path in paths}
+
+
 def _behind_link(folder: Path, path: str) -> bool:
-    return any(
-        (folder / parent).is_symlink() for parent in reversed(PurePosixPath(path).parents[:-1])
-    )
+    parents = reversed(PurePosixPath(path).parents[:-1])
+    return any((folder / parent).is_symlink() for parent in parents)
 
 
 def _checked(folder: Path, path: str) -> Path:
@@ -250,7 +236,8 @@ def _is_utf8(file: File) -> bool:
 def _scratch(attributes: str = "") -> Iterator[tuple[Path, Path]]:
     """An empty repository and an empty folder."""
     with tempfile.TemporaryDirectory(prefix="codescout-") as name:
-        git_dir, folder = Path(name, "git"), Path(name, "files")
+        git_dir = Path(name, "git")
+        folder = Path(name, "files")
         init_verbatim(git_dir)
         with (git_dir / "info" / "attributes").open("a") as file:
             file.write(attributes)
@@ -262,10 +249,8 @@ def _store(git_dir: Path, folder: Path, files: Mapping[str, File]) -> str:
     """The id of a git tree that holds these files."""
     folder.mkdir()
     write_changes(folder, files)
-    here, index = (
-        ("--git-dir", git_dir, "--work-tree", folder),
-        {"GIT_INDEX_FILE": f"{folder}.index"},
-    )
+    here = ("--git-dir", git_dir, "--work-tree", folder)
+    index = {"GIT_INDEX_FILE": f"{folder}.index"}
     names = os.fsencode("".join(f"{path}\0" for path in files))
     git(*here, "update-index", "--add", "-z", "--stdin", stdin=names, cwd=folder, variables=index)
     return git(*here, "write-tree", cwd=folder, variables=index)

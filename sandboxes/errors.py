@@ -2,4 +2,4 @@
 
 
 class SandboxError(Exception):
-    """A repository or a sandbox could not be made or used. The message names the cause and the cure."""
+    """A repository or a sandbox could not be made or used. The message names the cause and cure."""

@@ -13,16 +13,17 @@ from pathlib import Path
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
     """Hold a lock between threads and processes; without `wait`, BlockingIOError if it is taken.
 
-    Whoever holds it exclusively may delete the file. (`filelock` offers neither that nor a shared flock.)
+    Whoever holds it exclusively may delete the file. `filelock` offers neither that nor a shared
+    flock.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(
-                descriptor,
-                (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB),
-            )
+            fcntl.flock(descriptor, operation)
             if _still_named(descriptor, path):
                 yield
                 return
@@ -31,6 +32,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
 
 
 def _still_named(descriptor: int, path: Path) -> bool:
+    """False if the last holder deleted the file while we waited for it."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except FileNotFoundError:
@@ -38,12 +40,16 @@ def _still_named(descriptor: int, path: Path) -> bool:
 
 
 def staging_area(target: Path) -> Path:
+    """The folder beside `target` that holds it while it is half built or half deleted."""
     return target.with_name(f"{target.name}~partial")
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A new folder that becomes `target` in one step if the block succeeds. The caller holds a lock on `target`."""
+    """A new folder that becomes `target` in one step if the block succeeds.
+
+    The caller holds a lock on `target`.
+    """
     area = staging_area(target)
     shutil.rmtree(area, ignore_errors=True)
     area.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,8 @@ from sandboxes.snapshots import FILE_TIME
 
 
 def source_files(folder: Path, skip: Path) -> Iterator[bytes]:
+    """Relative paths of the files and links in `folder`, without .git, bytecode and `skip`."""
+
     def walk(parent: Path) -> Iterator[Path]:
         for path in parent.iterdir():
             if path.name in (".git", "__pycache__") or path.suffix == ".pyc" or path == skip:
@@ -22,11 +24,11 @@ def source_files(folder: Path, skip: Path) -> Iterator[bytes]:
 
 
 def commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> str:
+    """Commit `files` to a new repository, under the subfolder `name`, and return the commit id."""
     init_verbatim(git_dir)
     here = ("--git-dir", git_dir, "--work-tree", folder)
-    git(
-        *here, "update-index", "--add", "-z", "--stdin", stdin=b"\0".join(files) + b"\0", cwd=folder
-    )
+    names = b"\0".join(files) + b"\0"
+    git(*here, "update-index", "--add", "-z", "--stdin", stdin=names, cwd=folder)
     tree = git(*here, "write-tree")
     (git_dir / "index").unlink()
     if name:

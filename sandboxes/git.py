@@ -1,4 +1,4 @@
-"""Running git: never a prompt, and never steered by the repository that the caller happens to be in."""
+"""Run git so that it never prompts, and ignores the repository that the caller happens to be in."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from pathlib import Path
 
 from sandboxes.errors import SandboxError
 
-# What git sets for its hooks. Inherited, these would point our commands at someone else's repository.
+# Git sets these for its hooks. If inherited, they would point our commands at another repository.
 _REPOSITORY_VARIABLES = re.compile(
-    r"GIT_(DIR|WORK_TREE|INDEX_FILE|OBJECT_DIRECTORY|ALTERNATE_OBJECT_DIRECTORIES|COMMON_DIR|NAMESPACE|PREFIX)"
+    r"GIT_(DIR|WORK_TREE|INDEX_FILE|OBJECT_DIRECTORY|ALTERNATE_OBJECT_DIRECTORIES"
+    r"|COMMON_DIR|NAMESPACE|PREFIX)"
 )
 _NO_PROMPTS = {
     "GIT_TERMINAL_PROMPT": "0",
@@ -38,7 +39,10 @@ def git(
     variables: Mapping[str, str] | None = None,
     also_fine: int = 0,
 ) -> str:
-    """Git's output. Only `remote` commands see the user's git config, which holds their credentials and proxies."""
+    """Run git and return its output. `also_fine` is an exit code, besides 0, that is no failure.
+
+    Only `remote` commands see the user's git config, which holds their credentials and proxies.
+    """
     if remote:
         inherited = {
             name: value
@@ -48,9 +52,8 @@ def git(
         batch_ssh = {} if "GIT_SSH" in inherited else {"GIT_SSH_COMMAND": "ssh -o BatchMode=yes"}
         env = _NO_STALLS | batch_ssh | inherited
     else:
-        env = {
-            name: value for name, value in os.environ.items() if not name.startswith("GIT_")
-        } | _NO_USER_CONFIG
+        env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        env |= _NO_USER_CONFIG
     env |= {**_NO_PROMPTS, "LC_ALL": "C", **(variables or {})}
     try:
         done = subprocess.run(
@@ -69,17 +72,9 @@ def git(
 
 
 def init_verbatim(git_dir: Path, object_format: str = "sha1") -> None:
-    """An empty repository in which files pass in and out byte for byte, whatever their .gitattributes say."""
-    git(
-        "init",
-        "--quiet",
-        "--bare",
-        "--template=",
-        "--initial-branch=main",
-        f"--object-format={object_format}",
-        git_dir,
-    )
+    """Make an empty repository that keeps files byte for byte, whatever .gitattributes says."""
+    options = ("--quiet", "--bare", "--template=", "--initial-branch=main")
+    git("init", *options, f"--object-format={object_format}", git_dir)
     (git_dir / "info").mkdir()
-    (git_dir / "info" / "attributes").write_text(
-        "* -text -eol -ident -filter -working-tree-encoding\n"
-    )
+    no_conversions = "* -text -eol -ident -filter -working-tree-encoding\n"
+    (git_dir / "info" / "attributes").write_text(no_conversions)

@@ -1,4 +1,7 @@
-"""OCI images as roots: fetched by skopeo and unpacked by umoci, once, and then only read. No daemon is involved."""
+"""OCI images as the roots of sandboxes.
+
+Each is fetched by skopeo and unpacked by umoci once, and then only read. No daemon is involved.
+"""
 
 import functools
 import hashlib
@@ -17,20 +20,21 @@ from sandboxes.roots import Root, python_variables
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w./:@+-]{0,254}")
-_OURS = {"dev", "proc", "run", "sys", "testbed", "tmp"}
+_MOUNTED_BY_SANDBOX = {"dev", "proc", "run", "sys", "testbed", "tmp"}
 # SWE-smith's and SWE-bench's images activate this in root's .bashrc, which is never read here.
 _CONDA_ENVIRONMENT = "opt/miniconda3/envs/testbed/bin"
 _BUILD_PRODUCT = re.compile(r"(?!build/|\.).*(\.so|\.egg-info/[^/]+|(^|/)_?version\.py)")
 
 
 class Images:
-    """`source` is a skopeo address with `{image}` in it."""
+    """A cache of unpacked images in `folder`. `source` is a skopeo address with `{image}` in it."""
 
     def __init__(self, source: str, folder: Path) -> None:
-        self._source, self._folder = source, folder
+        self._source = source
+        self._folder = folder
 
     def check(self, name: str) -> None:
-        """Whatever can be known without fetching."""
+        """Refuse a bad name, or a missing program, without fetching anything."""
         if not _NAME.fullmatch(name):
             raise SandboxError(f"{name[:80]!r} is not an image name. Check the task's image_name.")
         if not self._place(name).exists():
@@ -38,7 +42,11 @@ class Images:
             find_program("umoci")
 
     def root(self, name: str, tree: Path) -> Root:
-        """The image's own /testbed holds the unbroken code and its history, so only its build products are kept."""
+        """The image as the root around `tree`. It is fetched on first use.
+
+        The image's own /testbed holds the unbroken code and its history, so only its build products
+        are kept.
+        """
         self.check(name)
         place = self._place(name)
         try:
@@ -47,14 +55,7 @@ class Images:
                     self._unpack(name, place)
             files = place / "rootfs"
             process = json.loads((place / "config.json").read_text())["process"]
-            mounts: list[str] = []
-            for entry in sorted(entry for entry in files.iterdir() if entry.name not in _OURS):
-                how = (
-                    ("--symlink", str(entry.readlink()))
-                    if entry.is_symlink()
-                    else ("--ro-bind", str(entry))
-                )
-                mounts += [*how, f"/{entry.name}"]
+            mounts = _top_level_mounts(files)
         except OSError as error:
             raise SandboxError(
                 f"Can't use the image {name}: {error}. {self._folder} needs free space."
@@ -63,7 +64,8 @@ class Images:
         folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
         programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
         ours = python_variables(tree)
-        if theirs := variables.get("PYTHONPATH"):
+        theirs = variables.get("PYTHONPATH")
+        if theirs:
             ours["PYTHONPATH"] += f":{theirs}"
         prebuilt = {
             path: file
@@ -72,43 +74,37 @@ class Images:
         }
         # Given a locale that it lacks, bash would put a warning before every output.
         locale = Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C"
-        return Root(
-            mounts, programs, variables | ours, whole=True, prebuilt=prebuilt, locale=locale
-        )
+        variables |= ours
+        return Root(mounts, programs, variables, whole=True, prebuilt=prebuilt, locale=locale)
 
     def _place(self, name: str) -> Path:
-        return (
-            self._folder
-            / hashlib.sha256(self._source.replace("{image}", name).encode()).hexdigest()[:32]
-        )
+        address = self._source.replace("{image}", name)
+        return self._folder / hashlib.sha256(address.encode()).hexdigest()[:32]
 
     def _unpack(self, name: str, place: Path) -> None:
         address = self._source.replace("{image}", name)
         logger.info("Unpacking the image %s", address)
         with staged(place) as folder:
-            # Relative, because both programs split these arguments at a colon.
-            _run(
-                name,
-                folder.parent,
-                "skopeo",
-                "copy",
-                "--quiet",
-                "--",
-                _absolute(address),
-                "oci:layout:image",
-            )
-            _run(
-                name,
-                folder.parent,
-                "umoci",
-                "unpack",
-                "--rootless",
-                "--image",
-                "layout:image",
-                "bundle",
-            )
+            # The layout's path is relative, because both programs split these arguments at a colon.
+            copy = ("copy", "--quiet", "--", _absolute(address), "oci:layout:image")
+            unpack = ("unpack", "--rootless", "--image", "layout:image", "bundle")
+            _run(name, folder.parent, "skopeo", *copy)
+            _run(name, folder.parent, "umoci", *unpack)
             for part in ("rootfs", "config.json"):
                 (folder.parent / "bundle" / part).rename(folder / part)
+
+
+def _top_level_mounts(files: Path) -> list[str]:
+    """bubblewrap arguments that show an unpacked image at /."""
+    mounts = []
+    for entry in sorted(files.iterdir()):
+        if entry.name in _MOUNTED_BY_SANDBOX:
+            continue
+        if entry.is_symlink():
+            mounts += ["--symlink", str(entry.readlink()), f"/{entry.name}"]
+        else:
+            mounts += ["--ro-bind", str(entry), f"/{entry.name}"]
+    return mounts
 
 
 def _absolute(address: str) -> str:
@@ -123,9 +119,11 @@ def _run(image: str, folder: Path, program: str, *arguments: str) -> None:
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022
     )
     if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip()[-400:]
         raise SandboxError(
-            f"{program} can't get the image {image} ({done.stderr.decode(errors='replace').strip()[-400:]}). "
-            "Check its name and sandbox.images (--images), or turn images off to use a Python environment."
+            f"{program} can't get the image {image} ({reason}). "
+            "Check its name and sandbox.images (--images), "
+            "or turn images off to use a Python environment."
         )
 
 

@@ -1,7 +1,7 @@
 """A running sandbox's files, reached from the host without ever leaving the sandbox.
 
-Paths are walked one name at a time, from open folders, and links are resolved here and never by the kernel. So neither
-a link nor a process that swaps one in meanwhile can lead to a file of the host's.
+Paths are walked one name at a time, from open folders, and links are resolved here and never by the
+kernel. So neither a link nor a process that swaps one in meanwhile can lead to a host's file.
 """
 
 import errno
@@ -16,12 +16,17 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # Opening a named pipe mu
 
 
 class Files:
-    """Paths are the sandbox's own, and relative ones start at /testbed. Every refusal is an OSError."""
+    """Reads and writes a sandbox's files from the host.
+
+    Paths are the sandbox's own, and relative ones start at /testbed. Every refusal is an OSError.
+    """
 
     def __init__(self, areas: Mapping[str, int], owner: int | None) -> None:
-        self._areas, self._owner = areas, owner
+        self._areas = areas
+        self._owner = owner
 
     def read(self, path: str, limit: int) -> bytes:
+        """A regular file's content. A file of over `limit` bytes is refused."""
         with (
             self._parent(path) as (folder, name),
             os.fdopen(self._open(folder, name, os.O_RDONLY), "rb") as file,
@@ -42,9 +47,8 @@ class Files:
                 mode = os.fstat(old.fileno()).st_mode & 0o777
             draft = f".edit-{os.urandom(8).hex()}"
             try:
-                with os.fdopen(
-                    self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb"
-                ) as file:
+                descriptor = self._open(folder, draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+                with os.fdopen(descriptor, "wb") as file:
                     os.fchmod(file.fileno(), mode)
                     self._hand_over(file.fileno())
                     file.write(content)
@@ -54,6 +58,7 @@ class Files:
                     os.unlink(draft, dir_fd=folder)
 
     def remove(self, path: str) -> None:
+        """Delete a file. Given a link, this deletes its target."""
         with self._parent(path) as (folder, name):
             os.unlink(name, dir_fd=folder)
 
@@ -67,16 +72,18 @@ class Files:
 
     @contextmanager
     def _parent(self, path: str, make: bool = False) -> Iterator[tuple[int, str]]:
-        """The open folder that holds the path's last name, which is no link. For a folder, that name is a dot."""
+        """The open folder that holds the path's last name, and that name, which is never a link.
+
+        If the path ends in a slash or a dot, the folder is the path itself and the name is a dot.
+        """
         if "\0" in path or len(path) > 4096 or path != path.encode(errors="replace").decode():
             raise OSError(errno.EINVAL, "That is not a valid path")
-        outside = OSError(
-            errno.EACCES,
-            f"Only paths in {' and '.join(f'/{area}' for area in self._areas)} are allowed",
-        )
+        allowed = " and ".join(f"/{area}" for area in self._areas)
+        outside = OSError(errno.EACCES, f"Only paths in {allowed} are allowed")
         pending = (path if path.startswith("/") else f"/testbed/{path}").split("/")
-        trail: list[int] = []
-        last, links = ".", 0
+        trail: list[int] = []  # The open folders from an area down to where the walk is now.
+        last = "."
+        links = 0
         with ExitStack() as opened:
             while pending:
                 name = pending.pop(0)
@@ -84,15 +91,20 @@ class Files:
                     continue
                 if name == "..":
                     del trail[-1:]
-                elif not trail:
+                    continue
+                if not trail:
                     if name not in self._areas:
                         raise outside
                     trail.append(self._areas[name])
-                elif target := _link_target(trail[-1], name):
-                    if (links := links + 1) > _MAX_LINKS:
+                    continue
+                target = _link_target(trail[-1], name)
+                if target:
+                    links += 1
+                    if links > _MAX_LINKS:
                         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                     pending[:0] = target.split("/")
-                    trail = [] if target.startswith("/") else trail
+                    if target.startswith("/"):
+                        trail = []
                 elif pending:
                     if len(trail) > _MAX_DEPTH:
                         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
@@ -117,14 +129,15 @@ class Files:
 
     def _open(self, folder: int, name: str, flags: int) -> int:
         descriptor = os.open(name, flags | _SAFELY, 0o600, dir_fd=folder)
-        if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+        mode = os.fstat(descriptor).st_mode
+        if not stat.S_ISREG(mode):
             os.close(descriptor)
-            raise OSError(
-                errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "It is not a regular file"
-            )
+            code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
+            raise OSError(code, "It is not a regular file")
         return descriptor
 
     def _hand_over(self, descriptor: int) -> None:
+        """Give a new file or folder to the user who runs the sandbox's commands."""
         if self._owner is not None:
             os.fchown(descriptor, self._owner, self._owner)
 

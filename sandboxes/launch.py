@@ -1,4 +1,7 @@
-"""Starting and ending a sandbox: supervisor.sh, under bubblewrap or, if asked, bare. Everything here blocks."""
+"""Starting and ending a sandbox: supervisor.sh, under bubblewrap or, if asked, on the bare host.
+
+Everything here blocks.
+"""
 
 import json
 import os
@@ -29,15 +32,18 @@ _STATE = "/run/shell"
 _STATE_BYTES = 8 * 2**20
 _NOBODY = 65534
 _START_SECONDS = 60
-_SUPERVISOR, _SESSION = (
-    files("sandboxes").joinpath(name).read_text() for name in ("supervisor.sh", "session.sh")
-)
+_SUPERVISOR = files("sandboxes").joinpath("supervisor.sh").read_text()
+_SESSION = files("sandboxes").joinpath("session.sh").read_text()
 _CURE = (
-    "It needs bubblewrap 0.8 or later, and user namespaces: see `sysctl user.max_user_namespaces`; on Ubuntu 24.04, "
-    "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`; in Docker, --security-opt seccomp=unconfined, "
-    "apparmor=unconfined and systempaths=unconfined. To run commands with no isolation, set sandbox.isolation=none."
+    "It needs bubblewrap 0.8 or later, and user namespaces: see `sysctl user.max_user_namespaces`; "
+    "on Ubuntu 24.04, `sysctl kernel.apparmor_restrict_unprivileged_userns=0`; "
+    "in Docker, --security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined. "
+    "To run commands with no isolation, set sandbox.isolation=none."
 )
-_IMAGE_CURE = "An image needs bash and, when the trainer is root, setpriv (util-linux). See also `codescout doctor`."
+_IMAGE_CURE = (
+    "An image needs bash and, when the trainer is root, setpriv (util-linux). "
+    "See also `codescout doctor`."
+)
 
 
 @dataclass
@@ -55,22 +61,23 @@ class Sandbox:
     owner: int | None = None
     """Who runs the commands, if that is not us."""
     areas: dict[str, int] = field(default_factory=dict)
-    """If it is writable: `testbed` and `tmp`, open. They can still be read when every process has ended."""
+    """If it is writable: `testbed` and `tmp`, open. They stay readable after all processes end."""
 
     def send(self, number: signal.Signals) -> None:
+        """Signal the supervisor, if it is still running."""
         if self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
     def kill_commands(self) -> None:
-        with suppress(
-            BlockingIOError, ConnectionError
-        ):  # A supervisor that is deaf or dead gets restarted.
+        """Ask the supervisor to kill all that the commands have started. This does not wait."""
+        # The shell restarts a supervisor that has died or stopped reading.
+        with suppress(BlockingIOError, ConnectionError):
             self.control.send(b"stop\n")
         self.send(signal.SIGUSR1)
 
     def halt(self) -> None:
-        """End every command for good, so that the files can be read in peace."""
+        """End every command for good, so that the files don't change while they are read."""
         if self.isolated:
             _end(self)
         else:  # The supervisor would delete the files on its way out.
@@ -81,23 +88,20 @@ class Sandbox:
         proc = Path(f"/proc/{self.pid}/root/proc" if self.isolated else "/proc")
         try:
             if self.isolated:
-                pids = [
-                    path.name for path in proc.iterdir() if path.name.isdigit() and path.name != "1"
-                ]
+                names = [path.name for path in proc.iterdir()]
+                pids = [name for name in names if name.isdigit() and name != "1"]
             else:
-                pids = [
-                    str(child.pid) for child in psutil.Process(self.pid).children(recursive=True)
-                ]
+                children = psutil.Process(self.pid).children(recursive=True)
+                pids = [str(child.pid) for child in children]
         except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
             return 0, 0
-        threads = kilobytes = 0
+        threads = 0
+        kilobytes = 0
         for pid in pids:
             with suppress(FileNotFoundError, ProcessLookupError):
                 status = (proc / pid / "status").read_bytes()
-                threads += sum(map(int, re.findall(rb"^Threads:\s+(\d+)", status, re.MULTILINE)))
-                kilobytes += sum(
-                    map(int, re.findall(rb"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.MULTILINE))
-                )
+                threads += _status_total(status, rb"Threads")
+                kilobytes += _status_total(status, rb"Rss(?:Anon|Shmem)")
         return threads, kilobytes * 1024
 
 
@@ -105,9 +109,14 @@ class Sandbox:
 def launch(
     tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None
 ) -> Iterator[Sandbox]:
-    """A sandbox on `tree`. It dies with the calling thread; when the block ends, so have all its processes."""
+    """Start a sandbox on `tree`.
+
+    It dies with the calling thread. When the block ends, so have all its processes.
+    """
     _allow_many_open_files()
-    cure = _IMAGE_CURE if root.whole else _CURE if isolated else ""
+    cure = _CURE if isolated else ""
+    if root.whole:
+        cure = _IMAGE_CURE
     with ExitStack() as stack:
         try:
             if isolated:
@@ -133,9 +142,14 @@ def launch(
 
 def sandbox_user() -> int | None:
     """The host's id for an isolated sandbox's commands, if it is not ours."""
-    return (
-        _NOBODY if os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid") else None
-    )
+    if os.geteuid() == 0 and _nobody_exists("uid") and _nobody_exists("gid"):
+        return _NOBODY
+    return None
+
+
+def _status_total(status: bytes, key: bytes) -> int:
+    """The sum of the values in a /proc/PID/status whose key matches the pattern."""
+    return sum(map(int, re.findall(rb"^%b:\s+(\d+)" % key, status, re.MULTILINE)))
 
 
 def _open_for_writing(
@@ -144,11 +158,8 @@ def _open_for_writing(
     top = Path(f"/proc/{sandbox.pid}/root") if sandbox.isolated else Path(sandbox.workdir).parent
     if sandbox.isolated:
         fill_layer(sandbox.pid, tree, layer, sandbox.owner)
-    write_changes(
-        top / "testbed",
-        {path: read_entry(file) for path, file in root.prebuilt.items()},
-        sandbox.owner,
-    )
+    prebuilt = {path: read_entry(file) for path, file in root.prebuilt.items()}
+    write_changes(top / "testbed", prebuilt, sandbox.owner)
     for area in ("testbed", "tmp"):
         sandbox.areas[area] = os.open(top / area, os.O_DIRECTORY)
         stack.callback(os.close, sandbox.areas[area])
@@ -159,9 +170,12 @@ def _under_bubblewrap(
     stack: ExitStack, tree: Path, limits: Limits, root: Root, layer: Layer | None
 ) -> Sandbox:
     drop_root = sandbox_user() is not None
-    programs = {name: find_program(name) for name in ("rg", *(["setpriv"] if drop_root else []))}
-    # Before Linux 5.14 this limit counts all of a user's processes together, so only the watch on usage applies.
-    counted_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+    needed = ["rg", "setpriv"] if drop_root else ["rg"]
+    programs = {name: find_program(name) for name in needed}
+    # Before Linux 5.14 the process limit counts all of a user's processes together. There it is not
+    # set, and only the shell's own measurements of usage apply.
+    kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    counted_apart = kernel >= (5, 14)
     processes = _at_most_ours(resource.RLIMIT_NPROC, limits.processes + 1)  # The supervisor is one.
     supervisor = _supervisor(_STATE, limits, str(processes) if counted_apart else "", "")
     options = [
@@ -173,57 +187,54 @@ def _under_bubblewrap(
         options += ["--setenv", name, value]
 
     with ExitStack() as handshake:
-        info, their_info = (handshake.enter_context(end) for end in socket.socketpair())
-        gate, their_gate = (handshake.enter_context(end) for end in socket.socketpair())
+        info, their_info = map(handshake.enter_context, socket.socketpair())
+        gate, their_gate = map(handshake.enter_context, socket.socketpair())
         options += ["--info-fd", str(their_info.fileno())]
+        passed = [their_info.fileno()]
         if drop_root:
-            # Root ignores the process limit and owns the host's devices and sysctls, even with no capabilities. So we
-            # map the ids ourselves, let bubblewrap mount as root, and become nobody before the first command.
+            # Root ignores the process limit and owns the host's devices and sysctls, even with no
+            # capabilities. So we map the ids ourselves, let bubblewrap mount as root, and become
+            # nobody before the first command.
+            passed.append(their_gate.fileno())
             options += ["--userns-block-fd", str(their_gate.fileno())]
-            options += [
-                "--cap-add",
-                "CAP_SETUID",
-                "--cap-add",
-                "CAP_SETGID",
-                "--cap-add",
-                "CAP_SYS_RESOURCE",
-            ]
-            become = f"--reuid {_NOBODY} --regid {_NOBODY} --clear-groups --inh-caps -all --pdeathsig KILL"
-            script = f'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv {become} "$@" {their_gate.fileno()}>&-'
-            supervisor = ["bash", "--norc", "-c", script, "bash", *supervisor]
+            for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SYS_RESOURCE"):
+                options += ["--cap-add", capability]
+            supervisor = _as_nobody(supervisor, their_gate.fileno())
         else:
-            options += [
-                "--disable-userns",
-                "--uid",
-                str(_NOBODY),
-                "--gid",
-                str(_NOBODY),
-                "--remount-ro",
-                "/proc",
-            ]
-        passed = [their_info.fileno(), *([their_gate.fileno()] if drop_root else [])]
-        sandbox = _spawn(
-            stack,
-            [str(find_program("bwrap")), *options, "--", *supervisor],
-            {},
-            passed,
-            isolated=True,
-        )
+            options += ["--disable-userns", "--uid", str(_NOBODY), "--gid", str(_NOBODY)]
+            options += ["--remount-ro", "/proc"]
+        command = [str(find_program("bwrap")), *options, "--", *supervisor]
+        sandbox = _spawn(stack, command, {}, passed, isolated=True)
         sandbox.owner = sandbox_user()
         their_info.close()
         info.settimeout(_START_SECONDS)
-        report = b""
-        while not report.rstrip().endswith(b"}") and (chunk := info.recv(4096)):
-            report += chunk
+        report = _read_report(info)
         if report:  # Otherwise bubblewrap gave up, and has said why.
             sandbox.pid = json.loads(report)["child-pid"]
             if drop_root:
+                id_map = f"0 0 1\n{_NOBODY} {_NOBODY} 1\n"
                 for kind in ("uid", "gid"):
-                    Path(f"/proc/{sandbox.pid}/{kind}_map").write_text(
-                        f"0 0 1\n{_NOBODY} {_NOBODY} 1\n"
-                    )
+                    Path(f"/proc/{sandbox.pid}/{kind}_map").write_text(id_map)
                 gate.send(b"1")
     return sandbox
+
+
+def _as_nobody(command: list[str], gate: int) -> list[str]:
+    """`command`, run as nobody, with new user namespaces forbidden and `gate` closed."""
+    become = f"--reuid {_NOBODY} --regid {_NOBODY} --clear-groups --inh-caps -all --pdeathsig KILL"
+    script = f'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv {become} "$@" {gate}>&-'
+    return ["bash", "--norc", "-c", script, "bash", *command]
+
+
+def _read_report(info: socket.socket) -> bytes:
+    """The JSON object in which bubblewrap names its child. Empty if it failed before that."""
+    report = b""
+    while not report.rstrip().endswith(b"}"):
+        chunk = info.recv(4096)
+        if not chunk:
+            break
+        report += chunk
+    return report
 
 
 def _mounts(
@@ -232,27 +243,20 @@ def _mounts(
     def memory_folder(path: str, size: int, mode: str = "1777") -> list[str]:
         return ["--perms", mode, "--size", str(size), "--tmpfs", path]
 
+    if layer:
+        testbed = layer_mounts(tree, layer, limits.disk_bytes)
+    else:
+        testbed = ["--ro-bind", str(tree), WORKDIR]
     mounts = [
         # Bounded and not read-only, so that its time can be set: `ls -la` shows it, as "..".
         *memory_folder("/", 4096, "0755"),
         *memory_folder("/tmp", limits.scratch_bytes),
         *("--dir", "/run", *memory_folder(_STATE, _STATE_BYTES)),
-        *(
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            *memory_folder("/dev/shm", _STATE_BYTES),
-            "--remount-ro",
-            "/dev",
-        ),
+        *("--proc", "/proc"),
+        *("--dev", "/dev", *memory_folder("/dev/shm", _STATE_BYTES), "--remount-ro", "/dev"),
         *([] if root.whole else host_root(**programs)),
         *root.mounts,
-        *(
-            layer_mounts(tree, layer, limits.disk_bytes)
-            if layer
-            else ("--ro-bind", str(tree), WORKDIR)
-        ),
+        *testbed,
         *("--chdir", WORKDIR),
     ]
     for folder in ("/", "/run", *([] if root.whole else ["/etc", "/opt", TOOLS, "/usr"])):
@@ -287,7 +291,8 @@ def _spawn(
     isolated: bool,
     cwd: Path = Path("/"),
 ) -> Sandbox:
-    # A socket, because commands could reopen a pipe through /proc. For output they must: that is /dev/stdout.
+    # Control is a socket, because commands could reopen a pipe through /proc. Output is a pipe,
+    # because writing to /dev/stdout needs exactly that.
     control, their_control = socket.socketpair()
     stack.enter_context(control)
     with their_control:
@@ -303,7 +308,8 @@ def _spawn(
                 env=variables,
                 cwd=cwd,
                 pass_fds=passed,
-                start_new_session=True,  # Ctrl-C is for the trainer, which ends its sandboxes itself.
+                # Ctrl-C is for the trainer, which ends its sandboxes itself.
+                start_new_session=True,
             )
         finally:
             os.close(their_output)
@@ -335,15 +341,17 @@ def _variables(root: Root, path: str, scratch: str, state: str) -> dict[str, str
 
 
 def _nobody_exists(kind: str) -> bool:
-    """A rootless container may have no id but root's, which is then an ordinary user to the kernel."""
-    ranges = (
-        map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines()
-    )
+    """Whether the id of nobody is mapped here.
+
+    A rootless container may have no id but root's, which is then an ordinary user to the kernel.
+    """
+    lines = Path(f"/proc/self/{kind}_map").read_text().splitlines()
+    ranges = (map(int, line.split()) for line in lines)
     return any(first <= _NOBODY < first + count for first, _, count in ranges)
 
 
 def _at_most_ours(kind: int, wanted: int) -> int:
-    """A hard limit, such as a Slurm job's, can't be raised."""
+    """`wanted`, or our hard limit if that is lower: a Slurm job's, say, can't be raised."""
     hard = resource.getrlimit(kind)[1]
     return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
 

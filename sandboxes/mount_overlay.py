@@ -1,7 +1,9 @@
-"""A program: `mount_overlay.py PID LOWER TARGET` lays TARGET, a tmpfs in PID's sandbox, over the folder LOWER.
+"""A program that lays TARGET, a tmpfs in the sandbox of PID, over the folder LOWER.
 
-bubblewrap's own --overlay is missing before 0.11, and can't cap the size of the upper layer. This runs apart from the
-trainer because only a process with one thread may join a user namespace.
+    mount_overlay.py PID LOWER TARGET
+
+bubblewrap's own --overlay is missing before 0.11, and can't cap the size of the upper layer. This
+runs apart from the trainer because only a process with one thread may join a user namespace.
 """
 
 import ctypes
@@ -15,6 +17,7 @@ _MNT_DETACH = 2
 
 
 def main(pid: str, lower: str, target: str) -> None:
+    """Join the sandbox's user and mount namespaces, mount the overlay, and hide `lower`."""
     libc = ctypes.CDLL(None, use_errno=True)
 
     def call(name: str, *arguments: object) -> None:
@@ -24,24 +27,18 @@ def main(pid: str, lower: str, target: str) -> None:
     mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
     call("setns", fcntl.ioctl(mounts, _NS_GET_USERNS), 0)
     call("setns", mounts, 0)
-    upper, work = f"{target}/upper", f"{target}/work"
+    upper = f"{target}/upper"
+    work = f"{target}/work"
     for folder in (upper, work):
         os.mkdir(folder)  # noqa: PTH102 - pathlib would double the start-up
     try:
         os.setxattr(work, "user.probe", b"")
-    except (
-        OSError
-    ) as error:  # The mount would succeed, but a deleted folder could not be made again.
+    except OSError as error:
+        # The mount would succeed, but a deleted folder could not be made again.
         raise OSError("tmpfs has no extended attributes before Linux 6.6") from error
     options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
-    call(
-        "mount",
-        b"overlay",
-        target.encode(),
-        b"overlay",
-        ctypes.c_ulong(_NOSUID_NODEV),
-        options.encode(),
-    )
+    flags = ctypes.c_ulong(_NOSUID_NODEV)
+    call("mount", b"overlay", target.encode(), b"overlay", flags, options.encode())
     call("umount2", lower.encode(), _MNT_DETACH)
 
 

@@ -1,4 +1,4 @@
-"""The host's programs: finding them, and the mounts that show them, and nothing else, to a sandbox."""
+"""Find the host's programs, and make mounts that show a sandbox those and nothing else."""
 
 import functools
 import os
@@ -12,13 +12,11 @@ from sandboxes.errors import SandboxError
 
 TOOLS = "/opt/tools"
 _PACKAGES = {"bwrap": "bubblewrap", "rg": "ripgrep", "setpriv": "util-linux"}
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
 # Not all of /usr: /usr/local and /usr/src hold the machine owner's own code and data.
 _SYSTEM = (
-    *(
-        f"{top}/{name}"
-        for top in ("/usr", "")
-        for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
-    ),
+    *(f"/usr/{name}" for name in _PROGRAM_FOLDERS),
+    *(f"/{name}" for name in _PROGRAM_FOLDERS),
     "/usr/share",
     "/etc/alternatives",
     "/etc/ld.so.cache",
@@ -38,7 +36,10 @@ def find_program(name: str) -> Path:
 
 
 def host_root(**programs: Path) -> list[str]:
-    """bubblewrap arguments for a root of the system's programs, with `programs` in TOOLS wherever they came from."""
+    """bubblewrap arguments for a root that holds the system's programs.
+
+    `programs` are linked into TOOLS, wherever they are installed.
+    """
     arguments = ["--dir", str(Path(TOOLS).parent), "--dir", TOOLS]
     for path in map(Path, _SYSTEM):
         if path.is_symlink() and path.is_dir() and str(path.resolve()) in _SYSTEM:
@@ -53,7 +54,10 @@ def host_root(**programs: Path) -> list[str]:
 
 
 def parent_folders(path: Path) -> list[str]:
-    """One by one, since bubblewrap would make missing parents that only their owner can enter."""
+    """bubblewrap arguments that make each parent of `path`.
+
+    If bubblewrap made the missing parents by itself, only their owner could enter them.
+    """
     return [word for parent in reversed(path.parents[:-1]) for word in ("--dir", str(parent))]
 
 
@@ -72,4 +76,5 @@ def _files_outside_system(program: Path) -> list[Path]:
 
 
 def in_system(path: Path) -> bool:
+    """Whether `path` lies in one of the system's folders, which `host_root` shows whole."""
     return any(path.is_relative_to(folder) for folder in _SYSTEM)

@@ -28,13 +28,17 @@ _BRANCHES_AND_TAGS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
 
 
 class Repositories:
-    """`source` is a URL with `{repo}` in it, mirrored into the cache, or a folder of repositories, read in place."""
+    """Finds repositories by `owner/name`, and lends snapshots of their commits.
+
+    `source` is a URL with `{repo}` in it, which is mirrored into the cache, or a folder of
+    repositories, which is read in place.
+    """
 
     def __init__(self, source: str, cache_dir: Path | None, cache_bytes: int) -> None:
         if "{repo}" not in source and "://" in source:
             raise SandboxError(
-                f"The repository source '{_without_password(source)}' needs {{repo}} where owner/name goes, "
-                "as in https://github.com/{repo}.git."
+                f"The repository source '{_without_password(source)}' needs {{repo}} where "
+                "owner/name goes, as in https://github.com/{repo}.git."
             )
         self._source = source
         self._cache = cache_root(cache_dir)
@@ -65,7 +69,8 @@ class Repositories:
             if not found:
                 raise SandboxError(
                     f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
-                    "Check the revision or the task's base_commit, and that the repository has its whole history."
+                    "Check the revision or the task's base_commit, "
+                    "and that the repository has its whole history."
                 )
             if _COMMIT_ID.fullmatch(revision):  # Branches move.
                 self._commits[git_dir, revision] = found
@@ -75,28 +80,30 @@ class Repositories:
     def snapshot(
         self, repo: str, commit: str | None, patch: str = "", owner: int | None = None
     ) -> Iterator[Path]:
-        """The commit's files with the patch applied, without history. Shared, so never write to them.
+        """The commit's files with the patch applied, without history. Never write to them.
 
-        An overlay lets only a file's owner write to it, so they can be given to another `owner`.
+        They are shared between all users of the cache. An overlay lets only a file's owner write to
+        it, so they can be given to another `owner`.
         """
         with ExitStack() as stack:
             try:
-                tree = stack.enter_context(
-                    self._snapshots.lease(*self.resolve(repo, commit), patch, owner)
-                )
+                git_dir, commit_id = self.resolve(repo, commit)
+                tree = stack.enter_context(self._snapshots.lease(git_dir, commit_id, patch, owner))
             except OSError as error:
                 raise SandboxError(
-                    f"Can't make a snapshot of {repo}: {error}. Set repos.cache_dir to a writable folder with space."
+                    f"Can't make a snapshot of {repo}: {error}. "
+                    "Set repos.cache_dir to a writable folder with space."
                 ) from error
             yield tree
 
     def _locate(self, repo: str) -> tuple[Path, str | None]:
-        """The git dir and, if a SWE-smith name fell back to its original, the commit in that name."""
+        """The git dir and, if a SWE-smith name fell back to its original, that name's commit."""
         if repo not in self._located:
             try:
                 self._located[repo] = self._open(repo), None
             except SandboxError as missing:
-                if not (name := _SWE_SMITH.fullmatch(repo)):
+                name = _SWE_SMITH.fullmatch(repo)
+                if not name:
                     raise
                 original = f"{name['owner']}/{name['name']}"
                 try:
@@ -118,7 +125,8 @@ class Repositories:
         if repo.startswith("local/"):
             raise SandboxError(
                 f"{repo} was made from a folder, and is not in {self._cache}. "
-                "Make the tasks again here, or set repos.source to the folder that holds their repositories."
+                "Make the tasks again here, "
+                "or set repos.source to the folder that holds their repositories."
             )
         return self._clone(repo)
 
@@ -126,60 +134,28 @@ class Repositories:
         git_dir = self._mirrors() / f"{repo}.git"
         if not git_dir.exists():
             with locked(git_dir.with_suffix(".lock")):
-                if not git_dir.exists():
-                    url = self._url(repo)
-                    logger.info("Mirroring %s", _without_password(url))
-                    try:
-                        with staged(git_dir) as folder:
-                            git(
-                                "clone",
-                                "--quiet",
-                                "--bare",
-                                "--template=",
-                                "--",
-                                url,
-                                folder,
-                                remote=True,
-                            )
-                            git(
-                                "--git-dir",
-                                folder,
-                                "remote",
-                                "set-url",
-                                "origin",
-                                "--",
-                                _without_password(url),
-                            )
-                    except GitError as error:
-                        raise SandboxError(
-                            _without_password(f"Can't clone {url} ({error}). ")
-                            + "Check the name and the network, or set repos.source to a folder of clones."
-                        ) from None
+                if not git_dir.exists():  # Someone else may have cloned it while we waited.
+                    _clone_bare(self._url(repo), git_dir)
         return git_dir
 
     def _fetch(self, git_dir: Path, revision: str) -> str | None:
-        """Look for a commit that is newer than our mirror, or on no branch. A user's own folder is left alone."""
+        """Look for a commit that is newer than our mirror, or on no branch.
+
+        A user's own folder is left alone.
+        """
         if not git_dir.is_relative_to(self._mirrors()):
             return None
         url = self._url(str(git_dir.relative_to(self._mirrors())).removesuffix(".git"))
         is_full_id = _COMMIT_ID.fullmatch(revision) and len(revision) in (40, 64)
         wanted = (f"{revision}:refs/commits/{revision}",) if is_full_id else _BRANCHES_AND_TAGS
         with locked(git_dir.with_suffix(".lock")):
-            if found := _find(git_dir, revision):
+            found = _find(git_dir, revision)
+            if found:
                 return found
+            # No clean-up: it would repack objects while snapshots are read from them.
+            fetch = ("fetch", "--quiet", "--no-auto-gc", "--", url, *wanted)
             try:
-                # No clean-up: it would repack objects while snapshots are read from them.
-                git(
-                    "--git-dir",
-                    git_dir,
-                    "fetch",
-                    "--quiet",
-                    "--no-auto-gc",
-                    "--",
-                    url,
-                    *wanted,
-                    remote=True,
-                )
+                git("--git-dir", git_dir, *fetch, remote=True)
             except GitError as error:
                 raise SandboxError(
                     _without_password(f"Can't fetch commit {revision} from {url} ({error}). ")
@@ -192,27 +168,25 @@ class Repositories:
 
     def _mirrors(self) -> Path:
         """A folder for each source, since one name can mean different repositories on two hosts."""
-        return (
-            self._cache
-            / "mirrors"
-            / re.sub(r"[^\w.]+", "-", _without_password(self._source))[-200:]
-        )
+        label = re.sub(r"[^\w.]+", "-", _without_password(self._source))
+        return self._cache / "mirrors" / label[-200:]
 
 
 def register_folder(
     folder: Path, name: str, root: Path | None, cache_dir: Path | None
 ) -> tuple[str, str]:
-    """Commit a plain source folder, as the subfolder `name` ("" for the top), and return (repo, commit).
+    """Commit a plain folder as the subfolder `name` ("" for the top), and return (repo, commit).
 
-    The same files always give the same pair. The repository goes to `root/local/`, or with no root into the cache,
-    where `Repositories` finds it whatever its source.
+    The same files always give the same pair. The repository goes to `root/local/`, or with no root
+    into the cache, where `Repositories` finds it whatever its source.
     """
     folder = folder.expanduser().resolve()
     if not folder.is_dir():
         raise SandboxError(f"{folder} is not a folder. Name a folder of source files.")
     if name and any(part in ("", ".", "..", ".git") for part in name.split("/")):
         raise SandboxError(
-            f"{name!r} can't name a subfolder. Give a relative path without dots, such as src/package."
+            f"{name!r} can't name a subfolder. "
+            "Give a relative path without dots, such as src/package."
         )
     home = (root.expanduser().resolve() if root else cache_root(cache_dir)) / "local"
     files = sorted(source_files(folder, skip=home))
@@ -238,7 +212,22 @@ def register_folder(
 
 
 def cache_root(cache_dir: Path | None) -> Path:
+    """The folder for this version of the cache, in `cache_dir` or else in the user's cache."""
     return (cache_dir or user_cache_path("codescout-jax")).expanduser().resolve() / _LAYOUT
+
+
+def _clone_bare(url: str, git_dir: Path) -> None:
+    public_url = _without_password(url)
+    logger.info("Mirroring %s", public_url)
+    try:
+        with staged(git_dir) as folder:
+            git("clone", "--quiet", "--bare", "--template=", "--", url, folder, remote=True)
+            git("--git-dir", folder, "remote", "set-url", "origin", "--", public_url)
+    except GitError as error:
+        raise SandboxError(
+            _without_password(f"Can't clone {url} ({error}). ")
+            + "Check the name and the network, or set repos.source to a folder of clones."
+        ) from None
 
 
 def _in_folder(source: Path, repo: str) -> Path:
@@ -246,23 +235,19 @@ def _in_folder(source: Path, repo: str) -> Path:
         if (candidate / "HEAD").is_file() and (candidate / "objects").is_dir():
             return candidate
         if candidate.name == ".git" and candidate.is_file():  # A linked work tree or a submodule.
-            return candidate.parent / git(
-                "--git-dir", candidate, "rev-parse", "--git-common-dir", cwd=candidate.parent
-            )
+            work_tree = candidate.parent
+            common = git("--git-dir", candidate, "rev-parse", "--git-common-dir", cwd=work_tree)
+            return work_tree / common
     raise SandboxError(
         f"There is no git repository at {source / repo}. Clone it there, or change repos.source."
     )
 
 
 def _find(git_dir: Path, revision: str) -> str | None:
+    """The full id of the commit that `revision` names, if the repository has it."""
     try:
-        answer = git(
-            "--git-dir",
-            git_dir,
-            "cat-file",
-            "--batch-check",
-            stdin=f"{revision}^{{commit}}\n".encode(),
-        )
+        query = f"{revision}^{{commit}}\n".encode()
+        answer = git("--git-dir", git_dir, "cat-file", "--batch-check", stdin=query)
     except GitError as error:
         raise SandboxError(
             f"Can't read the repository {git_dir} ({error}). Delete it and clone it again."

@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _WATCH_SECONDS = 0.25
 _KILL_SECONDS = 5.0
+_WORKDIR_MENTION = re.compile(rf"(?<![\w./-]){WORKDIR}(?![\w.-])")
 _RESTARTED = "the shell was restarted; its folder, variables and /tmp are reset"
 
 
@@ -39,7 +40,10 @@ async def open_shell(
     root: Root | None = None,
     layer: Layer | None = None,
 ) -> AsyncIterator["Shell"]:
-    """A shell with `tree` at /testbed, read-only unless it has a `layer`. None of its processes outlives the block."""
+    """A shell with `tree` at /testbed, which is read-only unless it has a `layer`.
+
+    None of its processes outlives the block.
+    """
     shell = Shell(tree, limits, isolated, root or Root(), layer)
     try:
         await shell._start()
@@ -49,18 +53,19 @@ async def open_shell(
 
 
 class Shell:
-    """Runs commands one at a time, keeping the folder, variables and functions. Made by `open_shell`."""
+    """Runs commands one at a time, keeping the folder, variables and functions between them.
+
+    It is made by `open_shell`.
+    """
 
     def __init__(
         self, tree: Path, limits: Limits, isolated: bool, root: Root, layer: Layer | None
     ) -> None:
-        self.tree, self._limits, self._isolated, self._root, self._layer = (
-            tree,
-            limits,
-            isolated,
-            root,
-            layer,
-        )
+        self.tree = tree
+        self._limits = limits
+        self._isolated = isolated
+        self._root = root
+        self._layer = layer
         self._lifetime = AsyncExitStack()
         self._sandbox: Sandbox
         self._turn = asyncio.Lock()
@@ -70,19 +75,19 @@ class Shell:
         self._closed = False
 
     async def run(self, command: str) -> CommandResult:
-        """Whatever the command does is a result. SandboxError means that the machine failed, not the agent."""
+        """Run one command. Whatever it does is a result.
+
+        SandboxError means that the machine failed, not the agent.
+        """
         if self._closed:
             raise SandboxError("This shell is closed. Run commands inside its `async with` block.")
         if "\0" in command:
             return CommandResult("", None, note="not run: the command holds a NUL byte")
-        if (
-            len(command) > MAX_COMMAND_BYTES
-            or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES
-        ):
-            return CommandResult(
-                "", None, note=f"not run: the command is over {MAX_COMMAND_BYTES} bytes"
-            )
-        # In a task of its own, so that a cancelled command is still killed and its reply is not left for the next.
+        if _is_too_long(command):
+            note = f"not run: the command is over {MAX_COMMAND_BYTES} bytes"
+            return CommandResult("", None, note=note)
+        # It runs in a task of its own, so that a cancelled command is still killed and its reply is
+        # not left for the next.
         cancelled = asyncio.Event()
         running = asyncio.create_task(self._run_in_turn(command, cancelled))
         self._running.add(running)
@@ -99,12 +104,15 @@ class Shell:
         return Files(self._sandbox.areas, self._sandbox.owner)
 
     async def apply(self, changes: Changes) -> None:
-        """Before the first command, since links could be swapped in while anything runs."""
+        """Write changes to /testbed.
+
+        Do it before the first command, since a running one could swap links in.
+        """
         owner = self._sandbox.owner
         await self._with_testbed(lambda testbed: write_changes(testbed, changes, owner))
 
     async def finish(self) -> tuple[Changes, list[str]]:
-        """End every process, then compare /testbed with `tree` from outside, as `find_changes` does."""
+        """End every process, then compare /testbed with `tree` from outside, by `find_changes`."""
         self._closed = True
         async with self._turn:
             return await self._halt_and_compare()
@@ -118,9 +126,8 @@ class Shell:
         )
 
     async def _with_testbed(self, work: Callable[[Path], T]) -> T:
-        descriptor = os.dup(
-            self._sandbox.areas["testbed"]
-        )  # The thread's own, in case we are cancelled.
+        # The thread gets its own descriptor, which stays open even if we are cancelled.
+        descriptor = os.dup(self._sandbox.areas["testbed"])
 
         def work_and_close() -> T:
             try:
@@ -136,9 +143,9 @@ class Shell:
         async with self._turn:
             if cancelled.is_set():
                 return CommandResult("", None, note="cancelled")
-            notes = (
-                [f"background jobs were killed: {self._stopped_for}"] if self._stopped_for else []
-            )
+            notes = []
+            if self._stopped_for:
+                notes.append(f"background jobs were killed: {self._stopped_for}")
             self._stopped_for = ""
             if self._sandbox.process.poll() is not None:
                 notes.append(await self._restart())
@@ -147,38 +154,37 @@ class Shell:
 
             output = HeadAndTail(self._limits.output_bytes)
             exit_code = await self._exchange(command, output, cancelled)
-            stopped_for, self._stopped_for = self._stopped_for, ""
+            stopped_for = self._stopped_for
+            self._stopped_for = ""
             text = output.text().replace(self._sandbox.workdir, WORKDIR)
             if stopped_for:
                 notes.append(f"killed: {stopped_for}")
             if exit_code is None:
                 notes.append(await self._restart())
-            timed_out = stopped_for == self._timeout_reason
             return CommandResult(
-                text,
-                None if stopped_for else exit_code,
-                timed_out,
-                output.truncated,
-                "; ".join(notes),
+                output=text,
+                exit_code=None if stopped_for else exit_code,
+                timed_out=stopped_for == self._timeout_reason,
+                truncated=output.truncated,
+                note="; ".join(notes),
             )
 
     async def _exchange(
         self, command: str, output: HeadAndTail, cancelled: asyncio.Event
     ) -> int | None:
-        """Send a command and collect its output. None if the supervisor is dead or deaf."""
-        loop, sandbox = asyncio.get_running_loop(), self._sandbox
-        if (
-            sandbox.workdir != WORKDIR
-        ):  # With no isolation there are no mounts, but prompts still say /testbed.
-            command = re.sub(
-                rf"(?<![\w./-]){WORKDIR}(?![\w.-])", lambda _: sandbox.workdir, command
-            )
+        """Send a command and collect its output. The exit code, or None if no reply came."""
+        loop = asyncio.get_running_loop()
+        sandbox = self._sandbox
+        if sandbox.workdir != WORKDIR:
+            # With no isolation there are no mounts, but prompts still say /testbed.
+            command = _WORKDIR_MENTION.sub(lambda _: sandbox.workdir, command)
         payload = command.encode(errors="replace") or b":"
         pipe_bytes = fcntl.fcntl(sandbox.output, fcntl.F_GETPIPE_SZ)
 
         def read() -> None:
             with suppress(BlockingIOError):
-                output.add(chunk := os.read(sandbox.output, max(pipe_bytes, 2**16)))
+                chunk = os.read(sandbox.output, max(pipe_bytes, 2**16))
+                output.add(chunk)
                 if not chunk:
                     loop.remove_reader(sandbox.output)
                 elif output.total > MAX_PRINTED_BYTES:
@@ -199,26 +205,30 @@ class Shell:
             while not (reply.done() or self._stopped_for):
                 if cancelled.is_set() or loop.time() >= deadline:
                     self._stop("cancelled" if cancelled.is_set() else self._timeout_reason)
-                await asyncio.wait(
-                    [reply], timeout=min(_WATCH_SECONDS, max(0, deadline - loop.time()))
-                )
-            # Counted in rounds, so that a stalled event loop is not taken for a deaf supervisor.
+                seconds_left = max(0, deadline - loop.time())
+                await asyncio.wait([reply], timeout=min(_WATCH_SECONDS, seconds_left))
+            # Count rounds and not seconds, so that a stalled event loop is not taken for a
+            # supervisor that doesn't answer.
             for _ in range(int(_KILL_SECONDS / _WATCH_SECONDS)):
                 await asyncio.wait([reply], timeout=_WATCH_SECONDS)
                 if reply.done():
                     break
                 sandbox.kill_commands()
-            read()  # All that the command wrote is in the pipe by now. Background jobs are not waited for.
-            return (
-                int(reply.result()) if reply.done() and reply.result().strip().isdigit() else None
-            )
+            # All that the command wrote is in the pipe by now. Background jobs are not waited for.
+            read()
+            if reply.done() and reply.result().strip().isdigit():
+                return int(reply.result())
+            return None
         finally:
             loop.remove_reader(sandbox.output)
             if reply.cancel():
                 await asyncio.wait([reply])
 
     async def _watch_usage(self) -> None:
-        """The kernel limits each process's memory; this limits their sum. It rests while nothing runs."""
+        """Kill the commands when together they pass a limit; the kernel limits each process.
+
+        This returns once nothing is running, and the next command starts it again.
+        """
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
@@ -252,7 +262,9 @@ class Shell:
         if self._watcher and self._watcher.cancel():
             await asyncio.wait([self._watcher])
         logger.warning("A sandbox died or stopped answering, and is being restarted.")
-        edits, _ = await self._halt_and_compare() if self._layer else ({}, [])
+        edits: Changes = {}
+        if self._layer:
+            edits, _ = await self._halt_and_compare()
         await self._lifetime.aclose()
         await self._start()
         if edits:
@@ -267,3 +279,9 @@ class Shell:
                 await asyncio.wait(tasks)
         finally:
             await self._lifetime.aclose()
+
+
+def _is_too_long(command: str) -> bool:
+    if len(command) > MAX_COMMAND_BYTES:  # A huge one is refused without being encoded.
+        return True
+    return len(command.encode(errors="replace")) > MAX_COMMAND_BYTES

@@ -19,8 +19,11 @@ FILE_TIME = 946_684_800  # 2000-01-01: archive formats refuse times before 1980.
 
 
 class Snapshots:
+    """A cache of checked-out trees in `folder`, kept under `cap_bytes`. Processes may share it."""
+
     def __init__(self, folder: Path, cap_bytes: int) -> None:
-        self._folder, self._cap_bytes = folder, cap_bytes
+        self._folder = folder
+        self._cap_bytes = cap_bytes
         self._sizes: dict[str, int] = {}
         self._over_cap = False
 
@@ -28,6 +31,7 @@ class Snapshots:
     def lease(
         self, git_dir: Path, commit: str, patch: str, owner: int | None = None
     ) -> Iterator[Path]:
+        """The tree of this commit and patch, built if need be. It is not evicted in the block."""
         patch_bytes = _encode(patch)
         key = commit if owner is None else f"{commit} {owner}"
         entry = self._folder / hashlib.sha256(key.encode() + b"\0" + patch_bytes).hexdigest()[:32]
@@ -54,7 +58,10 @@ class Snapshots:
             return True
 
     def _evict(self) -> None:
-        """Remove what killed builders left, then the oldest snapshots until the rest fit. Leased ones stay."""
+        """Remove what killed builders left, then the oldest snapshots until the rest fit.
+
+        Leased ones stay.
+        """
         entries = []
         for lease in self._folder.glob("*.lease"):
             with suppress(FileNotFoundError):  # Another process evicted it.
@@ -103,14 +110,15 @@ def _encode(patch: str) -> bytes:
 def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
     """Write `folder/tree`. The mirror is only read.
 
-    The patch goes into an index, and then all files are written in one pass. Patching files on disk would give the
-    answer away through their change times, birth times and inode numbers, which can't be set.
+    The patch goes into an index, and then all files are written in one pass. Patching files on disk
+    would give the answer away through their change times, birth times and inode numbers, which
+    can't be set.
     """
-    scratch, tree = folder / "git", folder / "tree"
+    scratch = folder / "git"
+    tree = folder / "tree"
     init_verbatim(scratch, "sha256" if len(commit) == 64 else "sha1")
-    (scratch / "objects" / "info" / "alternates").write_bytes(
-        os.fsencode(git_dir / "objects") + b"\n"
-    )
+    alternates = scratch / "objects" / "info" / "alternates"
+    alternates.write_bytes(os.fsencode(git_dir / "objects") + b"\n")
     tree.mkdir()
     tree.chmod(0o755)
     here = ("--git-dir", scratch, "--work-tree", tree)
@@ -121,7 +129,8 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
                 git(*here, "apply", "--cached", "--whitespace=nowarn", stdin=patch, cwd=tree)
             except GitError as error:
                 raise SandboxError(
-                    f"The task's patch does not apply to commit {commit[:12]} ({error}). Check its base_commit."
+                    f"The task's patch does not apply to commit {commit[:12]} ({error}). "
+                    "Check its base_commit."
                 ) from error
         git(*here, "checkout-index", "--all", cwd=tree)
     except GitError as error:
@@ -135,9 +144,9 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
 def _fix_times_and_measure(tree: Path, owner: int | None) -> int:
     total = 0
     for _, folders, files, parent in os.fwalk(tree):
-        for name in sorted(
-            folders + files
-        ):  # Setting a time sets the change time, so the order must mean nothing.
+        # Setting a time updates the change time. Going by name keeps those from showing which files
+        # were patched.
+        for name in sorted(folders + files):
             total += os.stat(name, dir_fd=parent, follow_symlinks=False).st_blocks * 512
             if owner is not None:
                 os.chown(name, owner, owner, dir_fd=parent, follow_symlinks=False)

@@ -23,26 +23,17 @@ def run(*command, **options):
 @pytest.mark.integration
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_smoke_runs_from_an_installed_package(tmp_path, route):
-    source, venv = tmp_path / "source", tmp_path / "venv"
+    source = tmp_path / "source"
+    venv = tmp_path / "venv"
     run("git", "clone", "--quiet", ROOT, source)
     requirement = f"git+{source.as_uri()}"
     if route == "wheel":
-        run(
-            UV,
-            "build",
-            "--quiet",
-            "--wheel",
-            "--python",
-            sys.executable,
-            "--out-dir",
-            tmp_path,
-            source,
-        )
+        options = ("--quiet", "--wheel", "--python", sys.executable, "--out-dir", tmp_path)
+        run(UV, "build", *options, source)
         (requirement,) = tmp_path.glob("*.whl")
     run(UV, "venv", "--quiet", "--python", sys.executable, venv)
-    run(
-        UV, "pip", "install", "--quiet", "--python", venv / "bin/python", requirement
-    )  # with no torch, and no test tools
+    # This installs neither torch nor the test tools.
+    run(UV, "pip", "install", "--quiet", "--python", venv / "bin/python", requirement)
 
     installed = Path(sysconfig.get_path("purelib", vars={"base": str(venv)}))
     shipped = run("git", "ls-files", "codescout_jax", "sandboxes", cwd=source).split()

@@ -1,6 +1,7 @@
 """Indexes on disk, found again by the content of the files. Safe across threads and processes.
 
-KEY/       an index      KEY.lock   held while it is built, opened or removed; its time is the last use
+KEY/       an index
+KEY.lock   held while the index is built, opened or removed; its time is the last use
 """
 
 import hashlib
@@ -41,19 +42,21 @@ class IndexCache:
             return Index(entry)
 
     def _evict(self) -> None:
-        """An open index outlives its files, which are mapped into memory."""
-        used = {}
+        """Remove the oldest indexes. An open one still works, as its files are mapped in memory."""
+        last_use = {}
+        sizes = {}
         for lock in self._folder.glob("*.lock"):
             with suppress(FileNotFoundError):  # Another process has just removed it.
-                used[lock] = lock.stat().st_mtime_ns, self._size(lock.with_suffix(""))
-        total = sum(size for _, size in used.values())
-        for lock in sorted(used, key=used.__getitem__):
+                last_use[lock] = lock.stat().st_mtime_ns
+                sizes[lock] = self._size(lock.with_suffix(""))
+        total = sum(sizes.values())
+        for lock in sorted(sizes, key=last_use.__getitem__):
             if total <= self._cap_bytes:
                 return
             with suppress(BlockingIOError), locked(lock, wait=False):
                 _remove(lock.with_suffix(""))
                 lock.unlink()
-                total -= used[lock][1]
+                total -= sizes[lock]
 
     def _size(self, entry: Path) -> int:
         if not self._sizes.get(entry):

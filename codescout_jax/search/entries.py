@@ -67,7 +67,10 @@ def entries_of(path: str, source: bytes, skipped: Counter[str]) -> list[Entry]:
         for one in found
         if one.function_name
     ]
-    return entries or [Entry(path, None, None, 1, source.rstrip(b"\n").count(b"\n") + 1, "")]
+    if entries:
+        return entries
+    last_line = source.rstrip(b"\n").count(b"\n") + 1
+    return [Entry(path, None, None, 1, last_line, "")]
 
 
 @lru_cache(maxsize=8192)  # Two commits of a repository share most of their files.
@@ -81,4 +84,5 @@ def _parsed(path: str, source: bytes) -> tuple[list[Definition], str | None]:
         found = outline(path, source)
     except ValueError:
         return [], "do not parse, and are found only as whole files"
-    return found.definitions, "have lines that do not parse" if found.unreadable else None
+    problem = "have lines that do not parse" if found.unreadable else None
+    return found.definitions, problem

@@ -33,7 +33,7 @@ _IDENTIFIER = re.compile(r"[^\W\d]\w+")
 
 
 def words(text: str) -> list[str]:
-    """Stems in lower case, with names split: `HTTPServer.parse_headers` is http server pars header."""
+    """Lower-case stems, with names split: `HTTPServer.parse_headers` is http server pars header."""
     return _analyzer().analyze(_spaced(text))
 
 
@@ -118,9 +118,8 @@ def _writer(folder: Path, fields: tuple[Field, ...]) -> tantivy.IndexWriter:
     index = tantivy.Index(schema.build(), str(folder))
     index.config_reader("manual")
     index.register_tokenizer("code", _analyzer())
-    return index.writer(
-        _WRITER_BYTES, num_threads=1
-    )  # One thread, so that the result is repeatable.
+    # One thread, so that the result is repeatable.
+    return index.writer(_WRITER_BYTES, num_threads=1)
 
 
 def _document(row: int, **texts: str) -> tantivy.Document:
@@ -132,6 +131,7 @@ def _document(row: int, **texts: str) -> tantivy.Document:
 
 
 def _spaced(text: str) -> str:
+    """Text that tantivy can split into words: `HTTPServer` becomes `HTTP Server`."""
     text = text.encode(errors="replace").decode()  # Lone surrogates are not UTF-8.
     return _AFTER_ACRONYM.sub(r"\1 \2", text)
 

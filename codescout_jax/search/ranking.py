@@ -39,7 +39,10 @@ def title(issue: str) -> str:
     """The first line that says something: not a template's heading or comment, or a greeting."""
     empty = set(words(_EMPTY_WORDS))
     lines = (line.strip() for line in issue.splitlines())
-    return next((line for line in lines if set(words(line)) - empty and line[:4] != "<!--"), "")
+    for line in lines:
+        if set(words(line)) - empty and not line.startswith("<!--"):
+            return line
+    return ""
 
 
 class Ranker:
@@ -63,14 +66,13 @@ class Ranker:
         scores = np.sqrt(of_query) * (_ISSUE_FLOOR + self._issue_scores) ** shared
 
         name = query.strip().removesuffix("()")
-        named = np.array(
-            [name in (one.name, one.function_name) for one in self._index.entries], bool
-        )
+        entries = self._index.entries
+        named = np.array([name in (entry.name, entry.function_name) for entry in entries], bool)
         named &= bool(name)
         holds_a_word = signals["body"] > 0  # Others match only through the rest of their file.
         order = np.lexsort((-scores, ~holds_a_word, ~named))
         found = order[(scores > 0)[order] | named[order]]
-        return _distinct([self._index.entries[row] for row in found[: 8 * count]])[:count]
+        return _distinct([entries[row] for row in found[: 8 * count]])[:count]
 
     def best_guess(self) -> Entry | None:
         """The baseline's answer: the first hit for the title, or else for the whole issue."""
@@ -97,9 +99,8 @@ class Ranker:
     def _named_files(self) -> Scores:
         named = {_tail(path.rstrip(".")) for path in _PATH.findall(self._issue)}
         named |= {tail.rpartition("/")[2] for tail in named}  # For files at the repository's top.
-        return self._index.by_entry(
-            np.array([_tail(file) in named for file in self._index.files], float)
-        )
+        is_named = np.array([_tail(file) in named for file in self._index.files], float)
+        return self._index.by_entry(is_named)
 
     def _last_frame(self) -> Scores:
         """1 for the function of a Python traceback's last frame that lies in this repository."""

@@ -87,7 +87,7 @@ def _mispaired(suspects: list[tuple[Node, Node]]) -> Iterator[tuple[int, int, ra
 
 
 def _derailed_until(block: Node, brace: Node) -> int:
-    """The line after the construct that took in this brace, which may have taken in much more."""
+    """The line after the construct that holds this brace. After an error it may run far on."""
     if block.is_error and block.parent and block.parent.parent:
         block = block.parent
     return lines(brace if block.is_error or block.parent is None else block).stop

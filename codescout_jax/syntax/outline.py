@@ -95,8 +95,9 @@ def outline(path: str, source: bytes) -> Outline:
             found = list(_WALKS[language](root))
         except RecursionError as error:
             raise ValueError("it is nested too deeply") from error
-        readings.append((unreadable_lines(root, found, hidden), root, found))
-        if not root.has_error and not readings[-1][0]:
+        unreadable = unreadable_lines(root, found, hidden)
+        readings.append((unreadable, root, found))
+        if not root.has_error and not unreadable:
             break
     # Of equally good readings the last is taken, since the earlier ones had errors.
     unreadable, _, found = min(reversed(readings), key=lambda reading: len(reading[0]))

@@ -88,7 +88,9 @@ def _emptied(match: re.Match[bytes]) -> bytes:
     spaces = _spaces(match[0])
     if match[0].startswith(b"/"):
         return spaces
-    return (b"0" + spaces[1:]) if match[0].startswith(b"'") else (b'""' + spaces[2:])
+    if match[0].startswith(b"'"):
+        return b"0" + spaces[1:]
+    return b'""' + spaces[2:]
 
 
 def _without_directives(source: bytes) -> tuple[bytearray, set[int]]:

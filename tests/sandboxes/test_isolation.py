@@ -60,9 +60,8 @@ def test_only_scratch_space_is_writable(tree):
     )
     assert writable.output == "/tmp\n"
     assert user.output.split() == ["65534", "CapEff:", "0" * 16]
-    assert (
-        "unshare failed" in nested.output
-    )  # In a namespace of its own it could mount space without limit.
+    # In a namespace of its own it could mount space without limit.
+    assert "unshare failed" in nested.output
 
 
 def test_memory_of_one_process_and_of_all(tree):
@@ -141,14 +140,12 @@ def test_a_kill_never_hits_the_next_command(tree, isolated):
     async def main():
         async with open_shell(tree, Limits(), isolated=isolated) as shell:
             for number in range(40):
-                shell._limits = Limits(
-                    seconds=number / 5000
-                )  # Around the moment when the command ends by itself.
+                # Time out around the moment when the command ends by itself.
+                shell._limits = Limits(seconds=number / 5000)
                 await shell.run("sleep 600 & sleep 0.002")
                 shell._limits = Limits()
-                assert (
-                    await shell.run(f"echo {number}; exit 3")
-                ).render() == f"{number}\n[exit code 3]"
+                result = await shell.run(f"echo {number}; exit 3")
+                assert result.render() == f"{number}\n[exit code 3]"
 
     asyncio.run(main())
 
@@ -197,13 +194,15 @@ from pathlib import Path
 from sandboxes.shell import Limits, open_shell
 
 tree, isolated, user, *commands = sys.argv[1:]
-if user == "ordinary" and os.geteuid() == 0:  # After the imports: this Python may be in root's home.
+# After the imports: this Python may be in root's home.
+if user == "ordinary" and os.geteuid() == 0:
     import ctypes
     os.setgroups([]), os.setgid(54321), os.setuid(54321)
     ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, as after a login.
 
 async def main():
-    async with open_shell(Path(tree), Limits(seconds=300, processes=10), isolated=isolated == "True") as shell:
+    limits = Limits(seconds=300, processes=10)
+    async with open_shell(Path(tree), limits, isolated=isolated == "True") as shell:
         print(json.dumps([(await shell.run(command)).render() for command in commands]))
 asyncio.run(main())
 """
@@ -277,8 +276,6 @@ def test_rg_from_another_prefix_comes_without_its_neighbours(tree, tmp_path, mon
     shutil.copy(find_program("rg"), prefix / "bin" / "rg")
     monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
     found, where, beside = run(tree, "rg needle", "realpath $(type -p rg)", f"ls {prefix}/bin")
-    assert (found.render(), where.render(), beside.render()) == (
-        "pkg/a.py:needle = 1",
-        f"{prefix}/bin/rg",
-        "rg",
-    )
+    assert found.render() == "pkg/a.py:needle = 1"
+    assert where.render() == f"{prefix}/bin/rg"
+    assert beside.render() == "rg"

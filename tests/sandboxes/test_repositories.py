@@ -85,11 +85,8 @@ def test_attributes_and_the_users_git_settings_change_nothing(repos, origin, tmp
     )
     git(origin, "update-index", "--add", ".gitattributes")
     git(origin, "commit", "-qm", "attributes")
-    config = (
-        write(tmp_path, {"config": '[core]\nsymlinks = false\n[filter "x"]\nsmudge = rev\n'})
-        / "config"
-    )
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
+    write(tmp_path, {"config": '[core]\nsymlinks = false\n[filter "x"]\nsmudge = rev\n'})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
     monkeypatch.setenv("GIT_DIR", str(tmp_path / "elsewhere"))
     with repos.snapshot("acme/lib", None) as tree:
         assert files.items() <= contents(tree).items()
@@ -180,7 +177,10 @@ def test_odd_names_and_commits_are_refused(repos):
 def test_a_patch_stays_inside_the_tree(tmp_path, origin, path):
     (origin / "link").symlink_to(tmp_path)
     commit(origin, {})
-    new_file = f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+x\n"
+    new_file = (
+        f"diff --git a/{path} b/{path}\nnew file mode 100644\n"
+        f"--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+x\n"
+    )
     repos = Repositories(f"{tmp_path}/src", tmp_path / "cache", GB)
     with (
         pytest.raises(SandboxError, match="does not apply"),
@@ -238,7 +238,10 @@ def test_a_killed_builder_leaves_no_half_snapshot(tmp_path, origin):
     script = """
 import os, pathlib, sys
 from sandboxes import repositories, snapshots
-snapshots._fix_times_and_measure = lambda tree, owner: ((tree / "a.py").unlink(), os.kill(os.getpid(), 9))
+def die(tree, owner):
+    (tree / "a.py").unlink()
+    os.kill(os.getpid(), 9)
+snapshots._fix_times_and_measure = die
 repos = repositories.Repositories(sys.argv[1] + "/src", pathlib.Path(sys.argv[1], "cache"), 1)
 with repos.snapshot("acme/lib", None, sys.argv[2]):
     pass
@@ -270,8 +273,7 @@ def test_a_registered_folder_is_found_and_always_has_the_same_commit(tmp_path, n
     for source, cache in [("file:///nowhere/{repo}", "cache"), (f"{tmp_path}/root", "empty")]:
         with Repositories(source, tmp_path / cache, GB).snapshot(repo, first) as tree:
             assert contents(tree) == {str(Path(name, path)): data for path, data in files.items()}
-    assert (
-        register_folder(write(folder, {"a.py": "new"}), name, None, tmp_path / "cache")[0] != repo
-    )
+    write(folder, {"a.py": "new"})
+    assert register_folder(folder, name, None, tmp_path / "cache")[0] != repo
     with pytest.raises(SandboxError, match="Make the tasks again"):
         Repositories("file:///nowhere/{repo}", tmp_path / "empty", GB).mirror(repo)

@@ -21,8 +21,14 @@ both_modes = pytest.mark.parametrize("isolated", [True, False])
 
 @both_modes
 def test_state_lasts(tree, isolated):
-    setup = "cd /testbed/pkg; x=$'a\\n\"b'; export Y=2; z=(1 '2 3'); f() { echo f$1; }; alias g='echo g'; unset PAGER"
-    show = 'pwd; echo "$x"; printenv Y; echo "${z[1]}"; f 1; g; echo ${PAGER-gone}; false | true; echo $?; cd -'
+    setup = (
+        "cd /testbed/pkg; x=$'a\\n\"b'; export Y=2; z=(1 '2 3'); "
+        "f() { echo f$1; }; alias g='echo g'; unset PAGER"
+    )
+    show = (
+        'pwd; echo "$x"; printenv Y; echo "${z[1]}"; f 1; g; '
+        "echo ${PAGER-gone}; false | true; echo $?; cd -"
+    )
     results = run(tree, setup, "set -o pipefail", show, isolated=isolated)
     assert results[-1].output == '/testbed/pkg\na\n"b\n2\n2 3\nf1\ng\ngone\n1\n/testbed\n'
 
@@ -137,10 +143,8 @@ def test_a_cut_accounts_for_every_byte(text, limit, chunk):
     assert text.endswith(tail)
     shown = len(head.encode()) + len(tail.encode())
     assert shown <= limit
-    assert len(data) - shown - int(count) in (
-        0,
-        1,
-    )  # The head's last newline may be the marker's first.
+    # The head's last newline may be the marker's first.
+    assert len(data) - shown - int(count) in (0, 1)
 
 
 @both_modes

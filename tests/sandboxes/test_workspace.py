@@ -61,9 +61,8 @@ def test_git_and_file_times_reveal_nothing(workspaces):
         assert "not a git repository" in answer.lower() or "command not found" in answer
     assert listing.split() == [f"m{number:02}.py" for number in range(20)]
     assert (modified, modes) == ("946684800", "644 1")
-    assert born.split() == sorted(
-        born.split()
-    )  # Written in the order of their names, the patched one too.
+    # Written in the order of their names, the patched one too.
+    assert born.split() == sorted(born.split())
     assert changed.split() == sorted(changed.split())
 
 

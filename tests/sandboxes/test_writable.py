@@ -45,9 +45,8 @@ def play(workspaces, *commands):
 
     async def main():
         async with workspaces.shell(TASK, writable=True) as shell:
-            return [
-                (await shell.run(command)).render() for command in commands
-            ], *await shell.finish()
+            shown = [(await shell.run(command)).render() for command in commands]
+            return shown, *await shell.finish()
 
     return asyncio.run(main())
 
@@ -58,8 +57,10 @@ def play(workspaces, *commands):
 def test_every_kind_of_edit_is_found_and_the_snapshot_is_untouched(spaces, options):
     workspaces = spaces(**options)
     edits = (
-        "sed -i s/1/2/ single.py && touch -d 2000-01-01 single.py && rm -r pkg && mkdir pkg && echo new > pkg/b.py && "
-        "chmod +x .gitignore && ln -s /etc/hostname link && mkfifo pipe && echo x > run.log && truncate -s 1G huge"
+        "sed -i s/1/2/ single.py && touch -d 2000-01-01 single.py && rm -r pkg && mkdir pkg && "
+        "echo new > pkg/b.py && "
+        "chmod +x .gitignore && ln -s /etc/hostname link && mkfifo pipe && echo x > run.log && "
+        "truncate -s 1G huge"
     )
     shown, changes, left_out = play(workspaces, edits, "python -c 'import single; print(single.x)'")
     assert shown == ["[no output]", "2"]
@@ -91,10 +92,9 @@ def test_the_fall_back_to_a_copy_warns_once(spaces, monkeypatch, caplog):
     monkeypatch.setattr(launch, "fill_layer", refuse_overlays)
     workspaces = spaces()
     for _ in range(2):
-        assert play(workspaces, "echo > new; stat -f -c %T .")[:2] == (
-            ["tmpfs"],
-            {"new": File(b"\n")},
-        )
+        shown, changes, _ = play(workspaces, "echo > new; stat -f -c %T .")
+        assert shown == ["tmpfs"]
+        assert changes == {"new": File(b"\n")}
     assert caplog.text.count("No overlay can be mounted here (mount: Operation not permitted)") == 1
 
 
@@ -104,9 +104,8 @@ def test_sixteen_at_once_see_only_their_own_edits(spaces, layer):
         async with workspaces.shell(TASK, writable=True) as shell:
             await shell.run(f"echo {number} >> single.py; touch mine-{number} /tmp/mine-{number}")
             await everyone.wait()
-            assert (await shell.run("cat single.py; ls mine-* /tmp/mine-*")).output.split("\n") == [
-                *("x = 1", str(number), f"/tmp/mine-{number}", f"mine-{number}", "")
-            ]
+            seen = await shell.run("cat single.py; ls mine-* /tmp/mine-*")
+            assert seen.output == f"x = 1\n{number}\n/tmp/mine-{number}\nmine-{number}\n"
             await everyone.wait()
             return sorted((await shell.finish())[0])
 
@@ -121,7 +120,8 @@ def test_sixteen_at_once_see_only_their_own_edits(spaces, layer):
 
 @LAYERS
 def test_runaways_end_with_a_message_and_leave_nothing(spaces, layer, tmp_path, monkeypatch):
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     workspaces, daemon = spaces(layer=layer, disk_mb=8, memory_mb=128), sleeper()
     play(workspaces)
@@ -140,9 +140,8 @@ def test_runaways_end_with_a_message_and_leave_nothing(spaces, layer, tmp_path, 
     assert flood.endswith("[killed: too much output]") and "MemoryError" in hog
     assert "No space left on device" in full and size == "8\tbig" and left_out == ["big"]
     assert not running(daemon) and not list(scratch.iterdir()) and contents(tmp_path) == before
-    assert (
-        len(list(Path("/proc/self/fd").iterdir())) <= descriptors
-    )  # An open folder would keep its layer in memory.
+    # An open folder would keep its layer in memory.
+    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
 
 
 def test_edits_outlive_a_restart_of_the_shell(spaces):
@@ -186,7 +185,10 @@ def test_only_the_environment_shows_and_not_its_copy_of_the_package(spaces, tmp_
     ]
     write(site, {"dependency.py": "name = 'here'", **dict.fromkeys(copies, "the_fix = 'secret'")})
     workspaces = spaces(python=home / "project/bin/python")
-    imports = "cd /; python -c 'import dependency as d, pkg, single as s; print(d.name, pkg.__file__, s.__file__)'"
+    imports = (
+        "cd /; python -c 'import dependency as d, pkg, single as s; "
+        "print(d.name, pkg.__file__, s.__file__)'"
+    )
     shown, _, _ = play(workspaces, imports, f"grep -rls secret {home}", f"touch {site}/new")
     assert shown[0] == "here /testbed/pkg/__init__.py /testbed/single.py"
     assert shown[1].startswith("[no output") and "Read-only" in shown[2]
@@ -245,8 +247,10 @@ def test_a_patch_can_only_touch_the_tree(tree, path):
 def test_names_that_git_dislikes_never_fail_the_episode(spaces):
     """Otherwise an agent could turn a bad reward into a failure of the infrastructure."""
     odd = r"""
-        rm single.py; mkdir single.py .GIT git~1 .git; touch {single.py,.GIT,git~1,.git}/a $'\xff' 'a\b' '*' ':!x'
-        ln -s a .gitmodules; ln -s /etc .gitattributes; mkdir -p $(printf 'deep/%.0s' {1..700}); echo 2 > pkg/a.py
+        rm single.py; mkdir single.py .GIT git~1 .git
+        touch {single.py,.GIT,git~1,.git}/a $'\xff' 'a\b' '*' ':!x'
+        ln -s a .gitmodules; ln -s /etc .gitattributes
+        mkdir -p $(printf 'deep/%.0s' {1..700}); echo 2 > pkg/a.py
     """
 
     async def main():
@@ -258,5 +262,8 @@ def test_names_that_git_dislikes_never_fail_the_episode(spaces):
 
 
 def test_a_rename_is_a_deletion_and_an_addition(tree):
-    text = "diff --git a/README b/docs/NOTES\nsimilarity index 100%\nrename from README\nrename to docs/NOTES\n"
+    text = (
+        "diff --git a/README b/docs/NOTES\nsimilarity index 100%\n"
+        "rename from README\nrename to docs/NOTES\n"
+    )
     assert from_patch(tree, text) == {"README": None, "docs/NOTES": File(b"hello\n")}

@@ -23,7 +23,10 @@ CODE = {
         "    def empty(self):\n"
         "        self.prices = []\n"
     ),
-    "shop/mail.py": "def send_receipt(address):\n    smtp.deliver(address)\n\ndef total():\n    return outbox.size\n",
+    "shop/mail.py": (
+        "def send_receipt(address):\n    smtp.deliver(address)\n\n"
+        "def total():\n    return outbox.size\n"
+    ),
     "shop/settings.py": "CURRENCY = 'EUR'\n",
     "tests/test_cart.py": "def test_discount():\n    discount, discount, discount\n",
     "README.md": "discount " * 20,
@@ -76,12 +79,10 @@ def test_a_hit_has_its_path_lines_and_signature_and_is_never_a_test_or_prose(sho
         "shop/cart.py", "Cart", "total", 2, 3, "def total(self, discount=0)"
     )
     assert second.name == "Cart.empty"
-    assert Ranker(shop, "").search("currency", 5) == [
-        entries.Entry("shop/settings.py", None, None, 1, 1, "")
-    ]
-    assert (
-        Ranker(shop, "discount").search("zebra", 5) == Ranker(shop, "discount").search("", 5) == []
-    )
+    whole_file = entries.Entry("shop/settings.py", None, None, 1, 1, "")
+    assert Ranker(shop, "").search("currency", 5) == [whole_file]
+    assert Ranker(shop, "discount").search("zebra", 5) == []
+    assert Ranker(shop, "discount").search("", 5) == []
 
 
 def test_the_issue_orders_what_the_query_finds_and_does_not_override_it(shop):
