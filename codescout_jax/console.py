@@ -1,20 +1,45 @@
-"""The terminal that log lines and progress bars share, so that they don't overwrite each other."""
+"""What we print: tables, and the log lines and progress bars that share standard error."""
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import StringIO
 
 from rich.console import Console
 from rich.logging import RichHandler
+from rich.table import Table
+from rich.text import Text
 
 PACKAGES = ("codescout_jax", "sandboxes")
 
+_PIPE_WIDTH = 1_000_000  # Wide enough for any row.
+
 stderr = Console(stderr=True, highlight=False)
+"""Log lines and progress bars both go through it, so that they don't overwrite each other."""
+
+
+def format_table(rows: Sequence[Sequence[str | Text]], *, align_right: bool = False) -> str:
+    """The rows in columns, for standard output. `align_right` is for all columns but the first.
+
+    A cell is never read as markup, and never cut. Only a terminal wraps it, and shows its style.
+    """
+    table = Table(box=None, show_header=False, padding=(0, 3, 0, 0), pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    for index, column in enumerate(table.columns):
+        column.justify = "right" if align_right and index > 0 else "left"
+        column.overflow = "fold"
+
+    text = StringIO()
+    is_terminal = sys.stdout.isatty()
+    width = None if is_terminal else _PIPE_WIDTH
+    Console(file=text, force_terminal=is_terminal, force_jupyter=False, width=width).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def log_handler() -> logging.Handler:
-    """One that writes bare messages to standard error."""
+    """A handler that writes bare messages to standard error."""
     if sys.stderr.isatty():
         return RichHandler(console=stderr, show_path=False, show_time=False, show_level=False)
     return logging.StreamHandler()
@@ -24,9 +49,7 @@ def log_handler() -> logging.Handler:
 def showing_progress() -> Iterator[None]:
     """Print our log lines meanwhile, unless the program has set up logging of its own."""
     loggers = [logging.getLogger(package) for package in PACKAGES]
-    # Not the root's handlers: libraries such as absl add one there, which shows no progress.
-    unset = [own for own in loggers if not own.handlers and not own.isEnabledFor(logging.INFO)]
-    unset = [logger for logger in unset if logger.level == logging.NOTSET]
+    unset = [logger for logger in loggers if _is_unset(logger)]
     handler = log_handler()
     for logger in unset:
         logger.addHandler(handler)
@@ -39,3 +62,9 @@ def showing_progress() -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(logging.NOTSET)
             logger.propagate = True
+
+
+def _is_unset(logger: logging.Logger) -> bool:
+    # The root's handlers don't count: libraries such as absl add one, which shows no progress.
+    has_own_setup = bool(logger.handlers) or logger.level != logging.NOTSET
+    return not has_own_setup and not logger.isEnabledFor(logging.INFO)

@@ -1,4 +1,4 @@
-"""Curves of several runs under one smoothing, since curves that were smoothed differently can't be compared."""
+"""Plots of several runs. All get the same smoothing, or their curves could not be compared."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ import pandas as pd
 from codescout_jax.analysis.runs import BEST_SO_FAR, Run
 from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runs.folder import VALIDATION
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +19,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 
 def default_window(runs: Sequence[Run], stage: str = "rl") -> int:
     """A fifth of the longest run, and at most 10 steps."""
-    return max(1, min(10, max(int((run.metrics["stage"] == stage).sum()) for run in runs) // 5))
+    longest = max(int((run.metrics["stage"] == stage).sum()) for run in runs)
+    return max(1, min(10, longest // 5))
 
 
 def plot_curves(
@@ -29,41 +31,50 @@ def plot_curves(
     window: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Each run's trailing mean over `window` steps, its raw values faintly behind, and its validations as dots."""
+    """Each run's trailing mean over `window` steps.
+
+    Its raw values are drawn faintly behind, and its validations as dots.
+    """
     from matplotlib import pyplot, ticker
 
     runs = [runs] if isinstance(runs, Run) else runs
-    if all(run.curve(metric, stage).empty and run.curve(metric, "eval").empty for run in runs):
-        known = sorted(
-            {name for run in runs for name in run.metrics.columns.drop(["stage", "step"])}
-        )
-        hint = (
-            "try another `stage`."
-            if metric in known
-            else suggest(metric, known)
-            if known
-            else "nothing is logged."
-        )
-        raise CodeScoutError(f"No run has {metric} in its {stage} stage; {hint}")
+    _check_logged(runs, metric, stage)
     if window is not None and window < 1:
         raise CodeScoutError(f"The window is a number of steps, 1 or more, not {window}.")
-    window = (
-        1 if metric == BEST_SO_FAR or stage == "eval" else window or default_window(runs, stage)
-    )
+    if metric == BEST_SO_FAR or stage == VALIDATION:
+        window = 1
+    elif window is None:
+        window = default_window(runs, stage)
+
     ax = ax or pyplot.subplots(figsize=(8, 4), layout="constrained")[1]
     for index, run in enumerate(runs):
-        raw, colour = run.curve(metric, stage), COLOURS[index % len(COLOURS)]
-        name = run.name.replace("$", r"\$")
+        colour = COLOURS[index % len(COLOURS)]
+        name = run.name.replace("$", r"\$")  # Matplotlib reads `$` as the start of a formula.
+        raw = run.curve(metric, stage)
         ax.plot(raw.rolling(window, min_periods=1).mean(), color=colour, linewidth=2, label=name)
         ax.plot(raw, color=colour, linewidth=1, alpha=0.25)
-        held_out = pd.Series() if metric == BEST_SO_FAR else run.curve(metric, "eval")
+        held_out = pd.Series() if metric == BEST_SO_FAR else run.curve(metric, VALIDATION)
         if len(held_out):
-            ax.plot(
-                held_out, "o", color=colour, markerfacecolor="white", label=f"{name}, validation"
-            )
-    ax.set(xlabel="step", title=metric + (f" (mean of {window} steps)" if window > 1 else ""))
+            label = f"{name}, validation"
+            ax.plot(held_out, "o", color=colour, markerfacecolor="white", label=label)
+
+    smoothing = f" (mean of {window} steps)" if window > 1 else ""
+    ax.set(xlabel="step", title=metric + smoothing)
     ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.2)
     ax.legend(frameon=False, fontsize="small")
     return ax
+
+
+def _check_logged(runs: Sequence[Run], metric: str, stage: str) -> None:
+    if any(len(run.curve(metric, stage)) or len(run.curve(metric, VALIDATION)) for run in runs):
+        return
+    known = sorted({name for run in runs for name in run.metrics.columns.drop(["stage", "step"])})
+    if metric in known:
+        hint = "try another `stage`."
+    elif known:
+        hint = suggest(metric, known)
+    else:
+        hint = "nothing is logged."
+    raise CodeScoutError(f"No run has {metric} in its {stage} stage; {hint}")

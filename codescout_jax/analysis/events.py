@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.folder import VALIDATION, RunFolder
 
-STAGES = ("sft", "rl", "eval")
+STAGES = ("sft", "rl", VALIDATION)
 """In the order in which the lines of one step are written."""
-_HEADER, _CHECKSUM = struct.Struct("<QI"), 4
+
+# A record is a header (its data's length, and a checksum of that), the data, and a checksum.
+_HEADER = struct.Struct("<QI")
+_CHECKSUM_BYTES = 4
 
 
 def event_files(path: Path) -> list[Path]:
@@ -19,52 +22,65 @@ def event_files(path: Path) -> list[Path]:
         return [path] if "tfevents" in path.name else []
     boards = RunFolder(path).tensorboard
     folder = boards if boards.is_dir() else path
-    return [
-        file for stage in (".", *STAGES) for file in sorted((folder / stage).glob("*tfevents*"))
-    ]
+    files = []
+    for subfolder in (".", *STAGES):
+        files += sorted((folder / subfolder).glob("*tfevents*"))
+    return files
 
 
 def read_events(files: list[Path]) -> list[dict[str, Any]]:
     """A file's folder names its stage. Files that were moved out of theirs count as RL."""
     lines: dict[tuple[str, int], dict[str, Any]] = {}
-    sessions = [(file.parent.name, events) for file in files if (events := list(_events(file)))]
-    for folder, events in sorted(sessions, key=lambda session: session[1][0].wall_time):
-        stage = folder if folder in STAGES else "rl"
+    for stage, events in _oldest_first(files):
         for event in events:
-            if (
-                event.session_log.status == event.session_log.START
-            ):  # a resumed run takes these steps again
-                lines = {
-                    key: line
-                    for key, line in lines.items()
-                    if key[0] != stage or key[1] < event.step
-                }
-            scalars = {
-                value.tag: value.simple_value
-                for value in event.summary.value
-                if value.HasField("simple_value")
-            }
+            if event.session_log.status == event.session_log.START:
+                _forget_from(lines, stage, event.step)  # A resumed run takes these steps again.
+            scalars = _scalars(event)
             if scalars:
-                lines.setdefault((stage, event.step), {"stage": stage, "step": event.step}).update(
-                    scalars
-                )
+                line = lines.setdefault((stage, event.step), {"stage": stage, "step": event.step})
+                line.update(scalars)
     return sorted(lines.values(), key=lambda line: (line["step"], STAGES.index(line["stage"])))
 
 
+def _oldest_first(files: list[Path]) -> list[tuple[str, list[Any]]]:
+    """The stage and the events of each file that has any."""
+    found = []
+    for file in files:
+        stage = file.parent.name if file.parent.name in STAGES else "rl"
+        events = list(_events(file))
+        if events:
+            found.append((stage, events))
+    return sorted(found, key=lambda pair: pair[1][0].wall_time)
+
+
+def _forget_from(lines: dict[tuple[str, int], Any], stage: str, first_step: int) -> None:
+    for line_stage, step in list(lines):
+        if line_stage == stage and step >= first_step:
+            del lines[stage, step]
+
+
+def _scalars(event: Any) -> dict[str, float]:
+    values = event.summary.value
+    return {value.tag: value.simple_value for value in values if value.HasField("simple_value")}
+
+
 def _events(file: Path) -> Iterator[Any]:
-    # TensorBoard's own loader imports TensorFlow where it is installed, and elsewhere checksums each byte in Python.
+    # TensorBoard's own loader is slow: it imports TensorFlow where that is installed, and elsewhere
+    # checksums each byte in Python.
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
-    data, start = file.read_bytes(), _HEADER.size
+    data = file.read_bytes()
+    start = _HEADER.size
     while start <= len(data):
-        end = start + _HEADER.unpack_from(data, start - _HEADER.size)[0]
-        if end + _CHECKSUM > len(data):
-            return  # a record that is still being written
+        length, _ = _HEADER.unpack_from(data, start - _HEADER.size)
+        end = start + length
+        if end + _CHECKSUM_BYTES > len(data):
+            return  # This record is still being written.
         try:
             yield Event.FromString(data[start:end])
         except DecodeError as error:
             raise CodeScoutError(
                 f"{file} is damaged at byte {start}. Move it away to read the others."
             ) from error
-        start = end + _CHECKSUM + _HEADER.size
+        start = end + _CHECKSUM_BYTES + _HEADER.size

@@ -29,10 +29,13 @@ _EPISODE_COLUMNS = [
     "turns",
     "sampled_tokens",
 ]
+_JSON_COLUMNS = ["reward_parts", "stats", "info"]
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A training run, as `load_run` read it."""
+
     name: str
     path: Path
     metrics: pd.DataFrame = field(repr=False)
@@ -43,34 +46,32 @@ class Run:
     provenance: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def curve(self, metric: str = "reward/mean", stage: str = "rl") -> pd.Series:
-        """Raw values by step; empty if it was never logged. `reward/best_so_far` is the running `reward/max`."""
+        """Raw values by step; empty if the metric was never logged.
+
+        `reward/best_so_far` is the running maximum of `reward/max`.
+        """
         if metric == BEST_SO_FAR:
             return self.curve("reward/max", stage).cummax().rename(metric)
         rows = self.metrics.reindex(columns=["step", metric])[self.metrics["stage"] == stage]
         return rows.set_index("step")[metric].dropna().astype(float)
 
     def episodes(self) -> pd.DataFrame:
-        """A row for each episode: how it ended, its reward and the parts of it, its advantage and its counts."""
+        """A row for each episode: its ending, reward and reward parts, advantage and counts."""
         rows = []
         for (stage, step), path in episode_files(self).items():
-            for row in read_table(
-                path, [*_EPISODE_COLUMNS, "reward_parts", "stats", "info"]
-            ).to_pylist():
-                parts, stats, info = (
-                    json.loads(row.pop(column)) for column in ("reward_parts", "stats", "info")
-                )
-                row |= {"advantage": info.get("advantage", math.nan)}
-                row |= {f"reward/{name}": value for name, value in parts.items()}
-                rows.append({"stage": stage, "step": step, **row, **stats})
-        return pd.DataFrame(
-            rows, columns=None if rows else ["stage", "step", *_EPISODE_COLUMNS, "advantage"]
-        )
+            stored = read_table(path, _EPISODE_COLUMNS + _JSON_COLUMNS).to_pylist()
+            rows += [{"stage": stage, "step": step, **_flat_episode(row)} for row in stored]
+        if not rows:
+            return pd.DataFrame([], columns=["stage", "step", *_EPISODE_COLUMNS, "advantage"])
+        return pd.DataFrame(rows)
 
     def groups(self, step: int, stage: str = "rl") -> list[Group]:
         """The whole episodes of one step, with their messages and tokens."""
-        if (stage, step) not in (files := episode_files(self)):
+        files = episode_files(self)
+        if (stage, step) not in files:
             raise CodeScoutError(
-                f"{self.path} has no {stage} episodes for step {step}. episodes() lists what it has."
+                f"{self.path} has no {stage} episodes for step {step}. "
+                "episodes() lists what it has."
             )
         return read_groups(files[stage, step])
 
@@ -79,31 +80,19 @@ def load_run(path: str | Path, name: str | None = None) -> Run:
     """From a run folder, or from TensorBoard's event files if there is no metrics.jsonl."""
     path = Path(path).expanduser()
     folder = RunFolder(path)
-    config_file = folder.config
-    metrics_file = folder.metrics
-    config = (
-        load_config(config_file) if config_file.is_file() else None
-    )  # first: it refuses a newer format
-    lines = _read_lines(metrics_file) if metrics_file.is_file() else read_events(event_files(path))
-    if not (lines or config or metrics_file.is_file()):
-        inside = ", ".join(str(file.parent) for file in sorted(path.glob("*/metrics.jsonl"))[:3])
-        raise CodeScoutError(
-            f"{path} has no metrics.jsonl and no TensorBoard scalars. "
-            + (
-                f"Name a run inside it, such as {inside}."
-                if inside
-                else "Name the run_dir of a run."
-            )
-        )
-    checkpoints = folder.saved_steps()
-    provenance = read_yaml(config_file).get(PROVENANCE, {}) if config else {}
+    # The config is read first, because that refuses a run of a newer format.
+    config = load_config(folder.config) if folder.config.is_file() else None
+    has_metrics = folder.metrics.is_file()
+    lines = _read_lines(folder.metrics) if has_metrics else read_events(event_files(path))
+    if not (lines or config or has_metrics):
+        raise _no_run_error(folder)
     return Run(
-        name or path.resolve().name,
-        path,
-        metrics_frame(lines),
-        config,
-        tuple(checkpoints),
-        provenance,
+        name=name or path.resolve().name,
+        path=path,
+        metrics=metrics_frame(lines),
+        config=config,
+        checkpoints=tuple(folder.saved_steps()),
+        provenance=read_yaml(folder.config).get(PROVENANCE, {}) if config else {},
     )
 
 
@@ -116,27 +105,24 @@ def load_runs(paths: Iterable[str | Path]) -> list[Run]:
 
 def config_differences(runs: Sequence[Run]) -> pd.DataFrame:
     """A row for each setting or package version on which the runs that have a config disagree."""
-    settings = {
-        run.name: flatten(
-            run.config.model_dump(mode="json", exclude={"run_dir"}) | {PROVENANCE: run.provenance}
-        )
-        for run in runs
-        if run.config
-    }
-    rows = {
-        key: [own.get(key) for own in settings.values()]
-        for keys in settings.values()
-        for key in keys
-    }
-    differing = {
-        key: values for key, values in rows.items() if any(value != values[0] for value in values)
-    }
+    settings = {}
+    for run in runs:
+        if run.config:
+            values = run.config.model_dump(mode="json", exclude={"run_dir"})
+            settings[run.name] = flatten(values | {PROVENANCE: run.provenance})
+    keys = dict.fromkeys(key for own in settings.values() for key in own)
+    differing = {}
+    for key in keys:
+        row = [own.get(key) for own in settings.values()]
+        if any(value != row[0] for value in row):
+            differing[key] = row
     return pd.DataFrame(
         list(differing.values()), index=list(differing), columns=list(settings), dtype=object
     )
 
 
 def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """Logged lines as `Run.metrics` holds them. Infinite values become NaN."""
     frame = pd.DataFrame(lines, columns=None if lines else ["stage", "step"])
     names = frame.columns.drop(["stage", "step"])
     values = frame[names].astype(float).replace([math.inf, -math.inf], math.nan)
@@ -148,6 +134,23 @@ def episode_files(run: Run) -> dict[tuple[str, int], Path]:
     return RunFolder(run.path).episode_files()
 
 
+def _flat_episode(stored: dict[str, Any]) -> dict[str, Any]:
+    """An episode's stored row, with a column for each value that was inside its JSON."""
+    row = {column: value for column, value in stored.items() if column not in _JSON_COLUMNS}
+    row["advantage"] = json.loads(stored["info"]).get("advantage", math.nan)
+    for name, value in json.loads(stored["reward_parts"]).items():
+        row[f"reward/{name}"] = value
+    return row | json.loads(stored["stats"])
+
+
+def _no_run_error(folder: RunFolder) -> CodeScoutError:
+    file_name = folder.metrics.name
+    nearby = sorted(folder.path.glob(f"*/{file_name}"))
+    inside = ", ".join(str(file.parent) for file in nearby[:3])
+    cure = f"Name a run inside it, such as {inside}." if inside else "Name the run_dir of a run."
+    return CodeScoutError(f"{folder.path} has no {file_name} and no TensorBoard scalars. {cure}")
+
+
 def _read_lines(path: Path) -> list[dict[str, Any]]:
     lines: dict[tuple[str, int], dict[str, Any]] = {}
     for number, text in enumerate(path.read_bytes().splitlines(keepends=True), 1):
@@ -155,23 +158,21 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
             line = json.loads(text)
         except ValueError:
             if not text.endswith((b"\n", b"\r")) or not text.strip():
-                continue  # the last line may still be being written
+                continue  # A blank line, or a last line that is still being written.
             line = None
         if not _is_metrics(line):
             raise CodeScoutError(
-                f"Line {number} of {path} is not a JSON object of a `stage` ({', '.join(STAGES)}), a whole `step` "
-                "and numbers. Mend or remove it."
+                f"Line {number} of {path} is not a JSON object of a `stage` "
+                f"({', '.join(STAGES)}), a whole `step` and numbers. Mend or remove it."
             )
         lines[line["stage"], line["step"]] = line
     return sorted(lines.values(), key=lambda line: line["step"])
 
 
 def _is_metrics(line: Any) -> bool:
-    return (
-        isinstance(line, dict)
-        and line.get("stage") in STAGES
-        and isinstance(line.get("step"), int)
-        and all(
-            isinstance(value, int | float | None) for name, value in line.items() if name != "stage"
-        )
-    )
+    if not isinstance(line, dict):
+        return False
+    if line.get("stage") not in STAGES or not isinstance(line.get("step"), int):
+        return False
+    values = (value for name, value in line.items() if name != "stage")
+    return all(isinstance(value, int | float | None) for value in values)

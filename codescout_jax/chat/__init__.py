@@ -1,1 +1,1 @@
-"""Messages, chat templates and tool calls."""
+"""Messages, chat templates, reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""Messages and tools as people write them, OpenAI's way or ShareGPT's, turned into the one shape that `Chat` takes."""
+"""Turn messages and tools, written OpenAI's way or ShareGPT's, into the shape that `Chat` takes."""
 
 import json
 from typing import Any
@@ -17,9 +17,10 @@ _REASONING_PARTS = ("thinking", "reasoning")
 
 
 def normalize_messages(raw: Any) -> list[Message]:
-    """Each has a `role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`.
+    """Messages that each have a `role` and a string `content`.
 
-    Ids and other fields are left out, so two spellings of one conversation compare equal.
+    An assistant's may have `reasoning_content` and `tool_calls`. Ids and other fields are left out,
+    so two spellings of one conversation compare equal.
     """
     items = _parsed(raw, list, "The conversation")
     if not items:
@@ -28,26 +29,25 @@ def normalize_messages(raw: Any) -> list[Message]:
 
 
 def normalize_tools(raw: Any) -> list[Tool]:
-    """A bare function gets OpenAI's wrapper. Keys keep their order, because the template prints them."""
+    """Tools in OpenAI's wrapper. Keys keep their order, because the template prints them."""
     if raw is None or raw == "":
         return []
-    tools = []
-    for number, item in enumerate(_parsed(raw, list, "`tools`"), 1):
-        tool = _parsed(item, dict, f"Tool {number}")
-        if tool.get("function") is None:
-            tool = {
-                "type": "function",
-                "function": {key: value for key, value in tool.items() if key != "type"},
-            }
-        function = _function(tool["function"], f"Tool {number}")
-        if function.get("parameters") is not None:
-            function = function | {
-                "parameters": _parsed(function["parameters"], dict, f"Tool {number}'s `parameters`")
-            }
-            if not isinstance(function["parameters"].get("properties", {}), dict):
-                raise CodeScoutError(f"Tool {number}'s `parameters.properties` must be an object.")
-        tools.append(tool | {"function": function})
-    return tools
+    items = _parsed(raw, list, "`tools`")
+    return [_tool(item, f"Tool {number}") for number, item in enumerate(items, 1)]
+
+
+def _tool(raw: Any, place: str) -> Tool:
+    tool = _parsed(raw, dict, place)
+    if tool.get("function") is None:
+        bare = {key: value for key, value in tool.items() if key != "type"}
+        tool = {"type": "function", "function": bare}
+    function = _function(tool["function"], place)
+    if function.get("parameters") is not None:
+        parameters = _parsed(function["parameters"], dict, f"{place}'s `parameters`")
+        if not isinstance(parameters.get("properties", {}), dict):
+            raise CodeScoutError(f"{place}'s `parameters.properties` must be an object.")
+        function = function | {"parameters": parameters}
+    return tool | {"function": function}
 
 
 def _message(raw: Any, place: str) -> Message:
@@ -57,13 +57,15 @@ def _message(raw: Any, place: str) -> Message:
     if spelled not in _ROLES:
         problem = f"has the role {spelled!r:.40}" if spelled else "has no `role` (or `from`)"
         raise CodeScoutError(f"{place} {problem}. Use system, user, assistant or tool.")
-    role, content = _ROLES[spelled], fields.get("content", fields.get("value"))
-    calls = fields.get("tool_calls") or (
-        [fields["function_call"]] if fields.get("function_call") else []
-    )
-    if spelled == "function_call":  # ShareGPT: the text is one call, or a list of them
+    role = _ROLES[spelled]
+    content = fields.get("content", fields.get("value"))
+    calls = fields.get("tool_calls") or []
+    if not calls and fields.get("function_call"):
+        calls = [fields["function_call"]]
+    if spelled == "function_call":  # In ShareGPT, the text is one call or a list of them.
         value = _parsed(content, (dict, list), place)
-        content, calls = None, [value] if isinstance(value, dict) else value
+        calls = [value] if isinstance(value, dict) else value
+        content = None
     elif not calls and not {"content", "value", "reasoning_content", "reasoning"} & given.keys():
         raise CodeScoutError(
             f"{place} has no `content` (or `value`). Its fields are {', '.join(fields)}."
@@ -81,7 +83,8 @@ def _message(raw: Any, place: str) -> Message:
     message: Message = {"role": role, "content": text}
     if reasoning:
         message["reasoning_content"] = reasoning
-    if calls := _parsed(calls, list, f"{place}'s `tool_calls`"):
+    calls = _parsed(calls, list, f"{place}'s `tool_calls`")
+    if calls:
         message["tool_calls"] = [
             _call(call, f"{place}, tool call {number}") for number, call in enumerate(calls, 1)
         ]
@@ -112,19 +115,21 @@ def _text(content: Any, place: str) -> tuple[str, str]:
         value = fields.get("text") if fields.get(kind) is None else fields[kind]
         if not isinstance(value, str):
             raise CodeScoutError(f"{place} has a part with no `text`: {_shown(part)}.")
-        (text if kind in _TEXT_PARTS else reasoning).append(value)
+        if kind in _TEXT_PARTS:
+            text.append(value)
+        else:
+            reasoning.append(value)
     return "".join(text), "".join(reasoning)
 
 
 def _call(raw: Any, place: str) -> dict[str, Any]:
     call = _parsed(raw, dict, place)
     function = _function(call.get("function") or call, place)
-    given = (
-        function.get("parameters") if function.get("arguments") is None else function["arguments"]
-    )
-    arguments = (
-        {} if given is None or given == "" else _parsed(given, dict, f"{place}: `arguments`")
-    )
+    given = function.get("arguments")
+    if given is None:
+        given = function.get("parameters")
+    is_empty = given is None or given == ""
+    arguments = {} if is_empty else _parsed(given, dict, f"{place}: `arguments`")
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 

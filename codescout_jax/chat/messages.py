@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-"""`role` and `content`; an assistant's may have `reasoning_content` and `tool_calls`, whose arguments are objects."""
+"""`role` and `content`. An assistant's may have `reasoning_content` and `tool_calls`.
+
+A call's arguments are an object, not JSON text.
+"""
 
 Tool = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -12,6 +15,8 @@ Tool = dict[str, Any]
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model wrote, or tried to write."""
+
     name: str
     arguments: dict[str, Any]
     error: str | None = None
@@ -30,6 +35,7 @@ class Reply:
     """Any text after the first tool call that is not itself a call, stripped."""
 
     def message(self) -> Message:
+        """This turn as it goes into a conversation's history."""
         message: Message = {
             "role": "assistant",
             "content": "\n".join(filter(None, (self.content, self.trailing))),

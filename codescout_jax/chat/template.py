@@ -1,4 +1,4 @@
-"""A model's own chat template, and what probing it reveals: how a turn ends, and how tools are written."""
+"""A model's own chat template, probed to learn how a turn ends and how tools are written."""
 
 import logging
 import os
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from codescout_jax.chat import tool_calls
 from codescout_jax.chat.encoding import Encoder
 from codescout_jax.chat.messages import Message, Reply, Tool
+from codescout_jax.chat.reasoning import join_reasoning, opens_thinking
 from codescout_jax.errors import CodeScoutError
 
 logger = logging.getLogger(__name__)
@@ -23,22 +24,27 @@ _ANSWER: Message = {"role": "assistant", "content": _MARK}
 
 
 class Chat:
+    """Turns messages into a model's prompts, and its sampled ids into replies."""
+
     def __init__(self, tokenizer: Any, template_args: dict[str, Any] | None = None) -> None:
         if not tokenizer.chat_template:
             raise CodeScoutError(
                 f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model."
             )
-        self._tokenizer, self._template_args = tokenizer, template_args or {}
+        self._tokenizer = tokenizer
+        self._template_args = template_args or {}
         self.encoder = Encoder(tokenizer.backend_tokenizer)
 
-        self._before_turn, _, self._after_turn = self._apply([_ASK, _ANSWER, _ASK]).partition(_MARK)
+        conversation = self._apply([_ASK, _ANSWER, _ASK])
+        self._before_turn, _, self._after_turn = conversation.partition(_MARK)
         end = self.encoder.special.match(self._after_turn)
         if not end:
             raise CodeScoutError(
                 f"The chat template of {tokenizer.name_or_path} ends a turn with no special token."
             )
         self.end_token = end[0]
-        self.turn_closing = end[0] + "\n" * self._after_turn.startswith("\n", end.end())
+        has_newline = self._after_turn.startswith("\n", end.end())
+        self.turn_closing = self.end_token + ("\n" if has_newline else "")
         """The end token, with the newline after it where the template has one."""
         self.end_id = self.encoder.token_id(self.end_token)
         self.stop_ids = tuple(sorted({self.end_id, tokenizer.eos_token_id} - {None}))
@@ -52,19 +58,17 @@ class Chat:
         probe = self._apply([_ASK, called], [{"type": "function", "function": function}])
         self.has_tool_support = _MARK in probe and tool_calls.OPEN in probe
         """Without it, tools are listed in the system message and calls are written Hermes-style."""
-        is_coder = self.has_tool_support and "<function=called>" in probe
-        self._read_call = (
-            tool_calls.read_qwen3_coder_call if is_coder else tool_calls.read_hermes_call
-        )
+        self._read_call = tool_calls.read_hermes_call
+        if self.has_tool_support and "<function=called>" in probe:
+            self._read_call = tool_calls.read_qwen3_coder_call
 
     @classmethod
     def load(cls, folder: Path, template_args: dict[str, Any] | None = None) -> "Chat":
-        os.environ.setdefault(
-            "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-        )  # it would warn that torch is absent
-        from transformers import (
-            PreTrainedTokenizerFast,  # AutoTokenizer would import torch, where that is installed
-        )
+        """From the tokenizer files in a model's folder."""
+        # Otherwise transformers warns that torch is absent.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        # AutoTokenizer would import torch, where that is installed.
+        from transformers import PreTrainedTokenizerFast
 
         if not (folder / "tokenizer.json").is_file():
             raise CodeScoutError(
@@ -73,7 +77,8 @@ class Chat:
         chat = cls(PreTrainedTokenizerFast.from_pretrained(folder), template_args)
         if not chat.has_tool_support:
             logger.info(
-                "This chat template has no <tool_call> format; any tools are listed in the system message."
+                "This chat template has no <tool_call> format; "
+                "any tools are listed in the system message."
             )
         return chat
 
@@ -82,15 +87,17 @@ class Chat:
         prepared = [self._prepare(message) for message in messages]
         tools = self._shield(list(tools))
         if tools and not self.has_tool_support:
-            prepared, tools = _with_tool_list(prepared, tools), ()
+            prepared = _with_tool_list(prepared, tools)
+            tools = ()
         return self._apply(prepared, tools, add_generation_prompt=True)
 
     def render_after_turn(self, messages: Sequence[Message]) -> str:
-        """What follows an assistant's end token: these messages, then the header of its next turn."""
-        return self.render([_ASK, _ANSWER, *messages]).partition(_MARK + self.end_token)[2]
+        """What follows an assistant's end token: these messages, then its next turn's header."""
+        text = self.render([_ASK, _ANSWER, *messages])
+        return text.partition(_MARK + self.end_token)[2]
 
     def render_turn(self, message: Message) -> str:
-        """An assistant turn as the model would write it, thinking included, without header or end token."""
+        """An assistant turn as the model would write it: with thinking, no header or end token."""
         content = self._shield(message.get("content") or "")
         if message.get("tool_calls"):
             stand_in = {
@@ -99,40 +106,43 @@ class Chat:
                 "tool_calls": message["tool_calls"],
             }
             text = self._apply([_ASK, self._prepare(stand_in), _ASK])
-            content = text[len(self._before_turn) : -len(self._after_turn)].replace(
-                _MARK, content, 1
-            )
-        if (reasoning := message.get("reasoning_content")) is None or content.lstrip().startswith(
-            "<think>"
-        ):
+            turn = text[len(self._before_turn) : -len(self._after_turn)]
+            content = turn.replace(_MARK, content, 1)
+        reasoning = message.get("reasoning_content")
+        if reasoning is None or opens_thinking(content):
             return content
-        return "<think>\n{}\n</think>\n\n{}".format(
-            self._shield(reasoning).strip("\n"), content.lstrip("\n")
-        )
+        return join_reasoning(self._shield(reasoning), content)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> NDArray[np.int32]:
+        """The prompt for the next assistant turn, as ids."""
         return self.encoder.encode(self.render(messages, tools))
 
     def extend(
         self, prompt: NDArray[np.int32], sampled: NDArray[np.int32], messages: Sequence[Message]
     ) -> NDArray[np.int32]:
         """The next prompt. Earlier ids are kept as they are; only the new messages are encoded."""
-        unclosed = "" if len(sampled) and sampled[-1] == self.end_id else self.end_token
-        return np.concatenate(
-            [prompt, sampled, self.encoder.encode(unclosed + self.render_after_turn(messages))]
-        )
+        is_closed = len(sampled) and sampled[-1] == self.end_id
+        closing = "" if is_closed else self.end_token
+        new = self.encoder.encode(closing + self.render_after_turn(messages))
+        return np.concatenate([prompt, sampled, new])
+
+    def without_stop(self, sampled: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The sampled ids without the stop token that ended them, if one did."""
+        has_stopped = len(sampled) and sampled[-1] in self.stop_ids
+        return sampled[:-1] if has_stopped else sampled
 
     def parse(self, sampled: NDArray[np.int32], tools: Sequence[Tool] = ()) -> Reply:
-        spoken = sampled[:-1] if len(sampled) and sampled[-1] in self.stop_ids else sampled
-        return self.parse_text(self.encoder.decode(spoken), tools)
+        """The reply that the sampled ids spell. `tools` gives the types of arguments."""
+        text = self.encoder.decode(self.without_stop(sampled))
+        return self.parse_text(text, tools)
 
     def parse_text(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
+        """As `parse`, for a text without its end token."""
         return tool_calls.parse_reply(text, self._read_call, tools)
 
     def _prepare(self, message: Message) -> Message:
-        message = self._shield(
-            message | {"content": message.get("content") or ""}, tags=message["role"] == "tool"
-        )
+        message = message | {"content": message.get("content") or ""}
+        message = self._shield(message, tags=message["role"] == "tool")
         if self.has_tool_support or not message.get("tool_calls"):
             return message
         calls = [tool_calls.write_hermes_call(call["function"]) for call in message["tool_calls"]]

@@ -1,4 +1,4 @@
-"""Read an assistant's text as reasoning, content and tool calls. Nothing a model writes can make this raise."""
+"""Read an assistant's text as reasoning, content and tool calls. No text can make this raise."""
 
 import ast
 import json
@@ -7,31 +7,34 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from codescout_jax.chat.messages import Reply, Tool, ToolCall
+from codescout_jax.chat.reasoning import began_inside_thinking, split_reasoning
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 
 CallReader = Callable[[str, Sequence[Tool]], tuple[ToolCall, str]]
 """From the text after an opening tag: the call, and the text after its closing tag."""
 
 
 def parse_reply(text: str, read_call: CallReader, tools: Sequence[Tool]) -> Reply:
-    reasoning = None
-    if text.lstrip().startswith("<think>") or "</think>" in text.partition(OPEN)[0]:
-        thought, _, text = text.partition("</think>")
-        reasoning, text = thought.lstrip().removeprefix("<think>").strip("\n"), text.lstrip("\n")
-    content, opened, rest = text.partition(OPEN)
-    calls, stray = [], []
+    """Split a turn into its parts. A call that can't be read comes back with its `error`."""
+    # A closing think tag after a call has begun may be part of its arguments.
+    if began_inside_thinking(text.partition(OPEN)[0]):
+        reasoning, answer = split_reasoning(text.lstrip(), began_inside=True)
+    else:
+        reasoning, answer = split_reasoning(text)
+    content, opened, rest = answer.partition(OPEN)
+    calls = []
+    stray = []
     while opened:
         call, rest = read_call(rest, tools)
         between, opened, rest = rest.partition(OPEN)
         calls.append(call)
         stray.append(between.strip())
-    return Reply(
-        content.rstrip() if calls else content,
-        tuple(calls),
-        reasoning,
-        "\n".join(filter(None, stray)),
-    )
+    if calls:
+        content = content.rstrip()
+    trailing = "\n".join(filter(None, stray))
+    return Reply(content, tuple(calls), reasoning, trailing)
 
 
 def _unreadable(text: str, why: str) -> tuple[ToolCall, str]:
@@ -46,7 +49,10 @@ _JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def read_hermes_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, str]:
-    """`{"name": …, "arguments": {…}}`. The JSON is read first, as its strings may hold the closing tag."""
+    """Read `{"name": …, "arguments": {…}}`.
+
+    The JSON is read before the closing tag is looked for, because its strings may hold that tag.
+    """
     text = text.lstrip()
     try:
         value, end = _JSON.raw_decode(text)
@@ -58,17 +64,16 @@ def read_hermes_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, str]:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
         return _unreadable(rest, 'A tool call is a JSON object with a "name" and "arguments".')
     arguments = value.get("arguments", {})
+    rest = rest.removeprefix(CLOSE)
     if not isinstance(arguments, dict):
-        return ToolCall(
-            value["name"], {}, 'The "arguments" must be a JSON object.'
-        ), rest.removeprefix(CLOSE)
-    return ToolCall(value["name"], arguments), rest.removeprefix(CLOSE)
+        return ToolCall(value["name"], {}, 'The "arguments" must be a JSON object.'), rest
+    return ToolCall(value["name"], arguments), rest
 
 
 def write_hermes_call(function: dict[str, Any]) -> str:
-    body = json.dumps(
-        {"name": function["name"], "arguments": function["arguments"]}, ensure_ascii=False
-    )
+    """A function's name and arguments, as the text that `read_hermes_call` reads."""
+    call = {"name": function["name"], "arguments": function["arguments"]}
+    body = json.dumps(call, ensure_ascii=False)
     return f"{OPEN}\n{body}\n{CLOSE}"
 
 
@@ -78,22 +83,26 @@ _FUNCTION_END = re.compile(rf"\s*</function>\s*{CLOSE}")
 
 
 def read_qwen3_coder_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, str]:
-    """`<function=NAME><parameter=KEY>VALUE</parameter>…</function>`. The tool's schema gives each value its type."""
+    """Read `<function=NAME><parameter=KEY>VALUE</parameter>…</function>`.
+
+    The tool's schema gives each value its type.
+    """
     function = _FUNCTION.match(text)
     if not function:
         return _unreadable(text, "A tool call starts with <function=NAME>.")
-    name, place = function[1], function.end()
-    schema = next(
-        (tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name),
-        None,
-    )
+    name = function[1]
+    schema = _schema_of(name, tools)
     arguments = {}
-    while parameter := _PARAMETER.match(text, place):
-        arguments[parameter[1]] = _typed(
-            parameter[2], (schema or {}).get("properties", {}).get(parameter[1], {})
-        )
+    place = function.end()
+    while True:
+        parameter = _PARAMETER.match(text, place)
+        if not parameter:
+            break
+        key, value = parameter.groups()
+        arguments[key] = _typed(value, schema.get("properties", {}).get(key, {}))
         place = parameter.end()
-    if end := _FUNCTION_END.match(text, place):
+    end = _FUNCTION_END.match(text, place)
+    if end:
         return ToolCall(name, arguments), text[end.end() :]
     return _unreadable(
         text[place:],
@@ -101,10 +110,21 @@ def read_qwen3_coder_call(text: str, tools: Sequence[Tool]) -> tuple[ToolCall, s
     )
 
 
+def _schema_of(name: str, tools: Sequence[Tool]) -> dict[str, Any]:
+    for tool in tools:
+        if tool["function"]["name"] == name:
+            return tool["function"].get("parameters") or {}
+    return {}
+
+
+def _read_python_literal(text: str) -> Any:
+    """Going through JSON refuses what JSON can't hold, such as a set."""
+    return _JSON.decode(json.dumps(ast.literal_eval(text)))
+
+
 def _typed(value: str, schema: Any) -> Any:
-    others = (
-        schema.get("anyOf") if isinstance(schema, dict) else None
-    )  # a client's schema may hold anything
+    # A client's schema may hold anything, so each level is checked.
+    others = schema.get("anyOf") if isinstance(schema, dict) else None
     options = [schema, *others] if isinstance(others, list) else [schema]
     kinds = [
         str(option["type"]) for option in options if isinstance(option, dict) and option.get("type")
@@ -112,9 +132,9 @@ def _typed(value: str, schema: Any) -> Any:
     if not kinds or any("string" in kind for kind in kinds):
         return value
     # The stock template writes values with Python's str(), so models produce both spellings.
-    for read in (_JSON.decode, lambda text: _JSON.decode(json.dumps(ast.literal_eval(text)))):
+    for read in (_JSON.decode, _read_python_literal):
         try:
             return read(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    return value  # the tool tells the agent that the type is wrong
+    return value  # The tool will tell the agent that the type is wrong.

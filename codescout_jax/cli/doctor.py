@@ -10,23 +10,26 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 import click
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from codescout_jax.console import format_table
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
 
 Check = Callable[[], str]
 """Says what it found, or raises CodeScoutError with the cause and the cure."""
 
-_LIST_DEVICES = (
-    "import jax; d = jax.devices(); print(jax.__version__, len(d), d[0].platform, d[0].device_kind)"
-)
+_LIST_DEVICES = """
+import jax
+devices = jax.devices()
+print(jax.__version__, len(devices), devices[0].platform, devices[0].device_kind)
+"""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     name: str
     ok: bool
     detail: str
@@ -50,14 +53,18 @@ def command(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None
     if as_json:
         click.echo(json.dumps([asdict(finding) for finding in findings]))
     else:
-        table = Table("Check", "Result", box=None)
-        table.add_column("Detail", overflow="fold")
-        for finding in findings:
-            verdict = Text("ok", "green") if finding.ok else Text("FAILED", "bold red")
-            table.add_row(Text(finding.name), verdict, Text(finding.detail))
-        Console().print(table)
-    if failed := [finding.name for finding in findings if not finding.ok]:
+        click.echo(_table(findings))
+    failed = [finding.name for finding in findings if not finding.ok]
+    if failed:
         raise click.ClickException(f"These checks failed: {', '.join(failed)}.")
+
+
+def _table(findings: list[Finding]) -> str:
+    rows: list[list[str | Text]] = [["Check", "Result", "Detail"]]
+    for finding in findings:
+        verdict = Text("ok", "green") if finding.ok else Text("FAILED", "bold red")
+        rows.append([finding.name, verdict, finding.detail])
+    return format_table(rows)
 
 
 def _checks() -> list[tuple[str, Check]]:
@@ -91,7 +98,8 @@ def _program(name: str) -> str:
     from sandboxes.programs import find_program
 
     path = find_program(name)
-    version = _output([str(path), "--version"], cure=f"Install {name} again.").partition("\n")[0]
+    printed = _output([str(path), "--version"], cure=f"Install {name} again.")
+    version = printed.partition("\n")[0]
     return f"{version} ({path})"
 
 
@@ -111,9 +119,8 @@ def _devices() -> str:
         cure="Check JAX_PLATFORMS, the driver and JAX's install.",
     )
     version, count, platform, kind = listing.splitlines()[-1].split(maxsplit=3)
-    chose_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get(
-        "CUDA_VISIBLE_DEVICES"
-    ) in ("", "-1")
+    hides_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    chose_cpu = hides_gpus or os.environ.get("JAX_PLATFORMS") == "cpu"
     if platform == "cpu" and not chose_cpu and _has_nvidia_gpu():
         raise CodeScoutError(
             "This machine has an NVIDIA GPU, but JAX sees only the CPU. "
@@ -123,7 +130,8 @@ def _devices() -> str:
 
 
 def _has_nvidia_gpu() -> bool:
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return False
     return subprocess.run([program, "-L"], capture_output=True).stdout.startswith(b"GPU ")
 
@@ -139,10 +147,12 @@ def _output(arguments: list[str], cure: str) -> str:
     except OSError as error:
         raise CodeScoutError(f"{error}. {cure}") from error
     if done.returncode:
-        errors = [
-            line for line in done.stderr.splitlines() if "Error" in line
-        ] or done.stderr.strip().splitlines()
-        raise CodeScoutError(
-            f"{errors[-1] if errors else f'It exited with {done.returncode}'}. {cure}"
-        )
+        raise CodeScoutError(f"{_cause(done)}. {cure}")
     return done.stdout.strip()
+
+
+def _cause(failed: subprocess.CompletedProcess[str]) -> str:
+    """The last line that names an error; or else the last line, or the exit code."""
+    errors = [line for line in failed.stderr.splitlines() if "Error" in line]
+    lines = errors or failed.stderr.strip().splitlines()
+    return lines[-1] if lines else f"It exited with {failed.returncode}"

@@ -47,11 +47,12 @@ def _evaluate(name: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from codescout_jax.runtime.signals import StopRequest
 
     config = load_config(name, overrides)
-    prepare_jax(config)
-    found, results = find_subjects(config), []
+    prepare_jax(config.model, config.engine, config.eval)
+    config, subjects, run = find_subjects(config)
+    results = []
     try:
         with StopRequest() as stop:
-            for result in evaluate(*found, stop):
+            for result in evaluate(config, subjects, run, stop):
                 results.append(result)
                 if not as_json:
                     click.echo(describe_result(result) + "\n")

@@ -50,9 +50,9 @@ def command(
         raise CodeScoutError(
             f"{run_dir} trained the whole model, so it has no adapter. Leave out --adapter."
         )
-    chosen = {
-        key: value for key, value in (("adapter", adapter), ("dtype", dtype)) if value is not None
-    }
-    source, model = load_checkpoint(folder, step, make_mesh(MeshSettings(), jax.devices()[:1]))
-    settings = config.export.model_copy(update=chosen)
+    flags = {"adapter": adapter, "dtype": dtype}
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = config.export.model_copy(update=given)
+    mesh = make_mesh(MeshSettings(), jax.devices()[:1])
+    source, model = load_checkpoint(folder, step, mesh)
     Exporter(settings, source, config.agent_settings()).write(model, step, out)

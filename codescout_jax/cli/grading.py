@@ -14,13 +14,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 IMAGES = click.option(
     "--images",
     metavar="PATTERN",
-    help="Where skopeo finds a task's image_name, or `none` to ignore it.  [default: docker://{image}]",
+    help="Where skopeo finds a task's image_name, or `none` to ignore it.  "
+    "[default: docker://{image}]",
 )
 _OPTIONS = (
     click.option(
         "--python",
         type=click.Path(dir_okay=False, path_type=Path),
-        help="The interpreter whose environment runs the tests of tasks with no image. By default, this one.",
+        help="The interpreter whose environment runs the tests of tasks with no image. "
+        "By default, this one.",
     ),
     click.option(
         "--test-seconds",
@@ -43,6 +45,7 @@ _OPTIONS = (
 
 
 def grading_options(command: F) -> F:
+    """Add the options whose values `make_grader` takes."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
@@ -56,6 +59,7 @@ def make_grader(
     limits: tuple[str, ...],
     images: str | None = None,
 ) -> "Grader":
+    """A grader from the command line's values. `limits` are those of `--sandbox`."""
     from pydantic import ValidationError
 
     from codescout_jax.config.data import RepoSettings
@@ -64,19 +68,17 @@ def make_grader(
     from codescout_jax.envs.repair.grading import Grader
     from codescout_jax.envs.workspace import Workspaces
 
-    values: dict[str, Any] = {"python": python} | (
-        {"images": None if images == "none" else images} if images else {}
-    )
+    values: dict[str, Any] = {"python": python}
+    if images:
+        values["images"] = None if images == "none" else images
+    for limit in limits:
+        key, _, value = limit.partition("=")
+        values[key] = value
     try:
-        sandbox = SandboxSettings.model_validate(
-            values | dict(limit.partition("=")[::2] for limit in limits)
-        )
+        sandbox = SandboxSettings.model_validate(values)
         settings = RepairSettings(test_seconds=test_seconds)
     except ValidationError as error:
         problem = error.errors()[0]
         raise click.UsageError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from error
-    return Grader(
-        Workspaces(RepoSettings(source=repos) if repos else RepoSettings(), sandbox),
-        settings,
-        workers,
-    )
+    repo_settings = RepoSettings(source=repos) if repos else RepoSettings()
+    return Grader(Workspaces(repo_settings, sandbox), settings, workers)

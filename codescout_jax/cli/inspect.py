@@ -12,8 +12,9 @@ from codescout_jax.errors import CodeScoutError
 
 if TYPE_CHECKING:
     from codescout_jax.chat.template import Chat
-    from codescout_jax.config.root import Config
+    from codescout_jax.config.model import ModelSettings
     from codescout_jax.data.conversations import Conversation
+    from codescout_jax.episodes.records import Episode
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -55,28 +56,28 @@ def command(
     if not model and not name:
         raise click.UsageError("Give --model, or --config to use a recipe's.")
     from codescout_jax.config.load import load_config
-    from codescout_jax.data.encoding import demonstration
+    from codescout_jax.config.sft import SftSettings
     from codescout_jax.episodes.view import view
 
     config = load_config(name) if name else None
-    sft = config.sft if config else None
-    chat, results = _load_chat(model, config), []
-    for conversation in _chosen(file, set(rows)):
-        place, episode, limit = conversation.row.place, conversation.stored, None
-        if episode is None or (as_sft and not conversation.flaw):
-            episode = demonstration(
-                chat, place, *conversation.parse(), history or (sft.history if sft else "verbatim")
-            )
-            limit = config.sft_tokens if config and sft else None
-        elif as_sft:
-            episode.calls, episode.untrained = [], conversation.flaw
-        elif any(
-            call.text and chat.encoder.decode(call.sampled) != call.text for call in episode.calls
-        ):
-            raise CodeScoutError(
-                f"{place} was sampled with another tokenizer. Give its own --model, or --as-sft."
-            )
-        shown = {"source": place} | view(episode, chat.encoder.decode, limit)
+    chat = _load_chat(model, config.model if config else None)
+    sft = SftSettings()
+    max_tokens = None
+    if config and config.sft:
+        sft = config.sft
+        max_tokens = config.sft_tokens
+    if history:
+        sft = sft.model_copy(update={"history": history})
+
+    results = []
+    for conversation in _chosen(file, rows):
+        place = conversation.row.place
+        if conversation.stored is None or as_sft:
+            mask = view(conversation.encode(chat, sft), chat.encoder.decode, max_tokens)
+        else:
+            _check_tokenizer(conversation.stored, chat, place)
+            mask = view(conversation.stored, chat.encoder.decode)
+        shown = {"source": place} | mask
         if as_json:
             results.append(shown)
         else:
@@ -85,46 +86,54 @@ def command(
         click.echo(json.dumps(results))
 
 
-def _load_chat(model: str | None, config: "Config | None") -> "Chat":
+def _load_chat(model: str | None, of_recipe: "ModelSettings | None") -> "Chat":
+    """`--model` replaces the recipe's tokenizer, but not its template arguments."""
     from codescout_jax.chat.template import Chat
     from codescout_jax.config.model import ModelSettings
     from codescout_jax.models.source import ModelSource
     from codescout_jax.runs.agent_settings import read_agent_settings
 
-    settings = config.model if config and not model else ModelSettings(path=str(model))
+    settings = of_recipe if of_recipe and not model else ModelSettings(path=str(model))
     folder = Path(settings.path).expanduser()
     if not folder.is_dir():  # A folder needs only its tokenizer files.
         folder = ModelSource.open(settings, weights=False).folder
     trained_with = read_agent_settings(folder).get("model", {}).get("template_args")
-    return Chat.load(folder, config.model.template_args if config else trained_with)
+    return Chat.load(folder, of_recipe.template_args if of_recipe else trained_with)
 
 
-def _chosen(file: str, rows: set[int]) -> Iterator["Conversation"]:
-    from codescout_jax.data.conversations import read_conversations
+def _chosen(file: str, rows: tuple[int, ...]) -> Iterator["Conversation"]:
+    from codescout_jax.data.conversations import ChosenRows
 
-    count = 0
-    for count, conversation in enumerate(read_conversations(file), 1):
-        if not rows or count - 1 in rows:
-            yield conversation
-        if rows and count > max(rows):
-            return
-    if rows or not count:
+    chosen = ChosenRows(file, rows)
+    for index, conversation in chosen:
+        yield conversation
+        if rows and index == max(rows):
+            return  # The rest of the file, which may be long, is not read.
+    if chosen.missing is not None:
         raise CodeScoutError(
-            f"{file} has {count} rows" + (f", so there is no row {max(rows)}." if rows else ".")
+            f"{file} has {chosen.rows_read} rows, so there is no row {chosen.missing}."
+        )
+    if not chosen.rows_read:
+        raise CodeScoutError(f"{file} has 0 rows.")
+
+
+def _check_tokenizer(episode: "Episode", chat: "Chat", place: str) -> None:
+    if any(call.text and chat.encoder.decode(call.sampled) != call.text for call in episode.calls):
+        raise CodeScoutError(
+            f"{place} was sampled with another tokenizer. Give its own --model, or --as-sft."
         )
 
 
 def _print(shown: dict[str, Any]) -> None:
-    """Brackets as well as colour, so that the mask survives a pipe."""
+    """Trained text gets brackets as well as colour, so that the mask survives a pipe."""
     title = f"{shown['source']}: {shown['trained_tokens']} of {shown['tokens']} tokens trained"
-    click.secho(
-        _visible(title + (f" ({shown['untrained']})" if shown["untrained"] else "")), bold=True
-    )
+    if shown["untrained"]:
+        title += f" ({shown['untrained']})"
+    click.secho(_visible(title), bold=True)
     for turn in shown["turns"]:
-        if turn["rewound_tokens"]:
-            click.secho(
-                f"\n[a branch: without the last {turn['rewound_tokens']} tokens above]", fg="yellow"
-            )
+        rewound = turn["rewound_tokens"]
+        if rewound:
+            click.secho(f"\n[a branch: without the last {rewound} tokens above]", fg="yellow")
         click.secho(_visible(turn["context_text"]), dim=True, nl=False)
         if turn["trained_text"]:
             click.secho(f"⟦{_visible(turn['trained_text'])}⟧", fg="green", bold=True, nl=False)
@@ -133,5 +142,5 @@ def _print(shown: dict[str, Any]) -> None:
 
 
 def _visible(text: str) -> str:
-    """Tool output is full of escape codes, which could recolour the mask."""
+    """Spell out control characters. Tool output has many, and they could recolour the mask."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

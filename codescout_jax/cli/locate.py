@@ -5,9 +5,13 @@ import json
 import signal
 import sys
 from dataclasses import asdict
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
+
+if TYPE_CHECKING:
+    from codescout_jax.config.root import Config
+    from codescout_jax.evaluation.lines import CodeLocation
 
 _NO_ANSWER = {
     "finished": "The model named no location.",
@@ -37,14 +41,12 @@ def command(
 ) -> None:
     """Find the code that an issue is about, with line numbers."""
     from codescout_jax.evaluation.locate import locate
-    from codescout_jax.evaluation.subjects import prepare_jax
 
     text = _read_issue(issue)
-    previous = signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that the copy is removed
+    # SIGTERM becomes an exception, so that the temporary copy of the code is removed.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        answer = locate(model, repo, text, overrides, prepare_jax)
+        answer = locate(model, repo, text, overrides, _prepare_jax)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if not answer.locations:
@@ -53,23 +55,32 @@ def command(
         click.echo(json.dumps(asdict(answer)))
         return
     for place in answer.locations:
-        lines = f":{place.start_line}-{place.end_line}" if place.start_line else ""
-        name = ".".join(filter(None, (place.class_name, place.function_name)))
-        note = place.note and f"({'DOES NOT EXIST: ' if place.exists is False else ''}{place.note})"
-        line = "  ".join(filter(None, (place.file + lines, name, note)))
-        click.echo(
-            line if line.isprintable() else ascii(line)
-        )  # A model wrote it, and a terminal obeys escapes.
+        click.echo(_describe(place))
+
+
+def _prepare_jax(config: "Config") -> None:
+    from codescout_jax.evaluation.subjects import prepare_jax
+
+    prepare_jax(config.model, config.engine, config.eval)
+
+
+def _describe(place: "CodeLocation") -> str:
+    lines = f":{place.start_line}-{place.end_line}" if place.start_line else ""
+    name = ".".join(filter(None, (place.class_name, place.function_name)))
+    warning = "DOES NOT EXIST: " if place.exists is False else ""
+    note = f"({warning}{place.note})" if place.note else ""
+    text = "  ".join(filter(None, (place.file + lines, name, note)))
+    # A model wrote the names, and a terminal would obey any escape codes in them.
+    return text if text.isprintable() else ascii(text)
 
 
 def _read_issue(file: BinaryIO) -> str:
     from codescout_jax.tasks.read import MAX_ISSUE_CHARS
 
     data = file.read(4 * MAX_ISSUE_CHARS + 4)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeError as error:
         raise click.ClickException(
             f"The issue is not UTF-8 text ({error}). Save it as UTF-8."

@@ -1,4 +1,4 @@
-"""The entry point. Commands are imported on use, and import their heavy libraries only when they run."""
+"""The entry point. A command is imported on use, and imports heavy libraries only when it runs."""
 
 import errno
 import importlib
@@ -26,15 +26,15 @@ COMMANDS = (
 
 
 class _LazyGroup(click.Group):
+    """Imports a command when it is named, and turns expected errors into short messages."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return (
-            importlib.import_module(f"codescout_jax.cli.{cmd_name}").command
-            if cmd_name in COMMANDS
-            else None
-        )
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"codescout_jax.cli.{cmd_name}").command
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -42,17 +42,17 @@ class _LazyGroup(click.Group):
         except (CodeScoutError, SandboxError) as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:
-            if error.errno in (None, errno.EPIPE):  # click ends quietly on a closed pipe
+            if error.errno in (None, errno.EPIPE):  # click ends quietly on a closed pipe.
                 raise
-            raise click.ClickException(
-                f"{error.filename or 'The system reports'}: {error.strerror}"
-            ) from error
-        except RuntimeError as error:  # JAX's own class can't be named without importing it
+            place = error.filename or "The system reports"
+            raise click.ClickException(f"{place}: {error.strerror}") from error
+        except RuntimeError as error:  # JAX's own class can't be named without importing JAX.
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise click.ClickException(
-                f"A device ran out of memory: {str(error).splitlines()[0]} For training, `codescout plan` shows what "
-                "to change. For the built-in engine, lower engine.cache_tokens."
+                f"A device ran out of memory: {str(error).splitlines()[0]} "
+                "For training, `codescout plan` shows what to change. "
+                "For the built-in engine, lower engine.cache_tokens."
             ) from error
 
 
@@ -67,4 +67,5 @@ def main() -> None:
     for package in console.PACKAGES:
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False

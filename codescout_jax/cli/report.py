@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.folder import VALIDATION, RunFolder
 
 if TYPE_CHECKING:
-    from codescout_jax.analysis import Run
+    from codescout_jax.analysis import Finding, Run
 
 
 @click.command()
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The page to write. By default report.html, in the run's folder or, for several runs, in this one.",
+    help="The page to write. "
+    "By default report.html, in the run's folder or, for several runs, in this one.",
 )
 @click.option(
     "--step",
@@ -43,27 +44,37 @@ def command(
     if out or not as_json:
         folder = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
         out = write_report(runs, out or RunFolder(folder).report, steps=steps)
-    findings = [(given, diagnose(run)) for given, run in zip(run_dirs, runs, strict=True)]
     if as_json:
         described = [
-            {
-                "run": given,
-                "findings": [asdict(finding) | {"message": finding.message} for finding in own],
-            }
-            for given, own in findings
+            {"run": given, "findings": [_as_json(finding) for finding in diagnose(run)]}
+            for given, run in zip(run_dirs, runs, strict=True)
         ]
         click.echo(json.dumps(described))
         return
-    for run, (given, own) in zip(runs, findings, strict=True):
-        click.echo(f"{given}: {len(own) or 'no'} finding{'' if len(own) == 1 else 's'}")
-        for finding in own:
-            click.echo(f"  {finding.code}: {finding.message}")
-        if len(run.curve("bm25/f1/file", "eval")):
-            scores = f"{_latest_f1(run, '')}; bm25 on the same tasks: {_latest_f1(run, 'bm25/')}"
-            click.echo(f"  Validation F1 (file / module / function): {scores}")
+    for given, run in zip(run_dirs, runs, strict=True):
+        _print_findings(given, diagnose(run))
+        _print_baseline(run)
     click.echo(f"Wrote {out}")
 
 
+def _as_json(finding: "Finding") -> dict[str, object]:
+    return asdict(finding) | {"message": finding.message}
+
+
+def _print_findings(run_dir: str, findings: list["Finding"]) -> None:
+    noun = "finding" if len(findings) == 1 else "findings"
+    click.echo(f"{run_dir}: {len(findings) or 'no'} {noun}")
+    for finding in findings:
+        click.echo(f"  {finding.code}: {finding.message}")
+
+
+def _print_baseline(run: "Run") -> None:
+    if len(run.curve("bm25/f1/file", VALIDATION)):
+        scores = f"{_latest_f1(run, '')}; bm25 on the same tasks: {_latest_f1(run, 'bm25/')}"
+        click.echo(f"  Validation F1 (file / module / function): {scores}")
+
+
 def _latest_f1(run: "Run", prefix: str) -> str:
-    curves = [run.curve(f"{prefix}f1/{level}", "eval") for level in ("file", "module", "function")]
+    levels = ("file", "module", "function")
+    curves = [run.curve(f"{prefix}f1/{level}", VALIDATION) for level in levels]
     return " / ".join(f"{curve.iloc[-1]:.3f}" if len(curve) else "?" for curve in curves)

@@ -41,8 +41,8 @@ def command(
 ) -> None:
     """Run a shell command as the agent would, and print what it would see.
 
-    Quote COMMAND as one string to use pipes. Its exit code is part of what is printed: this command fails only when
-    the task or its sandbox can't be had.
+    Quote COMMAND as one string to use pipes. Its exit code is part of what is printed: this command
+    fails only when the task or its sandbox can't be had.
     """
     import asyncio
 
@@ -53,22 +53,20 @@ def command(
 
     tasks = {task.instance_id: task for task in read_tasks(source)}
     if instance_id not in tasks:
-        raise click.ClickException(
-            f"{source} has no task '{instance_id}'. {_hint(instance_id, list(tasks))}"
-        )
-    workspaces = Workspaces(
-        RepoSettings(source=repos) if repos else RepoSettings(),
-        SandboxSettings(isolation=isolation),
-    )
+        hint = _hint(instance_id, list(tasks))
+        raise click.ClickException(f"{source} has no task '{instance_id}'. {hint}")
+    repo_settings = RepoSettings(source=repos) if repos else RepoSettings()
+    workspaces = Workspaces(repo_settings, SandboxSettings(isolation=isolation))
     workspaces.check()
+    line = words[0] if len(words) == 1 else shlex.join(words)
 
     async def run() -> str:
         async with workspaces.shell(tasks[instance_id], writable=writable) as shell:
-            return (await shell.run(words[0] if len(words) == 1 else shlex.join(words))).render()
+            result = await shell.run(line)
+            return result.render()
 
-    click.echo(
-        asyncio.run(run()), color=True
-    )  # Without `color`, click would strip escape codes that the agent sees.
+    # Without `color`, click would strip escape codes that the agent sees.
+    click.echo(asyncio.run(run()), color=True)
 
 
 def _hint(wanted: str, known: list[str]) -> str:

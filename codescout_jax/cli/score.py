@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
+from codescout_jax.console import format_table
 
 _UNPAIRED = {
     "missing": "task(s) have no prediction and score 0",
@@ -31,10 +32,11 @@ _UNPAIRED = {
 @IMAGES
 @grading_options
 def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **grading: Any) -> None:
-    """Score locations by precision, recall and F1, or patches by their tests. Each is the mean over all the tasks."""
+    """Score locations by precision, recall and F1, or patches by their tests. Each is the mean
+    over all the tasks.
+    """
     import asyncio
 
-    from codescout_jax.envs.localization.answers import LEVELS
     from codescout_jax.envs.localization.predictions import read_predictions
     from codescout_jax.evaluation.patches import holds_patches, score_patches
     from codescout_jax.evaluation.scoring import score_predictions
@@ -45,20 +47,32 @@ def command(tasks: str, predictions: str, repos: str | None, as_json: bool, **gr
         result = asyncio.run(score_patches(known, predictions, make_grader(repos, **grading)))
     else:
         result = score_predictions(known, read_predictions(predictions))
-    for key, meaning in _UNPAIRED.items():
-        if ids := result.get(key):
-            click.echo(
-                f"{len(ids)} {meaning}: {', '.join(ids[:5])}{', …' if ids[5:] else ''}", err=True
-            )
+    _warn_of_unpaired(result)
     if as_json:
         click.echo(json.dumps(result))
-        return
-    if "resolved" in result:
-        reward = sum(result["rewards"].values()) / result["tasks"]
-        click.echo(
-            f"{result['tasks']} tasks: {result['resolved']:.1%} resolved, mean reward {reward:.4f}"
-        )
-        return
-    click.echo(f"{result['tasks']} tasks".ljust(12) + f"{'precision':>11}{'recall':>11}{'F1':>11}")
+    elif "resolved" in result:
+        click.echo(_describe_patches(result))
+    else:
+        click.echo(_describe_locations(result))
+
+
+def _warn_of_unpaired(result: dict[str, Any]) -> None:
+    for key, meaning in _UNPAIRED.items():
+        ids = result.get(key)
+        if ids:
+            examples = ", ".join(ids[:5]) + (", …" if len(ids) > 5 else "")
+            click.echo(f"{len(ids)} {meaning}: {examples}", err=True)
+
+
+def _describe_patches(result: dict[str, Any]) -> str:
+    reward = sum(result["rewards"].values()) / result["tasks"]
+    return f"{result['tasks']} tasks: {result['resolved']:.1%} resolved, mean reward {reward:.4f}"
+
+
+def _describe_locations(result: dict[str, Any]) -> str:
+    from codescout_jax.envs.localization.answers import LEVELS
+
+    rows = [[f"{result['tasks']} tasks", "precision", "recall", "F1"]]
     for level in LEVELS:
-        click.echo(f"{level:12}" + "".join(f"{value:11.6f}" for value in result[level].values()))
+        rows.append([level, *(f"{value:.6f}" for value in result[level].values())])
+    return format_table(rows, align_right=True)

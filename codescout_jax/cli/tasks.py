@@ -51,7 +51,8 @@ def command() -> None:
 @click.option(
     "--repos",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Keep the repositories in this folder, to use as repos.source on any machine. By default, in the cache.",
+    help="Keep the repositories in this folder, to use as repos.source on any machine. "
+    "By default, in the cache.",
 )
 @click.option(
     "--find-tests",
@@ -69,7 +70,9 @@ def inject(
     find_tests: bool,
     **grading: Any,
 ) -> None:
-    """Put one bug a task into SOURCES: folders of Python source, or installed packages. They are not changed."""
+    """Put one bug a task into SOURCES: folders of Python source, or installed packages. They are not
+    changed.
+    """
     from codescout_jax.config.data import InjectSettings
     from codescout_jax.curation.inject import inject_rows
     from codescout_jax.tasks.rows import write_rows
@@ -79,13 +82,10 @@ def inject(
     )
     grader = make_grader(str(repos) if repos else None, **grading) if find_tests else None
     _check_output(out)
-    written = write_rows(
-        inject_rows(settings, seed, cache_dir=None, store=repos, grader=grader), out
-    )
-    click.echo(
-        f"Wrote {written} tasks. Train with data.train={out}"
-        + (f" repos.source={repos}" if repos else "")
-    )
+    rows = inject_rows(settings, seed, cache_dir=None, store=repos, grader=grader)
+    written = write_rows(rows, out)
+    repos_override = f" repos.source={repos}" if repos else ""
+    click.echo(f"Wrote {written} tasks. Train with data.train={out}{repos_override}")
 
 
 @command.command()
@@ -126,7 +126,8 @@ def label(tasks: str, out: Path, repos: str | None) -> None:
 def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any) -> None:
     """Keep the repair tasks whose tests fail with the bug and pass without it, every time.
 
-    Each decision goes, with its reason, to a .log file beside --out. The same command resumes from that file.
+    Each decision goes, with its reason, to a .log file beside --out. The same command resumes from
+    that file.
     """
     import asyncio
 
@@ -136,28 +137,23 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     from codescout_jax.tasks.rows import write_rows
 
     _check_output(out, tasks)
-    candidates, grader, log = (
-        read_tasks(tasks),
-        make_grader(repos, **grading),
-        out.with_name(f"{out.name}.log"),
-    )
+    candidates = read_tasks(tasks)
+    grader = make_grader(repos, **grading)
+    log = out.with_name(f"{out.name}.log")
     grader.workspaces.check_writable(candidates)
     setup = repr(sorted((name, value) for name, value in grading.items() if name != "workers"))
     decisions = asyncio.run(check_tasks(candidates, grader, repeats, log, setup))
     drops = Drops()
     for decision in decisions:
         if decision.reason:
-            drops.add(
-                decision.reason,
-                f"{decision.instance_id} {decision.detail and f'({decision.detail})'}".strip(),
-            )
+            detail = f" ({decision.detail})" if decision.detail else ""
+            drops.add(decision.reason, decision.instance_id + detail)
     for line in drops.lines():
         click.echo(line, err=True)
     if all(decision.reason == UNCHECKED for decision in decisions):
         raise click.ClickException("No task could be set up, so nothing was written.")
-    kept = write_rows(
-        (task.row for task, made in zip(candidates, decisions, strict=True) if not made.reason), out
-    )
+    decided = zip(candidates, decisions, strict=True)
+    kept = write_rows((task.row for task, decision in decided if not decision.reason), out)
     click.echo(f"Kept {kept} of {len(candidates)} tasks in {out}. Each decision is in {log}")
 
 
@@ -208,7 +204,8 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 @click.option(
     "--endpoint",
     metavar="URL",
-    help="An OpenAI-compatible base URL. Its model is sent each fix's patch, and rewrites it as a symptom report.",
+    help="An OpenAI-compatible base URL. "
+    "Its model is sent each fix's patch, and rewrites it as a symptom report.",
 )
 @click.option(
     "--model", help="The name of the endpoint's model. A key goes in CODESCOUT_ENDPOINT_KEY."
@@ -237,22 +234,15 @@ def from_git(
     from codescout_jax.curation.history.selection import describe, in_turn, split_by_date
     from codescout_jax.tasks.rows import write_rows
 
-    try:
-        rules = Rules(
-            re.compile(pattern, re.IGNORECASE), min_words, will_rewrite=endpoint is not None
-        )
-    except re.error as error:
-        raise click.BadParameter(
-            f"not a regular expression: {error}", param_hint="--pattern"
-        ) from error
+    rules = Rules(_compile_pattern(pattern), min_words, will_rewrite=endpoint is not None)
     drops = Drops()
     rewriter = _rewriter(endpoint, model, out, min_words, drops)
     found = [locate(repository, repos, revision, out) for repository in repositories]
     source = common_source(found, out)
-    trackers = {
-        each.repo: Tracker({name.lower() for name in (each.repo, *origin_names(each.git_dir))})
-        for each in found
-    }
+    trackers = {}
+    for each in found:
+        names = (each.repo, *origin_names(each.git_dir))
+        trackers[each.repo] = Tracker({name.lower() for name in names})
     read_issues(issues, trackers, drops)
 
     histories = [History(each.repo, each.git_dir, each.head, trackers[each.repo]) for each in found]
@@ -274,16 +264,23 @@ def from_git(
         )
 
     overrides = [f"repos.source={source}"] if source else []
-    for name, split in zip(
-        ("train", "validation"), split_by_date(rows, validation_from), strict=True
-    ):
+    train, validation = split_by_date(rows, validation_from)
+    for name, split in (("train", train), ("validation", validation)):
         path = out / f"{name}.jsonl"
         write_rows(split, path)
-        click.echo(
-            f"{name}: {len(split)} tasks, {split[0]['created_at'][:10]} to {split[-1]['created_at'][:10]}"
-        )
+        first_day = split[0]["created_at"][:10]
+        last_day = split[-1]["created_at"][:10]
+        click.echo(f"{name}: {len(split)} tasks, {first_day} to {last_day}")
         overrides.append(f"data.{name}={path}")
     click.echo(f"Train with {shlex.join(overrides)}")
+
+
+def _compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern, re.IGNORECASE)
+    except re.error as error:
+        message = f"not a regular expression: {error}"
+        raise click.BadParameter(message, param_hint="--pattern") from error
 
 
 def _rewriter(
@@ -302,15 +299,15 @@ def _rewriter(
 
     try:
         checked = EvalSettings(endpoint=url).endpoint
-    except ValidationError as error:  # Its own message would repeat a password in the URL.
-        raise click.BadParameter(
-            str(error.errors()[0]["ctx"]["error"]), param_hint="--endpoint"
-        ) from None
+    except ValidationError as error:
+        # Pydantic's whole message would repeat a password in the URL.
+        cause = error.errors()[0]["ctx"]["error"]
+        raise click.BadParameter(str(cause), param_hint="--endpoint") from None
     return Rewriter(str(checked), model, out, min_words, drops)
 
 
 def _check_output(out: Path, tasks: str = "") -> None:
-    """Before the work, which can take hours."""
+    """Refuse a bad --out before the work begins, as that can take hours."""
     if out.suffix not in (".jsonl", ".ndjson"):
         raise click.ClickException(
             f"The output is JSON Lines: name it {out.stem}.jsonl, not {out.name}."
@@ -326,6 +323,5 @@ def _repositories(source: str | None) -> "Repositories":
     from sandboxes.repositories import Repositories
 
     defaults = RepoSettings()
-    return Repositories(
-        source or defaults.source, defaults.cache_dir, int(defaults.cache_gb * 2**30)
-    )
+    cache_bytes = int(defaults.cache_gb * 2**30)
+    return Repositories(source or defaults.source, defaults.cache_dir, cache_bytes)

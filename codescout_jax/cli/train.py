@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from codescout_jax.runs.folder import RunFolder
+from codescout_jax.console import format_table
+from codescout_jax.runs.folder import VALIDATION, RunFolder
 
 _COLUMNS = {
     "reward/mean": "reward",
@@ -42,43 +43,41 @@ def command(name: str, overrides: tuple[str, ...]) -> None:
     with StopRequest() as stop:
         result = train(config, stop)
     if not result.finished:
-        click.echo(
-            f"Stopped after step {result.step}. The same command resumes from there.", err=True
-        )
+        message = f"Stopped after step {result.step}. The same command resumes from there."
+        click.echo(message, err=True)
         sys.exit(128 + (stop.signal or 0))
-    _print_validations([line for line in result.lines if line["stage"] == "eval"])
+    _print_validations([line for line in result.lines if line["stage"] == VALIDATION])
     click.echo(f"Finished at step {result.step}. To see the curves:")
-    click.echo(
-        "  "
-        + shlex.join(
-            [_program("tensorboard"), "--logdir", str(RunFolder(config.run_dir).tensorboard)]
-        )
-    )
+    logs = RunFolder(config.run_dir).tensorboard
+    click.echo("  " + shlex.join([_program("tensorboard"), "--logdir", str(logs)]))
 
 
 def _print_validations(lines: list[dict[str, Any]]) -> None:
     if not lines:
         return
     names = [name for name in _COLUMNS if all(line.get(name) is not None for line in lines)]
-    click.echo(f"\n{'Validation':<12}" + "".join(f"{_COLUMNS[name]:>13}" for name in names))
+    rows = [["Validation", *(_COLUMNS[name] for name in names)]]
     for line in lines:
-        click.echo(f"step {line['step']:<7}" + "".join(f"{line[name]:>13.3f}" for name in names))
-    _print_baseline(lines[-1], names)
+        rows.append([f"step {line['step']}", *(f"{line[name]:.3f}" for name in names)])
+    latest = lines[-1]
+    has_baseline = latest.get("bm25/f1/file") is not None
+    if has_baseline:
+        scores = [latest.get(f"bm25/{name}") for name in names]
+        rows.append(["bm25", *("" if score is None else f"{score:.3f}" for score in scores)])
+
+    click.echo("\n" + format_table(rows, align_right=True))
+    if has_baseline and not _beats_baseline(latest, names):
+        click.echo("On these tasks, the model does no better than a keyword search (bm25).")
     click.echo()
 
 
-def _print_baseline(line: dict[str, Any], names: list[str]) -> None:
-    if line.get("bm25/f1/file") is None:
-        return
-    cells = [f"{line[f'bm25/{name}']:.3f}" if f"bm25/{name}" in line else "" for name in names]
-    click.echo(f"{'bm25':<12}" + "".join(f"{cell:>13}" for cell in cells))
+def _beats_baseline(line: dict[str, Any], names: list[str]) -> bool:
     lead = sum(line[name] - line[f"bm25/{name}"] for name in names if name.startswith("f1/"))
-    if lead < 1e-9:
-        click.echo("On these tasks, the model does no better than a keyword search (bm25).")
+    return lead >= 1e-9
 
 
 def _program(name: str) -> str:
-    """As the user must type it: the environment may not be activated."""
+    """The program's name, or its path if the virtual environment is not activated."""
     own = Path(sys.executable).with_name(name)
     if shutil.which(name) == str(own) or not own.exists():
         return name

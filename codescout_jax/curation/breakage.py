@@ -24,50 +24,57 @@ async def with_broken_tests(
     rows: list[dict[str, Any]] = []
     sound_tests: dict[str, set[str]] = {}
     drops = Drops()
-    while batch := list(itertools.islice(bugs, min(grader.workers, count - len(rows)))):
-        tasks = [
-            replace(parse_task(Row(bug, bug["instance_id"])), use_patch=False) for bug in batch
-        ]
+    while True:
+        batch = list(itertools.islice(bugs, min(grader.workers, count - len(rows))))
+        if not batch:
+            break
+        tasks = [_without_bug(bug) for bug in batch]
         for task in tasks:
             if task.repo not in sound_tests:
                 sound_tests[task.repo] = await _passing_without_bugs(task, grader)
-        reports = await together(
-            grader.run(task, task.patch, sound_tests[task.repo]) for task in tasks
-        )
+        runs = (grader.run(task, task.patch, sound_tests[task.repo]) for task in tasks)
+        reports = await together(runs)
         for bug, task, report in zip(batch, tasks, reports, strict=True):
             sound = sound_tests[task.repo]
             passing = report.passing(sound)
-            if reason := _flaw(report, passing, sound):
+            reason = _flaw(report, passing, sound)
+            if reason:
                 drops.add(reason, task.instance_id)
             else:
-                rows.append(
-                    bug | {"FAIL_TO_PASS": sorted(sound - passing), "PASS_TO_PASS": sorted(passing)}
-                )
+                tests = {"FAIL_TO_PASS": sorted(sound - passing), "PASS_TO_PASS": sorted(passing)}
+                rows.append(bug | tests)
     if drops.by_reason and not rows:
-        raise CodeScoutError(
-            "\n".join(["No bug makes a repair task. Give source with more tests.", *drops.lines()])
-        )
+        problem = "No bug makes a repair task. Give source with more tests."
+        raise CodeScoutError("\n".join([problem, *drops.lines()]))
     for line in drops.lines():
         logger.info(line)
     return rows
 
 
+def _without_bug(row: dict[str, Any]) -> Task:
+    """The row's task on the unbroken source, so that the bug can be graded as a patch."""
+    task = parse_task(Row(row, row["instance_id"]))
+    return replace(task, use_patch=False)
+
+
 async def _passing_without_bugs(task: Task, grader: Grader) -> set[str]:
-    """Twice, which weeds out the flakiest. `tasks check` looks harder."""
+    """The tests that pass twice, which weeds out the flakiest. `tasks check` looks harder."""
     first, second = await together(grader.run(task, "", None) for _ in range(2))
-    if stopped := first.cut_short or second.cut_short:
+    stopped = first.cut_short or second.cut_short
+    if stopped:
         raise CodeScoutError(
-            f"The tests of {task.repo} do not finish ({stopped}). If they need longer, raise --test-seconds."
+            f"The tests of {task.repo} do not finish ({stopped}). "
+            "If they need longer, raise --test-seconds."
         )
     passing = first.passing(first.outcomes) & second.passing(first.outcomes)
     if not passing:
         raise CodeScoutError(
-            f"No test of {task.repo} passes even without a bug. The source must hold its tests, and what they import "
-            f"must be installed in the Python environment. pytest said:\n{first.output}"
+            f"No test of {task.repo} passes even without a bug. The source must hold its tests, "
+            "and what they import must be installed in the Python environment. "
+            f"pytest said:\n{first.output}"
         )
-    logger.info(
-        "%s: %d of %d tests pass without a bug.", task.repo, len(passing), len(first.outcomes)
-    )
+    total = len(first.outcomes)
+    logger.info("%s: %d of %d tests pass without a bug.", task.repo, len(passing), total)
     return passing
 
 

@@ -1,4 +1,4 @@
-"""The filter for repair tasks: keep those whose tests tell, every time, whether the bug is there."""
+"""The filter for repair tasks: keep those whose tests always tell whether the bug is there."""
 
 import hashlib
 import json
@@ -23,6 +23,8 @@ UNCHECKED = "the task could not be set up"
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether one task is kept."""
+
     instance_id: str
     reason: str | None = None
     """Why the task is rejected, in the same words for all with that fault. None if it is kept."""
@@ -32,28 +34,27 @@ class Decision:
 async def check_tasks(
     tasks: Sequence[Task], grader: Grader, repeats: int, log: Path, setup: str
 ) -> list[Decision]:
-    """Each decision is appended to `log` at once, and holds until its row, `repeats` or `setup` changes."""
+    """A decision for each task, in order.
+
+    Each is appended to `log` at once, and holds until its row, `repeats` or `setup` changes.
+    """
     keys = [_key(task, f"{repeats} {setup}") for task in tasks]
     decisions = _read_log(log)
     waiting = [(key, task) for key, task in zip(keys, tasks, strict=True) if key not in decisions]
     if len(waiting) < len(tasks):
-        logger.info(
-            "%d of %d tasks are already decided in %s.", len(tasks) - len(waiting), len(tasks), log
-        )
+        decided = len(tasks) - len(waiting)
+        logger.info("%d of %d tasks are already decided in %s.", decided, len(tasks), log)
     queue = iter(enumerate(waiting, 1))
 
     async def work() -> None:
         for number, (key, task) in queue:
-            decisions[key] = decision = Decision(
-                task.instance_id, *await _find_fault(task, grader, repeats)
-            )
+            reason, detail = await _find_fault(task, grader, repeats)
+            decision = Decision(task.instance_id, reason, detail)
+            decisions[key] = decision
+            entry = {"format": LOG_FORMAT, **asdict(decision), "key": key}
             with log.open("a", encoding="utf-8") as file:
-                file.write(
-                    json.dumps({"format": LOG_FORMAT, **asdict(decision), "key": key}) + "\n"
-                )
-            logger.info(
-                "[%d/%d] %s: %s", number, len(waiting), task.instance_id, decision.reason or "kept"
-            )
+                file.write(json.dumps(entry) + "\n")
+            logger.info("[%d/%d] %s: %s", number, len(waiting), task.instance_id, reason or "kept")
 
     await together(work() for _ in range(grader.workers))
     return [decisions[key] for key in keys]
@@ -73,13 +74,10 @@ async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | N
     fixed: list[Report] = []
     try:
         for _ in range(repeats):
+            with_bug = grader.run(task, "", names)
             # The fix goes in as an agent's patch would, so a task that is kept can be resolved.
-            pair = await together(
-                [
-                    grader.run(task, "", names),
-                    grader.run(task, task.patch, names, reverse=task.use_patch),
-                ]
-            )
+            with_fix = grader.run(task, task.patch, names, reverse=task.use_patch)
+            pair = await together([with_bug, with_fix])
             for report in pair:
                 if report.void:
                     return "the true fix can't be graded", report.void
@@ -93,36 +91,30 @@ async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | N
 
 
 def _judge(tests: TaskTests, buggy: list[Report], fixed: list[Report]) -> tuple[str | None, str]:
-    before, after = (
-        [
-            report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True)
-            for report in side
-        ]
-        for side in (buggy, fixed)
-    )
+    def passing(report: Report) -> set[str]:
+        return report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True)
+
+    before = [passing(report) for report in buggy]
+    after = [passing(report) for report in fixed]
+    flaky = {test for side in (before, after) for run in side for test in run ^ side[0]}
     faults = {
-        "tests are flaky": {
-            test for side in (before, after) for run in side for test in run ^ side[0]
-        },
+        "tests are flaky": flaky,
         "FAIL_TO_PASS tests pass despite the bug": tests.to_fix & before[0],
         "tests fail without the bug": (tests.to_fix | tests.to_keep) - after[0],
         "PASS_TO_PASS tests fail with the bug": tests.to_keep - before[0],
     }
     for reason, names in faults.items():
         if names:
-            never_ran = (
-                ""
-                if fixed[0].outcomes
-                else f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
-            )
-            return reason, f"{len(names)}: {', '.join(sorted(names)[:5])}{never_ran}"
+            detail = f"{len(names)}: {', '.join(sorted(names)[:5])}"
+            if not fixed[0].outcomes:
+                detail += f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
+            return reason, detail
     return None, ""
 
 
 def _key(task: Task, setup: str) -> str:
-    return hashlib.sha256(
-        json.dumps([task.row, setup], sort_keys=True, default=str).encode()
-    ).hexdigest()[:32]
+    text = json.dumps([task.row, setup], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _read_log(log: Path) -> dict[str, Decision]:
@@ -138,9 +130,8 @@ def _read_log(log: Path) -> dict[str, Decision]:
                     f"{log} has format {entry['format']}. Upgrade codescout-jax to read it."
                 )
             if entry["reason"] != UNCHECKED:
-                decisions[entry["key"]] = Decision(
-                    entry["instance_id"], entry["reason"], entry["detail"]
-                )
+                decision = Decision(entry["instance_id"], entry["reason"], entry["detail"])
+                decisions[entry["key"]] = decision
         except (ValueError, KeyError, TypeError) as error:
             raise CodeScoutError(
                 f"{log}, line {number}: not a decision. Delete the file to start over."

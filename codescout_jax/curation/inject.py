@@ -35,6 +35,8 @@ _PLAIN_DECORATORS = {"staticmethod", "classmethod", "property"}
 
 @dataclass(frozen=True)
 class Bug:
+    """One broken function: the patch that breaks it, and an issue that reports it."""
+
     kind: str
     path: str
     qualified_name: str
@@ -52,8 +54,8 @@ def inject_rows(
 ) -> list[dict[str, Any]]:
     """Rows in CodeScout's schema, taken from the sources in turn.
 
-    Each source becomes a git repository: in `store`, a folder to give as `repos.source`, or else in the cache.
-    `settings.find_tests` needs a `grader` that can see that place.
+    Each source becomes a git repository: in `store`, a folder to give as `repos.source`, or else
+    in the cache. `settings.find_tests` needs a `grader` that can see that place.
     """
     sources = dict.fromkeys(find_source(name) for name in settings.inject)
     streams = [_rows_of(folder, root, seed, settings, cache_dir, store) for folder, root in sources]
@@ -65,10 +67,12 @@ def inject_rows(
     else:
         rows = list(itertools.islice(in_turn, settings.count))
     if not rows:
+        with_symptom = " with that symptom" if settings.symptom else ""
+        documented = "" if settings.name_function else "documented, "
         raise CodeScoutError(
-            f"No function of {', '.join(settings.inject)} can take a bug{settings.symptom and ' with that symptom'}. "
-            "It must be public, outside the tests, "
-            f"{'' if settings.name_function else 'documented, '}and the only one of its name. Give more source."
+            f"No function of {', '.join(settings.inject)} can take a bug{with_symptom}. "
+            f"It must be public, outside the tests, {documented}and the only one of its name. "
+            "Give more source."
         )
     if len(rows) < settings.count:
         logger.warning(
@@ -81,7 +85,10 @@ def inject_rows(
 
 
 def find_source(name: str) -> tuple[Path, str]:
-    """The folder of a path or an installed package, and where it sits in its repository. Nothing is imported."""
+    """The folder of a path or an installed package, and where it sits in its repository.
+
+    Nothing is imported.
+    """
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         folder = folder.resolve()
@@ -90,11 +97,11 @@ def find_source(name: str) -> tuple[Path, str]:
     # On a dotted name, find_spec would import the parent package.
     spec = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
     for location in (spec and spec.submodule_search_locations) or ():
-        if (folder := Path(location, *rest)).is_dir():
+        folder = Path(location, *rest)
+        if folder.is_dir():
             return folder, name.replace(".", "/")
-    problem = (
-        "is a single module" if spec and not spec.submodule_search_locations else "was not found"
-    )
+    is_module = spec and not spec.submodule_search_locations
+    problem = "is a single module" if is_module else "was not found"
     raise CodeScoutError(
         f"'{name}' {problem}. Give a folder of Python source, or the name of an installed package."
     )
@@ -103,7 +110,10 @@ def find_source(name: str) -> tuple[Path, str]:
 def find_bugs(
     files: Mapping[str, bytes], rng: random.Random, name_function: bool = True, symptom: str = ""
 ) -> Iterator[Bug]:
-    """One bug for each function that can take one, in random order. Files are parsed only as they are needed."""
+    """One bug for each function that can take one, in random order.
+
+    Files are parsed only as they are needed.
+    """
     defined = [
         (name.decode(), path)
         for path in sorted(files)
@@ -123,18 +133,20 @@ def find_bugs(
             continue
         qualified_name, function = functions_in(path)[name]
         subject = f"`{name}`" if name_function else _described(function)
+        if not subject:
+            continue
         options = [
-            m
-            for m in mutations_of(function)
-            if subject and not _gives_away(f"{subject} {m.symptom}", path)
+            option
+            for option in mutations_of(function)
+            if symptom in option.symptom and not _gives_away(f"{subject} {option.symptom}", path)
         ]
-        if options := [option for option in options if symptom in option.symptom]:
-            kind = rng.choice(
-                sorted({option.kind for option in options})
-            )  # Or most bugs would be in an `if`.
-            mutation = rng.choice([option for option in options if option.kind == kind])
-            patch = _diff(path, files[path], mutation.apply(files[path]))
-            yield Bug(mutation.kind, path, qualified_name, f"{subject} {mutation.symptom}.", patch)
+        if not options:
+            continue
+        # The kind is drawn first. Otherwise most bugs would be in an `if`.
+        kind = rng.choice(sorted({option.kind for option in options}))
+        mutation = rng.choice([option for option in options if option.kind == kind])
+        patch = _diff(path, files[path], mutation.apply(files[path]))
+        yield Bug(mutation.kind, path, qualified_name, f"{subject} {mutation.symptom}.", patch)
 
 
 def _rows_of(
@@ -148,7 +160,8 @@ def _rows_of(
     name = root.replace("/", ".") or folder.name
     repo, commit = register_folder(folder, root, store, cache_dir)
     git_dir = Repositories(str(store or folder), cache_dir, cache_bytes=0).mirror(repo)
-    files, rng = read_python_files(git_dir, commit), random.Random(f"{seed} {name}")
+    files = read_python_files(git_dir, commit)
+    rng = random.Random(f"{seed} {name}")
     for bug in find_bugs(files, rng, settings.name_function, settings.symptom):
         changes = {
             "edited_modules": [f"{bug.path}:{bug.qualified_name.partition('.')[0]}"],
@@ -167,7 +180,10 @@ def _rows_of(
 
 
 def _public_functions(path: str, source: bytes) -> dict[str, tuple[str, Function]]:
-    """Top-level functions and methods by their bare name, but for those whose decorator could change what they do."""
+    """Top-level functions and methods, each with its qualified name, by their bare name.
+
+    Those with a decorator that could change what they do are left out.
+    """
     try:
         source.decode()  # A patch is UTF-8 text.
         tree = parse_python(source)
@@ -175,17 +191,15 @@ def _public_functions(path: str, source: bytes) -> dict[str, tuple[str, Function
         logger.warning("No bugs go into %s: %s", path, error)
         return {}
     scopes = [("", tree.body)]
-    scopes += [
-        (f"{c.name}.", c.body)
-        for c in tree.body
-        if isinstance(c, ast.ClassDef) and not c.name.startswith("_")
-    ]
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            scopes.append((f"{node.name}.", node.body))
     return {
         node.name: (prefix + node.name, node)
         for prefix, body in scopes
         for node in body
         if isinstance(node, Function)
-        and all(ast.unparse(d) in _PLAIN_DECORATORS for d in node.decorator_list)
+        and all(ast.unparse(decorator) in _PLAIN_DECORATORS for decorator in node.decorator_list)
     }
 
 
@@ -198,22 +212,19 @@ def _described(function: Function) -> str | None:
 
 
 def _gives_away(issue: str, path: str) -> bool:
-    """Whether a folder's or the module's name is among the issue's words, even inside a longer name."""
+    """Whether the issue holds the name of a folder or of the module, even inside a longer name."""
 
     def words(text: str) -> str:
-        return (
-            " "
-            + " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", text)).lower()
-            + " "
-        )
+        found = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", text)
+        return f" {' '.join(found).lower()} "
 
     return any(words(part) in words(issue) for part in PurePosixPath(path).with_suffix("").parts)
 
 
 def _diff(path: str, before: bytes, after: bytes) -> str:
-    old, new = (split_lines(text.decode()) for text in (before, after))
+    old = split_lines(before.decode())
+    new = split_lines(after.decode())
     lines = difflib.unified_diff(old, new, f"a/{path}", f"b/{path}")
-    body = "".join(
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
-    )
+    no_newline = "\n\\ No newline at end of file\n"
+    body = "".join(line if line.endswith("\n") else line + no_newline for line in lines)
     return f"diff --git a/{path} b/{path}\n{body}"

@@ -21,10 +21,9 @@ logger = logging.getLogger(__name__)
 def label_rows(
     rows: Iterable[Row], repositories: Repositories, drops: Drops
 ) -> Iterator[dict[str, Any]]:
-    """Every other column is kept. Labels that a row came with are never read."""
-    unreachable: dict[
-        str, SandboxError
-    ] = {}  # A clone that failed is not tried again for each of its rows.
+    """The rows that can be labelled, with every other column kept. Old labels are never read."""
+    # A clone that failed is not tried again for each of its rows.
+    unreachable: dict[str, SandboxError] = {}
     labelled_files: set[str] = set()
     mixed = []
     for row in rows:
@@ -35,9 +34,8 @@ def label_rows(
         except SandboxError as error:
             unreachable[task.repo] = error
         if task.repo in unreachable:
-            drops.add(
-                "the repository is not available", f"{task.instance_id}: {unreachable[task.repo]}"
-            )
+            cause = unreachable[task.repo]
+            drops.add("the repository is not available", f"{task.instance_id}: {cause}")
             continue
         try:
             read = partial(read_file, *repositories.resolve(task.repo, task.base_commit))
@@ -53,14 +51,13 @@ def label_rows(
                 mixed.append(f"{task.instance_id} ({left_out[0]})")
             yield row.values | {"file_changes": file_changes}
     if not labelled_files:
-        raise CodeScoutError(
-            "\n".join(["No row could be labelled, so nothing was written.", *drops.lines()])
-        )
+        problem = "No row could be labelled, so nothing was written."
+        raise CodeScoutError("\n".join([problem, *drops.lines()]))
     note = file_level_note(labelled_files)
     if note:
         logger.warning(note)
     if mixed:
         logger.warning(
-            f"Labelled in Python only, as CodeScout does: {len(mixed)} of the patches, which also change "
-            f"another language. First: {mixed[0]}"
+            f"Labelled in Python only, as CodeScout does: {len(mixed)} of the patches, "
+            f"which also change another language. First: {mixed[0]}"
         )

@@ -29,6 +29,8 @@ _NEVER_NONE = (
 
 @dataclass(frozen=True)
 class Mutation:
+    """One node of a function, and the text that breaks the function in its place."""
+
     kind: str
     node: ast.expr | ast.stmt
     replacement: str
@@ -36,35 +38,32 @@ class Mutation:
     """Completes a sentence whose subject is the function."""
 
     def apply(self, source: bytes) -> bytes:
-        """Only the node's own text changes, so the file shows no other trace. `ast` counts columns in bytes."""
-        mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""  # It has no column.
+        """The broken source. Only the node's own text changes, so the file shows no other trace."""
+        # `ast` counts columns in bytes, and does not count a byte-order mark.
+        mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""
         lines = source.removeprefix(mark).splitlines(keepends=True)
         assert self.node.end_lineno is not None
-        before = [
-            *lines[: self.node.lineno - 1],
-            lines[self.node.lineno - 1][: self.node.col_offset],
-        ]
-        after = [
-            lines[self.node.end_lineno - 1][self.node.end_col_offset :],
-            *lines[self.node.end_lineno :],
-        ]
+        first = self.node.lineno - 1
+        last = self.node.end_lineno - 1
+        before = [*lines[:first], lines[first][: self.node.col_offset]]
+        after = [lines[last][self.node.end_col_offset :], *lines[last + 1 :]]
         return b"".join([mark, *before, self.replacement.encode(), *after])
 
 
 def mutations_of(function: Function) -> list[Mutation]:
-    """Nothing runs here, so a symptom is only what follows from the changed statement being reached."""
+    """Every way to break the function.
+
+    Nothing runs here, so a symptom is only what follows if the changed statement is reached.
+    """
     inner = [node for statement in function.body for node in ast.walk(statement)]
     if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in inner):
         return []  # Calling a generator runs none of its body.
-    return [
-        mutation
-        for statement in _statements(function.body)
-        for mutation in _mutate(statement, inner)
-    ]
+    statements = _statements(function.body)
+    return [mutation for statement in statements for mutation in _mutate(statement, inner)]
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The function's own statements, but for those under `try` or `with`, which could swallow the symptom."""
+    """The function's own statements, except under `try` or `with`, which could hide the symptom."""
     for statement in body:
         yield statement
         if isinstance(statement, ast.If | ast.For | ast.While):
@@ -73,19 +72,17 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 def _mutate(statement: ast.stmt, inner: list[ast.AST]) -> Iterator[Mutation]:
     match statement:
-        case ast.If(test=test, body=[ast.Raise(exc=raised)]) if error := _exception_name(raised):
-            yield Mutation("guard", test, _negated(test), f"raises {error} on valid input")
+        case ast.If(test=test, body=[ast.Raise(exc=raised)]) if _exception_name(raised):
+            symptom = f"raises {_exception_name(raised)} on valid input"
+            yield Mutation("guard", test, _negated(test), symptom)
         case ast.If(test=test):
             yield Mutation("branch", test, _negated(test), "handles some cases the wrong way round")
-        case ast.Raise(exc=raised) if error := _exception_name(raised):
-            yield Mutation("unraised", statement, "return", f"fails to raise {error}")
+        case ast.Raise(exc=raised) if _exception_name(raised):
+            symptom = f"fails to raise {_exception_name(raised)}"
+            yield Mutation("unraised", statement, "return", symptom)
         case ast.Return(value=ast.Constant(value=bool(answer)) as value):
-            yield Mutation(
-                "flipped",
-                value,
-                str(not answer),
-                f"returns {not answer} when it should be {answer}",
-            )
+            symptom = f"returns {not answer} when it should be {answer}"
+            yield Mutation("flipped", value, str(not answer), symptom)
         case ast.Return(value=ast.Compare() | ast.UnaryOp(op=ast.Not()) as value):
             yield Mutation("flipped", value, _negated(value), "gives the opposite answer")
         case ast.Return(value=value) if isinstance(value, _NEVER_NONE):
@@ -96,10 +93,9 @@ def _mutate(statement: ast.stmt, inner: list[ast.AST]) -> Iterator[Mutation]:
             value=ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name) as value)
         ):
             yield Mutation("misspelt", value, f"self.{name}_", "crashes with an AttributeError")
-        case ast.Assign(targets=[ast.Attribute(value=ast.Name(id="self"), attr=name)]) if _set_once(
-            name, inner
-        ):
-            yield Mutation("unset", statement, "pass", f"does not update {name}")
+        case ast.Assign(targets=[ast.Attribute(value=ast.Name(id="self"), attr=name)]):
+            if _set_once(name, inner):
+                yield Mutation("unset", statement, "pass", f"does not update {name}")
 
 
 def _negated(test: ast.expr) -> str:
@@ -113,20 +109,14 @@ def _negated(test: ast.expr) -> str:
 
 def _exception_name(raised: ast.expr | None) -> str | None:
     raised = raised.func if isinstance(raised, ast.Call) else raised
-    name = (
-        raised.attr
-        if isinstance(raised, ast.Attribute)
-        else raised.id
-        if isinstance(raised, ast.Name)
-        else ""
-    )
-    return (
-        name
-        if name.endswith(("Error", "Exception"))
-        and name[0].isupper()
-        and name != "NotImplementedError"
-        else None
-    )
+    if isinstance(raised, ast.Attribute):
+        name = raised.attr
+    elif isinstance(raised, ast.Name):
+        name = raised.id
+    else:
+        return None
+    is_exception = name.endswith(("Error", "Exception")) and name[0].isupper()
+    return name if is_exception and name != "NotImplementedError" else None
 
 
 def _is_free(name: str, inner: list[ast.AST]) -> bool:
@@ -135,9 +125,6 @@ def _is_free(name: str, inner: list[ast.AST]) -> bool:
 
 def _set_once(attribute: str, inner: list[ast.AST]) -> bool:
     """A public attribute, which a user can see, and which no other statement would set anyway."""
-    stores = [
-        n
-        for n in inner
-        if isinstance(n, ast.Attribute) and n.attr == attribute and isinstance(n.ctx, ast.Store)
-    ]
+    uses = [node for node in inner if isinstance(node, ast.Attribute) and node.attr == attribute]
+    stores = [node for node in uses if isinstance(node.ctx, ast.Store)]
     return not attribute.startswith("_") and len(stores) == 1

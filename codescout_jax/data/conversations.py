@@ -2,34 +2,53 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from codescout_jax.chat.conversations import normalize_messages, normalize_tools
 from codescout_jax.chat.messages import Message, Tool
+from codescout_jax.chat.template import Chat
+from codescout_jax.config.sft import SftSettings
+from codescout_jax.data.encoding import demonstration
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.episodes.store import is_episode_file, read_groups
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.folder import VALIDATION, RunFolder
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.shards import find_files
 
 logger = logging.getLogger(__name__)
 
 _MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+_ROUNDING = 1e-9  # A reward is a sum of floats.
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """One row. It is checked only as far as it is used, so a row that a subset leaves out can't stop a run."""
+    """One row of SFT data.
+
+    It is checked only as far as it is used, so a row that a subset leaves out can't stop a run.
+    """
 
     row: Row
     stored: Episode | None = None
     """The episode that it came from, with the ids that its own model sampled."""
 
+    def encode(self, chat: Chat, settings: SftSettings) -> Episode:
+        """The row as SFT trains on it, and as `inspect` shows it, before any cut to length.
+
+        A row that SFT leaves out has no calls, and its `untrained` gives the reason.
+        """
+        reason = self._reason_to_skip(settings)
+        if reason:
+            return Episode(self.row.place, untrained=reason)
+        messages, tools = self.parse()
+        return demonstration(chat, self.row.place, messages, tools, settings.history)
+
     def parse(self) -> tuple[list[Message], list[Tool]]:
+        """Its messages and tools in our own form, whichever layout the row has."""
         if self.stored:
             return self.stored.messages, self.stored.tools
         values = self.row.values
@@ -40,32 +59,29 @@ class Conversation:
             )
         try:
             messages = normalize_messages(values[column])
-            if (
-                values.get("system") and messages[0]["role"] != "system"
-            ):  # ShareGPT keeps it in a column
-                messages = (
-                    normalize_messages([{"role": "system", "content": values["system"]}]) + messages
-                )
+            # ShareGPT keeps the system message in a column of its own.
+            if values.get("system") and messages[0]["role"] != "system":
+                system = normalize_messages([{"role": "system", "content": values["system"]}])
+                messages = system + messages
             return messages, normalize_tools(values.get("tools"))
         except CodeScoutError as error:
             raise self.row.error(str(error)) from error
 
     def reward(self, part: str | None = None) -> float:
-        name, values = (
-            (part, self.row.values.get("reward_parts")) if part else ("reward", self.row.values)
-        )
-        values = values if isinstance(values, dict) else {}
+        """The whole reward, or the part of it that is named."""
+        name = part or "reward"
+        holder = self.row.values.get("reward_parts") if part else self.row.values
+        values = holder if isinstance(holder, dict) else {}
         try:
             reward = float(values[name])
         except (KeyError, TypeError, ValueError):
             reward = math.nan
         if math.isnan(reward):
             key = "reward_part" if part else "min_reward"
-            found = (
-                f"It is {values[name]!r:.40}"
-                if name in values
-                else f"There are: {', '.join(values) or 'none'}"
-            )
+            if name in values:
+                found = f"It is {values[name]!r:.40}"
+            else:
+                found = f"There are: {', '.join(values) or 'none'}"
             raise self.row.error(f"sft.{key} needs a number under `{name}`. {found}.")
         return reward
 
@@ -79,60 +95,95 @@ class Conversation:
         if "proxy/forks" in self.stored.stats:
             return "recorded by the proxy, whose messages are only for display"
         turns = [message for message in self.stored.messages if message["role"] == "assistant"]
-        if any(
-            not call["function"]["name"] for turn in turns for call in turn.get("tool_calls") or ()
-        ):
+        calls = [call for turn in turns for call in turn.get("tool_calls") or ()]
+        if any(not call["function"]["name"] for call in calls):
             return "a tool call could not be read"
         return None if turns else "no assistant turn"
 
+    def _reason_to_skip(self, settings: SftSettings) -> str | None:
+        flaw = self.flaw
+        if flaw or settings.min_reward is None:
+            return flaw
+        is_low = self.reward(settings.reward_part) < settings.min_reward - _ROUNDING
+        return "reward under sft.min_reward" if is_low else None
+
+
+class ChosenRows:
+    """One pass over the rows that `indices` names, or over all if it is empty, in file order."""
+
+    def __init__(self, source: str | Path, indices: Iterable[int]) -> None:
+        self._source = source
+        self._indices = set(indices)
+        self.rows_read = 0
+        """So far, chosen or not."""
+
+    def __iter__(self) -> Iterator[tuple[int, Conversation]]:
+        for index, conversation in enumerate(read_conversations(self._source)):
+            self.rows_read = index + 1
+            if not self._indices or index in self._indices:
+                yield index, conversation
+
+    @property
+    def missing(self) -> int | None:
+        """After the pass: the highest index asked for, if the source has no such row."""
+        highest = max(self._indices, default=-1)
+        return highest if highest >= self.rows_read else None
+
 
 def read_conversations(source: str | Path) -> Iterator[Conversation]:
-    """From anything that `read_rows` takes, or from a run's folder, its episodes/ folder or one episode file."""
+    """From what `read_rows` takes, a run's folder, its folder of episodes, or one episode file."""
     for path in _files(source):
-        if is_episode_file(path):
-            episodes = (episode for group in read_groups(path) for episode in group.episodes)
-            for number, episode in enumerate(episodes, 1):
-                values = {"reward": episode.reward, "reward_parts": episode.reward_parts}
-                yield Conversation(
-                    Row(values, f"{path}, episode {number} ({episode.task_id})"), episode
-                )
-        else:
-            with path.open("rb") as file:
-                is_parquet = file.read(4) == b"PAR1"
-            for row in read_rows(path):
-                yield Conversation(
-                    Row(_without_padding(row.values), row.place) if is_parquet else row
-                )
+        yield from _stored_episodes(path) if is_episode_file(path) else _written_rows(path)
+
+
+def _stored_episodes(path: Path) -> Iterator[Conversation]:
+    episodes = (episode for group in read_groups(path) for episode in group.episodes)
+    for number, episode in enumerate(episodes, 1):
+        values = {"reward": episode.reward, "reward_parts": episode.reward_parts}
+        row = Row(values, f"{path}, episode {number} ({episode.task_id})")
+        yield Conversation(row, episode)
+
+
+def _written_rows(path: Path) -> Iterator[Conversation]:
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    for row in read_rows(path):
+        if is_parquet:
+            row = Row(_without_padding(row.values), row.place)
+        yield Conversation(row)
 
 
 def _files(source: str | Path) -> list[Path]:
+    """The source's files. From a folder of episodes, those of validations are left out."""
     folder = Path(source).expanduser()
     episodes = RunFolder(folder).episodes
-    folder = episodes if episodes.is_dir() else folder
+    if episodes.is_dir():
+        folder = episodes
     files = sorted(folder.glob("*.parquet")) if folder.is_dir() else []
     if not (files and is_episode_file(files[0])):
         return find_files(str(source))
-    played = [path for path in files if not path.name.startswith("eval-")]
-    if not played:
+    of_training = [path for path in files if not path.name.startswith(f"{VALIDATION}-")]
+    if not of_training:
         raise CodeScoutError(
             f"{folder} holds only validation episodes. To use them all the same, name one file."
         )
-    if len(played) < len(files):
-        logger.info(
-            "%s: %d files of validation episodes are not read.", folder, len(files) - len(played)
-        )
-    return played
+    left_out = len(files) - len(of_training)
+    if left_out:
+        logger.info("%s: %d files of validation episodes are not read.", folder, left_out)
+    return of_training
 
 
 def _without_padding(value: Any, key: str = "") -> Any:
-    """Parquet gives each object of a column the keys of all the others, as nulls, which nobody wrote."""
+    """Remove the nulls that Parquet adds: it gives each object the keys of all in its column."""
     if isinstance(value, dict):
-        is_message = key in _MESSAGE_COLUMNS  # whose content may truly be null
+        is_message = key in _MESSAGE_COLUMNS  # A message's content may truly be null.
         return {
             name: _without_padding(item, name)
             for name, item in value.items()
             if is_message or item is not None
         }
-    if isinstance(value, list) and value and isinstance(value[0], tuple):  # a map
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], tuple):  # Arrow reads a map as a list of pairs.
         return {name: _without_padding(item) for name, item in value}
-    return [_without_padding(item, key) for item in value] if isinstance(value, list) else value
+    return [_without_padding(item, key) for item in value]

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,27 @@ from codescout_jax.errors import CodeScoutError
 MAX_BYTES = 64 * 2**20
 _NAMES = re.compile(r"(row[ _-]?)?(index|indices|indexes|idx)|rows?|row[ _-]?ids?", re.IGNORECASE)
 _WHOLE = re.compile(r"\+?(\d{1,15})(\.0*)?", re.ASCII)
+_COMMENT_OR_EXCEL_HINT = re.compile(r"#( .*)?|sep=.")
 _SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 10
+_SAMPLE_CHARS = 4096
 
 
 def read_indices(path: Path) -> list[int]:
-    """A JSON list; an object that holds one; one CSV column or line; or the CSV column named `index` or `row`."""
+    """The indices, in the file's order.
+
+    The file is a JSON list, or an object that holds one; or CSV with one column, one line, or a
+    column named `index` or `row`.
+    """
     text = _read_text(path.expanduser())
-    entries = (
-        _from_json(text, path) if text.lstrip().startswith(("[", "{")) else _from_csv(text, path)
-    )
+    is_json = text.lstrip().startswith(("[", "{"))
+    entries = _from_json(text, path) if is_json else _from_csv(text, path)
     if not entries:
         raise CodeScoutError(f"{path} lists no row indices.")
     indices = []
     for place, value in entries:
-        if not (whole := _WHOLE.fullmatch(str(value).strip())):
+        whole = _WHOLE.fullmatch(str(value).strip())
+        if not whole:
             raise CodeScoutError(
                 f"{path}, {place}: {value!r:.40} is not a row index. Give whole numbers, from 0."
             )
@@ -58,42 +66,68 @@ def _from_json(text: str, path: Path) -> list[tuple[str, Any]]:
 
 
 def _from_csv(text: str, path: Path) -> list[tuple[str, Any]]:
-    text = re.sub(
-        r"^(#( .*)?|sep=.)$", "", "\n".join(text.splitlines()), flags=re.MULTILINE
-    )  # comments; Excel's hint
-    reader = csv.reader(
-        text.splitlines(), delimiter=max(_SEPARATORS, key=text.count), skipinitialspace=True
-    )
-    try:
-        lines = [(f"line {reader.line_num}", cells) for cells in reader if "".join(cells).strip()]
-    except csv.Error as error:
-        raise CodeScoutError(f"{path} is not valid CSV: {error}.") from error
-    if not lines:
+    rows = _csv_rows(text, path)
+    if not rows:
         return []
-    place, first = lines[0]
-    if any(character.isalpha() for character in "".join(first)):  # a header
-        column = _choose(first, path, "column")
-        if wide := [where for where, cells in lines if "".join(cells[len(first) :]).strip()]:
-            raise CodeScoutError(
-                f"{path}, {wide[0]}: more cells than the header, {first!r:.80}. "
-                "Remove any text above the header, and write 1000, not 1,000."
-            )
-        return [(place, cells[column] if column < len(cells) else "") for place, cells in lines[1:]]
-    if len(lines) == 1:
-        return [(place, cell) for cell in first if cell.strip()]
-    if any("".join(cells[1:]).strip() for _, cells in lines):
+    first_place, first = rows[0]
+    has_header = any(character.isalpha() for character in "".join(first))
+    if has_header:
+        return _named_column(first, rows[1:], path)
+    if len(rows) == 1:
+        return [(first_place, cell) for cell in first if cell.strip()]
+    if any(_holds_text(cells[1:]) for _, cells in rows):
         raise CodeScoutError(
             f"{path} has several columns and no header. Name the one with the indices `index`."
         )
-    return [(place, cells[0]) for place, cells in lines]
+    return [(place, cells[0]) for place, cells in rows]
+
+
+def _csv_rows(text: str, path: Path) -> list[tuple[str, list[str]]]:
+    """The place and the cells of each row that is not blank."""
+    # Comments are blanked, not removed, so that messages give the right line numbers.
+    lines = ["" if _COMMENT_OR_EXCEL_HINT.fullmatch(line) else line for line in text.splitlines()]
+    reader = csv.reader(lines, delimiter=_separator(lines), skipinitialspace=True)
+    try:
+        return [(f"line {reader.line_num}", cells) for cells in reader if _holds_text(cells)]
+    except csv.Error as error:
+        raise CodeScoutError(f"{path} is not valid CSV: {error}.") from error
+
+
+def _separator(lines: list[str]) -> str:
+    """The sniffer gives up on rows of uneven length, and then the first line decides alone."""
+    filled = [line for line in lines if line.strip()]
+    for count in (_SAMPLE_LINES, 1):
+        sample = "\n".join(filled[:count])[:_SAMPLE_CHARS]
+        with suppress(csv.Error):
+            return csv.Sniffer().sniff(sample, _SEPARATORS).delimiter
+    return ","  # A file of one column has no separator.
+
+
+def _named_column(
+    header: list[str], rows: list[tuple[str, list[str]]], path: Path
+) -> list[tuple[str, Any]]:
+    column = _choose(header, path, "column")
+    for place, cells in rows:
+        if _holds_text(cells[len(header) :]):
+            raise CodeScoutError(
+                f"{path}, {place}: more cells than the header, {header!r:.80}. "
+                "Remove any text above the header, and write 1000, not 1,000."
+            )
+    return [(place, cells[column] if column < len(cells) else "") for place, cells in rows]
+
+
+def _holds_text(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
 
 
 def _choose(names: list[str], path: Path, what: str) -> int:
+    """The position of the only name, or of the only one that stands for row indices."""
     named = [position for position, name in enumerate(names) if _NAMES.fullmatch(name.strip())]
     if len(names) > 1 and len(named) == 1:
         return named[0]
     if len(names) != 1:
         raise CodeScoutError(
-            f"{path} must have one {what}, or just one that is named `index`. It has {names!r:.200}."
+            f"{path} must have one {what}, or just one that is named `index`. "
+            f"It has {names!r:.200}."
         )
     return 0

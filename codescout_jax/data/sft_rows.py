@@ -1,9 +1,10 @@
-"""One pass over a run's conversations, before it trains: choose the rows, check and encode each, and spool them."""
+"""An SFT run's rows: chosen, checked, encoded and spooled to disk in one pass, before it trains."""
 
 import hashlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grain
@@ -12,8 +13,7 @@ import numpy as np
 from codescout_jax.chat.template import Chat
 from codescout_jax.config.data import DataSettings
 from codescout_jax.config.sft import SftSettings
-from codescout_jax.data.conversations import Conversation, read_conversations
-from codescout_jax.data.encoding import demonstration
+from codescout_jax.data.conversations import ChosenRows
 from codescout_jax.data.indices import read_indices
 from codescout_jax.data.sources import HOLDOUT_SEED
 from codescout_jax.data.spool import Spool
@@ -22,13 +22,32 @@ from codescout_jax.errors import CodeScoutError
 
 logger = logging.getLogger(__name__)
 
-_ROUNDING = 1e-9  # A reward is a sum of floats.
+
+@dataclass
+class _Counts:
+    """What became of a source's rows. The tokens are the assistant's."""
+
+    left_out: Counter[str] = field(default_factory=Counter)
+    rows: int = 0
+    cut_rows: int = 0
+    empty_rows: int = 0
+    kept_tokens: int = 0
+    lost_tokens: int = 0
+
+    def add(self, row: Episode, max_tokens: int) -> None:
+        kept = row.cut(max_tokens).sampled_tokens
+        lost = row.sampled_tokens - kept
+        self.rows += 1
+        self.cut_rows += lost > 0
+        self.empty_rows += kept == 0
+        self.kept_tokens += kept
+        self.lost_tokens += lost
 
 
 def load_sft_rows(
     data: DataSettings, settings: SftSettings, chat: Chat, *, max_tokens: int, scratch: Path
 ) -> tuple[Sequence[Episode], Sequence[Episode], str]:
-    """The training rows, the validation rows, and a fingerprint of the training rows' tokens and order."""
+    """The training rows, the validation rows, and a digest of the former's tokens and order."""
     if not isinstance(data.train, str) or not isinstance(data.validation, str | None):
         raise CodeScoutError(
             "`inject` makes tasks, not conversations. Set sft.source=scripted to train on them."
@@ -39,24 +58,15 @@ def load_sft_rows(
         order, held = _hold_out(order, data.holdout)
         validation = _view(spool, held)
     elif data.validation is not None:
-        validation = _view(
-            *_spool(
-                data.validation,
-                settings.model_copy(update={"rows": None}),
-                chat,
-                max_tokens,
-                scratch,
-            )
-        )
+        every_row = settings.model_copy(update={"rows": None})
+        held_spool, held = _spool(data.validation, every_row, chat, max_tokens, scratch)
+        validation = _view(held_spool, held)
     else:
         logger.info(
             "There will be no validation loss: neither data.validation nor data.holdout is set."
         )
-    return (
-        _view(spool, order),
-        validation,
-        hashlib.sha256(spool.digest.digest() + order.tobytes()).hexdigest(),
-    )
+    fingerprint = hashlib.sha256(spool.digest.digest() + order.tobytes()).hexdigest()
+    return _view(spool, order), validation, fingerprint
 
 
 def _spool(
@@ -64,80 +74,74 @@ def _spool(
 ) -> tuple[Spool, np.ndarray]:
     """The chosen rows as the file orders them, and their places in the order asked for."""
     indices = read_indices(settings.rows) if settings.rows else []
-    places: dict[int, int | None] = dict.fromkeys(indices)
-    if len(places) < len(indices):
+    repeats = len(indices) - len(set(indices))
+    if repeats:
         logger.warning(
-            "%s repeats %d indices. Those rows are repeated too.",
-            settings.rows,
-            len(indices) - len(places),
+            "%s repeats %d indices. Those rows are repeated too.", settings.rows, repeats
         )
-    spool, left_out, counts = Spool(scratch), Counter[str](), Counter[str]()
-    for index, conversation in enumerate(read_conversations(source)):
-        counts["read"] += 1
-        if indices and index not in places:
+
+    chosen = ChosenRows(source, indices)
+    spool = Spool(scratch)
+    counts = _Counts()
+    place_in_spool: dict[int, int] = {}
+    for index, conversation in chosen:
+        row = conversation.encode(chat, settings)
+        if row.untrained:
+            counts.left_out[row.untrained] += 1
             continue
-        if reason := _reason_to_skip(conversation, settings):
-            left_out[reason] += 1
-            continue
-        row = demonstration(chat, conversation.row.place, *conversation.parse(), settings.history)
-        kept = row.cut(max_tokens).sampled_tokens
-        counts.update(
-            written=row.sampled_tokens,
-            kept=kept,
-            cut=int(kept < row.sampled_tokens),
-            empty=int(not kept),
-        )
+        counts.add(row, max_tokens)
         if indices:
-            places[index] = len(spool)
+            place_in_spool[index] = len(spool)
         spool.append(row)
         if len(spool) % 5000 == 0:
             logger.info("%s: %d rows encoded so far.", source, len(spool))
 
-    if indices and max(indices) >= counts["read"]:
+    if chosen.missing is not None:
         raise CodeScoutError(
-            f"{settings.rows} asks for row {max(indices)}, but {source} has {counts['read']} rows, numbered from 0."
+            f"{settings.rows} asks for row {chosen.missing}, "
+            f"but {source} has {chosen.rows_read} rows, numbered from 0."
         )
-    _report(source, len(spool), counts, left_out, max_tokens)
-    chosen = [places[index] for index in indices if places[index] is not None]
-    return spool, np.array(chosen, np.int64) if indices else np.arange(len(spool), dtype=np.int64)
+    _report(source, chosen.rows_read, counts, max_tokens)
+    if not indices:
+        return spool, np.arange(len(spool), dtype=np.int64)
+    order = [place_in_spool[index] for index in indices if index in place_in_spool]
+    return spool, np.array(order, np.int64)
 
 
-def _reason_to_skip(conversation: Conversation, settings: SftSettings) -> str | None:
-    if conversation.flaw or settings.min_reward is None:
-        return conversation.flaw
-    is_low = conversation.reward(settings.reward_part) < settings.min_reward - _ROUNDING
-    return "reward under sft.min_reward" if is_low else None
-
-
-def _report(
-    source: str | Path, rows: int, counts: Counter[str], left_out: Counter[str], max_tokens: int
-) -> None:
-    reasons = "".join(f" Left out {count}: {reason}." for reason, count in left_out.most_common())
-    if not rows:
+def _report(source: str, rows_read: int, counts: _Counts, max_tokens: int) -> None:
+    """Log what is used and what is lost. Raise if nothing is left to train on."""
+    left_out = counts.left_out.most_common()
+    reasons = "".join(f" Left out {count}: {reason}." for reason, count in left_out)
+    if not counts.rows:
         raise CodeScoutError(
-            f"{source} gives no conversation to use, of {counts['read']} rows.{reasons}"
+            f"{source} gives no conversation to use, of {rows_read} rows.{reasons}"
         )
-    if not counts["kept"]:
+    if not counts.kept_tokens:
         raise CodeScoutError(
-            f"No row of {source} has an assistant token in its first {max_tokens}. Raise sft.max_tokens."
+            f"No row of {source} has an assistant token in its first {max_tokens}. "
+            "Raise sft.max_tokens."
         )
     logger.info(
         "%s: %d of %d rows, with %d assistant tokens.%s",
         source,
-        rows,
-        counts["read"],
-        counts["kept"],
+        counts.rows,
+        rows_read,
+        counts.kept_tokens,
         reasons,
     )
-    if counts["cut"]:
+    if counts.cut_rows:
         logger.warning(
-            "%d of them are cut at %d tokens (sft.max_tokens), which loses %d assistant tokens; %d keep none.",
-            *(counts["cut"], max_tokens, counts["written"] - counts["kept"], counts["empty"]),
+            "%d of them are cut at %d tokens (sft.max_tokens), "
+            "which loses %d assistant tokens; %d keep none.",
+            counts.cut_rows,
+            max_tokens,
+            counts.lost_tokens,
+            counts.empty_rows,
         )
 
 
 def _hold_out(order: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """As for tasks, but the training rows keep their order, and a repeated row stays on one side."""
+    """Split into training rows, in their order, and held-out rows. Repeats stay on one side."""
     distinct = np.unique(order)
     if count >= len(distinct):
         raise CodeScoutError(

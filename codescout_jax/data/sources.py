@@ -32,7 +32,7 @@ from sandboxes.repositories import Repositories
 logger = logging.getLogger(__name__)
 
 HOLDOUT_SEED = 42
-"""CodeScout's. It is not the run's seed, so that runs with different seeds validate on the same tasks."""
+"""CodeScout's seed. It is not the run's, so that runs with any seed validate on the same tasks."""
 
 
 def load_splits(
@@ -42,14 +42,15 @@ def load_splits(
     warn: bool = True,
     sandbox: SandboxSettings | None = None,
 ) -> tuple[list[Task], list[Task]]:
-    """(train, validation). A split that is not set is empty."""
+    """The training and the validation tasks. A split that is not set is empty."""
     train = load_tasks(data.train, repos, seed, sandbox)
     if data.holdout:
         train, validation = _hold_out(train, data.holdout)
     else:
         validation = load_tasks(data.validation, repos, seed, sandbox)
-    for warning in overlaps(train, validation) if warn else ():
-        logger.warning(warning)
+    if warn:
+        for warning in overlaps(train, validation):
+            logger.warning(warning)
     return train, validation
 
 
@@ -59,12 +60,11 @@ def load_tasks(
     seed: int,
     sandbox: SandboxSettings | None = None,
 ) -> list[Task]:
+    """Read the tasks of a file or data set, or make them from source code or a git history."""
     if isinstance(source, InjectSettings):
-        grader = (
-            Grader(Workspaces(repos, sandbox or SandboxSettings()), RepairSettings())
-            if source.find_tests
-            else None
-        )
+        grader = None
+        if source.find_tests:
+            grader = Grader(Workspaces(repos, sandbox or SandboxSettings()), RepairSettings())
         rows = inject_rows(source, seed, repos.cache_dir, grader=grader)
         return [parse_task(Row(row, row["instance_id"])) for row in rows]
     if isinstance(source, GitSettings):
@@ -87,7 +87,8 @@ def _history_rows(source: GitSettings, repos: RepoSettings) -> list[TaskRow]:
         logger.info(line)
     if not rows:
         raise CodeScoutError(
-            f"No commit of {', '.join(source.from_git)} makes a task. Lower min_words, or use full clones."
+            f"No commit of {', '.join(source.from_git)} makes a task. "
+            "Lower min_words, or use full clones."
         )
     if len(rows) < source.count:
         logger.warning(
@@ -100,21 +101,24 @@ def _history_rows(source: GitSettings, repos: RepoSettings) -> list[TaskRow]:
 
 def overlaps(train: Sequence[Task], held_out: Sequence[Task]) -> list[str]:
     """Warnings about what the held-out tasks share with the training tasks."""
-    ids, patches = {task.instance_id for task in train}, {task.patch for task in train} - {""}
     warnings = []
-    if seen := [
-        task.instance_id for task in held_out if task.instance_id in ids or task.patch in patches
-    ]:
+    ids = {task.instance_id for task in train}
+    patches = {task.patch for task in train} - {""}
+    seen = [task for task in held_out if task.instance_id in ids or task.patch in patches]
+    if seen:
         warnings.append(
-            f"{len(seen)} of {len(held_out)} held-out tasks are also training tasks, by id or by patch "
-            f"(first: {seen[0]}). Their scores measure memory: take them out of one set."
+            f"{len(seen)} of {len(held_out)} held-out tasks are also training tasks, by id or by "
+            f"patch (first: {seen[0].instance_id}). "
+            "Their scores measure memory: take them out of one set."
         )
-    if shared := sorted(
-        {_origin(task) for task in train} & {_origin(task) for task in held_out} - {""}
-    ):
+
+    train_repos = {_origin(task) for task in train} - {""}
+    shared = sorted(train_repos & {_origin(task) for task in held_out})
+    if shared:
+        examples = ", ".join(shared[:3]) + (", …" if len(shared) > 3 else "")
         warnings.append(
             f"Training and held-out tasks share {len(shared)} of their repositories "
-            f"({', '.join(shared[:3])}{', …' if shared[3:] else ''}), so the scores may not carry over to other code."
+            f"({examples}), so the scores may not carry over to other code."
         )
     return warnings
 
@@ -133,7 +137,6 @@ def _hold_out(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
             f"data.holdout is {count}, but data.train has only {len(tasks)} tasks. Lower it."
         )
     # The legacy generator is the one behind pandas' `sample`, which made the published split.
-    shuffled = [
-        tasks[index] for index in np.random.RandomState(HOLDOUT_SEED).permutation(len(tasks))
-    ]
+    order = np.random.RandomState(HOLDOUT_SEED).permutation(len(tasks))
+    shuffled = [tasks[index] for index in order]
     return shuffled[:-count], shuffled[-count:]

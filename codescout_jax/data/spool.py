@@ -14,11 +14,15 @@ from codescout_jax.episodes.store import decode_calls, encode_calls
 
 
 class Spool:
-    """A source for Grain. The file has no name, so nothing else can open it and no crash leaves it behind."""
+    """A list of episodes in a file, and a source for Grain.
+
+    The file has no name, so nothing else can open it and no crash leaves it behind.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as this object)
+        # The file stays open for as long as this object lives.
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
         self.digest = hashlib.sha256()
@@ -28,16 +32,19 @@ class Spool:
         """Only the name and the calls are kept."""
         calls: list[dict[str, Any]] = [call | {"text": ""} for call in encode_calls(episode.calls)]
         for turn, call in enumerate(calls):
-            rest, sampled = call["prompt_rest"], call["sampled"]
+            rest = call["prompt_rest"]
+            sampled = call["sampled"]
             sizes = (turn, call["parent"], call["shared"], len(rest), len(sampled))
             self.digest.update(repr(sizes).encode() + rest.tobytes() + sampled.tobytes())
-        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps((episode.task_id, calls))))
+        written = self._file.write(pickle.dumps((episode.task_id, calls)))
+        self._ends.append(self._ends[-1] + written)
         self._file.flush()
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Episode:
-        start, end = self._ends[index], self._ends[index + 1]
+        start = self._ends[index]
+        end = self._ends[index + 1]
         name, calls = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return Episode(name, decode_calls(calls))

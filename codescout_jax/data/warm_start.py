@@ -1,4 +1,4 @@
-"""SFT rows that the environment writes itself, by playing tasks with a script or with their labels."""
+"""SFT rows that the environment writes, by playing tasks with a script or with their labels."""
 
 import logging
 from collections import Counter
@@ -52,9 +52,8 @@ def demonstration_rows(
         row = demonstration(chat, episode.task_id, episode.messages, episode.tools, sft.history)
         last = row.calls[-1]
         if from_labels and len(last.prompt) + len(last.sampled) > max_tokens:
-            left_out["the answer lies past the context"] += (
-                1  # Cut, it would teach never to answer.
-            )
+            # Cut to length, this row would teach the model never to answer.
+            left_out["the answer lies past the context"] += 1
             continue
         rows.append(row)
         rewards.append(episode.reward or 0)
@@ -62,7 +61,8 @@ def demonstration_rows(
     teacher = "The teacher" if from_labels else "The scripted agent"
     if not rows:
         raise CodeScoutError(
-            f"{teacher} earned nothing on any of {count} tasks, so it can't teach: {dict(left_out)}."
+            f"{teacher} earned nothing on any of {count} tasks, "
+            f"so it can't teach: {dict(left_out)}."
         )
     logger.info(
         "%s wrote %d episodes, of mean reward %.2f, from %d tasks.",
@@ -89,9 +89,9 @@ def _play(
     settings = rollout.model_copy(update={"concurrency": min(rollout.concurrency, _CONCURRENCY)})
     limit = IssueLimit(settings, chat)
     runner = Runner(env, lambda key: new_policy(tasks[key.seed[0]]), settings, issue_limit=limit)
-    groups = run_coroutine(
-        together(runner.play_group(task, 1, (place,)) for place, task in enumerate(tasks))
-    )
+    # Each seed is the task's place, by which the episode's policy finds its task.
+    plays = (runner.play_group(task, 1, (place,)) for place, task in enumerate(tasks))
+    groups = run_coroutine(together(plays))
     check_failures(groups, settings.max_failure_rate)
     return [group.episodes[0] for group in groups]
 
@@ -113,10 +113,11 @@ def _teacher(env: Env, from_labels: bool, max_turns: int) -> Callable[[Task], Po
 
 
 def _fault(episode: Episode, from_labels: bool) -> str | None:
+    """Why the episode is not worth imitating."""
     if episode.ending != Ending.FINISHED:
         return episode.ending.value
-    if from_labels:  # By the answer, not the reward, which may pay for other things.
-        return (
-            None if episode.info["locations"] else "no seen word leads to a labelled file in time"
-        )
+    if from_labels:
+        # It is judged by its answer, as the reward may pay for other things.
+        has_answer = bool(episode.info["locations"])
+        return None if has_answer else "no seen word leads to a labelled file in time"
     return None if (episode.reward or 0) > 0 else "no reward"

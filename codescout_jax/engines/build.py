@@ -24,6 +24,7 @@ def build_engine(
     training: bool,
     lock_step: bool,
 ) -> Engine:
+    """An engine that is not yet started. Only SGLang reads `log_dir` and `training`."""
     dtype = compute_dtype(source.settings, devices[0].platform)
     if settings.kind == "sglang":
         return SGLangEngine(

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A prompt to continue, and how to sample it."""
+
     prompt: Ids
     max_new_tokens: int
     stop_ids: tuple[int, ...]
@@ -28,6 +30,8 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Generation:
+    """The sampled tokens, with the log-probability and the policy version of each."""
+
     tokens: Ids
     """The stop token included."""
     logprobs: NDArray[np.float32]
@@ -37,26 +41,32 @@ class Generation:
 
 
 class Engine(Protocol):
-    """An engine lives on one event loop. It serves nothing until its first `update_weights`."""
+    """A sampler. It lives on one event loop, and serves nothing before `update_weights`."""
 
     max_tokens: int
     """The most that a prompt and its new tokens may add up to. Known once `start` returns."""
 
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Get ready, starting any servers."""
 
     async def generate(self, request: Request) -> Generation:
         """Raises InfrastructureError when it can't. Cancelling the call frees the generation."""
 
     async def update_weights(self, model: "Decoder", version: int) -> None:
-        """Every token drawn after this returns comes from `model`. Requests in flight go on, and none is lost.
+        """Every token drawn after this returns comes from `model`.
 
-        The engine keeps no reference to the model's arrays, which the trainer's next update destroys.
+        Requests in flight go on, and none is lost. The engine keeps no reference to the model's
+        arrays, which the trainer's next update destroys.
         """
 
     def caller(self) -> AbstractContextManager[None]:
-        """Held by an episode while it may make requests. An engine that batches in lock step waits for each holder."""
+        """Held by an episode while it may make requests.
+
+        An engine that batches in lock step waits for each holder.
+        """
 
     def drain_metrics(self) -> dict[str, float]:
         """Counts since the last call, named `engine/…`."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Stop, and free all that `start` took."""

@@ -31,7 +31,8 @@ def build_env(
     """With no `rewards`, the environment uses its own default."""
     if isinstance(env, ExternalSettings):
         raise CodeScoutError(
-            "An external agent runs only under `codescout train`. To score one, set env.frozen=true."
+            "An external agent runs only under `codescout train`. "
+            "To score one, set env.frozen=true."
         )
     if isinstance(env, CustomEnvSettings):
         return _build_custom(env, {"rewards": rewards, "repos": repos, "sandbox": sandbox})
@@ -46,13 +47,14 @@ def _build_custom(settings: CustomEnvSettings, sections: dict[str, Any]) -> Env:
     parameters = inspect.signature(make).parameters if callable(make) else ()
     if sections["rewards"] and "rewards" not in parameters:
         raise CodeScoutError(
-            f"{what} has no `rewards` parameter, so the config's would be ignored. Set `rewards: []`."
+            f"{what} has no `rewards` parameter, so the config's would be ignored. "
+            "Set `rewards: []`."
         )
     wanted = {name: section for name, section in sections.items() if name in parameters}
     env: Env = make(**checked_arguments(make, wanted | settings.args, what))
-    if missing := [
-        name for name in ("check", "session", "last_turn_reminder") if not hasattr(env, name)
-    ]:
+    required = ("check", "session", "last_turn_reminder")
+    missing = [name for name in required if not hasattr(env, name)]
+    if missing:
         raise CodeScoutError(
             f"{what} lacks {', '.join(missing)}. See Env in codescout_jax.envs.protocol."
         )

@@ -1,4 +1,4 @@
-"""An environment's prompts and tool descriptions: a folder of files, any of which a user can replace."""
+"""An environment's prompts and tool descriptions: a folder of files that a user can replace."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -16,9 +16,11 @@ _FILES = ("system.jinja", "user.jinja", "reminder.jinja", "tools.json")
 
 
 class Prompts:
-    """`choice` is a set in the folder `shipped`, or the user's folder. Files that it lacks come from the set `full`.
+    """The templates and tool descriptions of one environment.
 
-    `optional_tools` says whether each is on. One that is on, and not described, is described by `full` too.
+    `choice` names a set in the folder `shipped`, or a folder of the user's. Files that it lacks
+    come from the set `full`. `optional_tools` says whether each such tool is on. One that is on,
+    but is not described, gets its description from `full` too.
     """
 
     def __init__(
@@ -35,7 +37,8 @@ class Prompts:
                 f"env.prompts: '{choice}' is neither a folder nor one of {', '.join(sets)}."
             )
         found = [path.name for path in folder.glob("[!.]*") if path.suffix in (".jinja", ".json")]
-        if unknown := sorted(set(found) - set(_FILES)):
+        unknown = sorted(set(found) - set(_FILES))
+        if unknown:
             raise CodeScoutError(
                 f"{folder / unknown[0]} would never be read: {suggest(unknown[0], list(_FILES))}"
             )
@@ -44,21 +47,20 @@ class Prompts:
         paths = {name: (folder if name in found else shipped / "full") / name for name in _FILES}
         optional = optional_tools or {}
         described = _read_tools(paths.pop("tools.json"), tool_names, optional)
-        for name, tool in _read_tools(
-            shipped / "full" / "tools.json", tool_names, optional
-        ).items():
+        defaults = _read_tools(shipped / "full" / "tools.json", tool_names, optional)
+        for name, tool in defaults.items():
             described.setdefault(name, tool)
         self.tools = [tool for name, tool in described.items() if optional.get(name, True)]
         self._templates = {path.stem: (path, _compile(path)) for path in paths.values()}
 
     def opening(self, **variables: Any) -> list[Message]:
         """The system message, unless its template gives nothing, and the user's."""
-        messages = [
-            {"role": role, "content": self.render(role, **variables)} for role in ("system", "user")
-        ]
-        return messages if messages[0]["content"] else messages[1:]
+        system = {"role": "system", "content": self.render("system", **variables)}
+        user = {"role": "user", "content": self.render("user", **variables)}
+        return [system, user] if system["content"] else [user]
 
     def render(self, name: str, /, **variables: Any) -> str:
+        """Fill in the template `system`, `user` or `reminder`."""
         path, template = self._templates[name]
         try:
             return template.render(variables).strip()
@@ -85,9 +87,8 @@ def _compile(path: Path) -> jinja2.Template:
 def _read_tools(path: Path, names: Collection[str], optional: Collection[str]) -> dict[str, Tool]:
     try:
         functions = [tool.get("function", tool) for tool in json.loads(_read(path))]
-        described = sorted(
-            function["name"] for function in functions if function["name"] not in optional
-        )
+        all_names = [function["name"] for function in functions]
+        described = sorted(name for name in all_names if name not in optional)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise CodeScoutError(
             f"{path} must be a JSON list of {{name, description, parameters}}: {error!r}"

@@ -12,6 +12,8 @@ from codescout_jax.tasks.task import Task
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an episode was graded."""
+
     reward: float
     parts: dict[str, float] = field(default_factory=dict)
     """Logged as `reward/NAME`."""
@@ -24,7 +26,10 @@ class Outcome:
 
 
 class Session(Protocol):
-    """One episode's side of the world. A failure that is not the agent's doing raises InfrastructureError."""
+    """What the agent acts on in one episode.
+
+    A failure that is not the agent's doing raises InfrastructureError.
+    """
 
     messages: list[Message]
     """The opening of the conversation."""
@@ -38,9 +43,12 @@ class Session(Protocol):
 
 
 class Env(Protocol):
+    """One kind of task. It opens a session for each episode."""
+
     last_turn_reminder: str
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """Before step 1: raise CodeScoutError if these tasks can't be played or graded on this machine."""
+        """Before step 1: raise CodeScoutError if this machine can't play or grade these tasks."""
 
-    def session(self, task: Task) -> AbstractAsyncContextManager[Session]: ...
+    def session(self, task: Task) -> AbstractAsyncContextManager[Session]:
+        """Set up one episode, and clean up after it."""

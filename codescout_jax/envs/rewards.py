@@ -37,15 +37,17 @@ def multiturn_reward(attempt: Attempt, minimal_turns: int = 1, maximal_turns: in
     """1 when the number of model calls lies in the range, both ends included."""
     if minimal_turns > maximal_turns:
         raise CodeScoutError(
-            f"multiturn_reward: minimal_turns ({minimal_turns}) is above maximal_turns ({maximal_turns})."
+            f"multiturn_reward: minimal_turns ({minimal_turns}) "
+            f"is above maximal_turns ({maximal_turns})."
         )
     return float(minimal_turns <= attempt.turns <= maximal_turns)
 
 
 class Rewards:
-    """Finds the functions and checks their arguments at once, so that a mistake stops a run before it starts.
+    """The reward functions that a config names, with their weights and arguments.
 
-    Built-in functions are also tried on `example`. A user's own are not: they may cost something to call.
+    They are found and checked at once, so that a mistake stops a run before it starts. Built-in
+    functions are also tried on `example`. A user's own are not: a call may cost something.
     """
 
     def __init__(
@@ -64,11 +66,9 @@ class Rewards:
             if entry.fn in built_in:
                 function(example, **args)
             name = entry.fn.rpartition(":")[2]
-            self._terms[f"{name}_{number}" if name in self._terms else name] = (
-                entry.weight,
-                function,
-                args,
-            )
+            if name in self._terms:
+                name = f"{name}_{number}"
+            self._terms[name] = (entry.weight, function, args)
 
     def parts(self, attempt: Attempt) -> dict[str, float]:
         """Each function's weighted value. They add up to the reward."""
@@ -77,7 +77,8 @@ class Rewards:
             value = function(attempt, **args)
             if not hasattr(value, "__float__") or not math.isfinite(value):
                 raise CodeScoutError(
-                    f"The reward '{name}' gave {value!r} on {attempt.task.instance_id}. It must return a finite number."
+                    f"The reward '{name}' gave {value!r} on {attempt.task.instance_id}. "
+                    "It must return a finite number."
                 )
             parts[name] = weight * float(value)
         return parts
@@ -97,9 +98,8 @@ def checked_arguments(
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         known = list(parameters)[positional:]
         for key in args.keys() - known:
-            raise CodeScoutError(
-                f"{what} has no argument '{key}'; {suggest(key, known) if known else 'it takes none'}"
-            )
+            hint = suggest(key, known) if known else "it takes none"
+            raise CodeScoutError(f"{what} has no argument '{key}'; {hint}")
     try:
         signature.bind(*[None] * positional, **args)
     except TypeError as error:
@@ -108,11 +108,9 @@ def checked_arguments(
 
 
 def _converted(value: Any, parameter: inspect.Parameter | None, what: str) -> Any:
-    if (
-        parameter is None
-        or parameter.annotation is parameter.empty
-        or isinstance(parameter.annotation, str)
-    ):
+    if parameter is None:
+        return value
+    if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
         return value
     try:
         return TypeAdapter(parameter.annotation).validate_python(value)

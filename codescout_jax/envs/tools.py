@@ -1,4 +1,4 @@
-"""Tool calls as a model writes them: checked, run, counted, and answered in words that it can act on."""
+"""A model's tool calls: checked, run, counted, and answered in words that it can act on."""
 
 import re
 from collections.abc import Mapping
@@ -33,12 +33,13 @@ def parse_call(call: ToolCall, tools: Mapping[str, type[BaseModel]]) -> BaseMode
 
 
 async def run_command(shell: Shell, command: str, counts: dict[str, float]) -> str:
-    """What the agent reads."""
-    return (await run_counted(shell, command, counts)).render()
+    """As `run_counted`, but gives the text that the agent reads."""
+    result = await run_counted(shell, command, counts)
+    return result.render()
 
 
 async def run_counted(shell: Shell, command: str, counts: dict[str, float]) -> CommandResult:
-    """A missing program or a timeout is added to `counts`."""
+    """Run a command. A missing program or a timeout is added to `counts`."""
     result = await shell.run(command)
     counts["tools/not_found"] += _lacked_a_program(result)
     counts["tools/timeout"] += result.timed_out
@@ -51,4 +52,5 @@ def _lacked_a_program(result: CommandResult) -> bool:
 
 
 def tool_message(content: str) -> Message:
+    """A tool's output, as a message of the conversation."""
     return {"role": "tool", "content": content}

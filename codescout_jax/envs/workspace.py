@@ -42,21 +42,22 @@ _CREATION_WAIT = wait_exponential(2, min=2, max=30)
 
 
 class Workspaces:
+    """Gives each episode its task's files and a shell. All episodes share the snapshots."""
+
     def __init__(self, repos: RepoSettings, sandbox: SandboxSettings) -> None:
+        cache_bytes = int(repos.cache_gb * 2**30)
         try:
-            self._repositories = Repositories(
-                repos.source, repos.cache_dir, int(repos.cache_gb * 2**30)
-            )
+            self._repositories = Repositories(repos.source, repos.cache_dir, cache_bytes)
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
         self.cache_root = cache_root(repos.cache_dir)
         self._isolated = sandbox.isolation != "none"
-        self._interpreter = (
-            sandbox.python.expanduser().absolute() if sandbox.python else Path(sys.executable)
-        )
-        self._images = (
-            Images(sandbox.images, self.cache_root / "images") if sandbox.images else None
-        )
+        self._interpreter = Path(sys.executable)
+        if sandbox.python:
+            self._interpreter = sandbox.python.expanduser().absolute()
+        self._images: Images | None = None
+        if sandbox.images:
+            self._images = Images(sandbox.images, self.cache_root / "images")
         self._layer = sandbox.layer
         self.limits = Limits(
             seconds=sandbox.timeout_seconds,
@@ -68,24 +69,25 @@ class Workspaces:
         )
 
     def check(self) -> None:
-        """Start a sandbox and search in it, so that a machine that can't is found out before step 1."""
+        """Start a sandbox and search in it, so that a machine that can't fails before step 1."""
         if not self._isolated:
             logger.warning(
                 "sandbox.isolation is none: the model's commands run on this machine, as you."
             )
         try:
             find_program("git")
-            result = _run_apart(self._trial("rg needle"))
+            result = _run_in_own_thread(self._trial("rg needle"))
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
         if result.output != "haystack:needle\n":
             raise CodeScoutError(
-                f"rg does not work in the sandbox: {result.render()}. Install ripgrep itself, not a wrapper script, "
+                f"rg does not work in the sandbox: {result.render()}. "
+                "Install ripgrep itself, not a wrapper script, "
                 "with `apt-get install ripgrep` or `conda install -c conda-forge ripgrep`."
             )
 
     def check_writable(self, tasks: Iterable[Task]) -> None:
-        """As `check`, and that these tasks have what their tests need: pytest, or the programs that unpack images."""
+        """As `check`. The tasks' tests also need pytest, or the programs that unpack images."""
         self.check()
         images = {self._image(task) for task in tasks}
         try:
@@ -93,20 +95,12 @@ class Workspaces:
                 assert self._images
                 if not self._isolated:
                     raise CodeScoutError(
-                        "Images need sandbox.isolation=bubblewrap. Set that, or sandbox.images=null."
+                        "Images need sandbox.isolation=bubblewrap. "
+                        "Set that, or sandbox.images=null."
                     )
                 self._images.check(image)
-            if (
-                "" in images
-                and (
-                    result := _run_apart(self._trial("python3 -c 'import pytest'", True))
-                ).exit_code
-                != 0
-            ):
-                raise CodeScoutError(
-                    f"{self._interpreter} can't import pytest in the sandbox: {result.render()}\nInstall pytest in "
-                    "that environment itself (not with --user), and let every user read its files."
-                )
+            if "" in images:  # A task without an image runs in `sandbox.python`.
+                self._check_pytest()
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
 
@@ -114,9 +108,8 @@ class Workspaces:
     async def snapshot(self, task: Task, owner: int | None = None) -> AsyncIterator[Path]:
         """The files that the task's sandbox shows. They are shared, so never write to them."""
         patch = task.patch if task.use_patch else ""
-        lease = functools.partial(
-            self._repositories.snapshot, task.repo, task.base_commit, patch, owner
-        )
+        take_snapshot = self._repositories.snapshot
+        lease = functools.partial(take_snapshot, task.repo, task.base_commit, patch, owner)
         try:
             async with in_thread(lease, "snapshot") as tree:
                 yield tree
@@ -127,7 +120,10 @@ class Workspaces:
     async def shell(
         self, task: Task, *, writable: bool = False, seconds: float | None = None
     ) -> AsyncIterator[Shell]:
-        """A shell in the task's snapshot, at /testbed. A writable one has its own files, and can run them."""
+        """A shell in the task's snapshot, at /testbed.
+
+        A writable one has its own files, and can run them.
+        """
         owner = sandbox_user() if writable and self._isolated else None
         limits = replace(self.limits, seconds=seconds or self.limits.seconds)
         async with self.snapshot(task, owner) as tree, AsyncExitStack() as stack:
@@ -141,19 +137,16 @@ class Workspaces:
                 )
                 yield await retrying(self._open_writable, stack, tree, limits, self._image(task))
             else:
-                yield await stack.enter_async_context(
-                    open_shell(tree, limits, isolated=self._isolated)
-                )
+                read_only = open_shell(tree, limits, isolated=self._isolated)
+                yield await stack.enter_async_context(read_only)
 
     async def _open_writable(
         self, stack: AsyncExitStack, tree: Path, limits: Limits, image: str
     ) -> Shell:
         def find_root() -> Root:
-            return (
-                self._images.root(image, tree)
-                if self._images and image
-                else self._python.root(tree)
-            )
+            if self._images and image:
+                return self._images.root(image, tree)
+            return self._python.root(tree)
 
         root = await call_in_thread(find_root, "root")
         opening = functools.partial(open_shell, tree, limits, isolated=self._isolated, root=root)
@@ -162,7 +155,8 @@ class Workspaces:
         except OverlayError as error:
             if self._layer == "overlay":
                 logger.warning(
-                    "No overlay can be mounted here (%s), so each sandbox holds a copy of its repository in memory. "
+                    "No overlay can be mounted here (%s), "
+                    "so each sandbox holds a copy of its repository in memory. "
                     "sandbox.layer=copy asks for that without this warning.",
                     error,
                 )
@@ -176,7 +170,17 @@ class Workspaces:
     def _image(self, task: Task) -> str:
         return str(task.row.get("image_name") or "").strip() if self._images else ""
 
+    def _check_pytest(self) -> None:
+        result = _run_in_own_thread(self._trial("python3 -c 'import pytest'", with_python=True))
+        if result.exit_code != 0:
+            raise CodeScoutError(
+                f"{self._interpreter} can't import pytest in the sandbox: {result.render()}\n"
+                "Install pytest in that environment itself (not with --user), "
+                "and let every user read its files."
+            )
+
     async def _trial(self, command: str, with_python: bool = False) -> CommandResult:
+        """Run a command in a new sandbox, whose one file is `haystack`."""
         limits = replace(self.limits, seconds=Limits.seconds, output_bytes=Limits.output_bytes)
         with tempfile.TemporaryDirectory() as folder:
             tree = Path(folder)
@@ -188,6 +192,6 @@ class Workspaces:
                 return await shell.run(command)
 
 
-def _run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
+def _run_in_own_thread(coroutine: Coroutine[Any, Any, T]) -> T:
     with ThreadPoolExecutor(1) as thread:  # The caller's thread may have an event loop already.
         return thread.submit(asyncio.run, coroutine).result()

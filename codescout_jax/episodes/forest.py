@@ -1,7 +1,8 @@
 """Calls in, training rows out: the project's one mask builder and one packer.
 
-Each sampled token becomes one target, predicted from the token before it in its own call. Calls that begin alike
-share those tokens. For two calls with the prompt `a b`, which sampled `c d` and `e f`:
+Each sampled token becomes one target, predicted from the token before it in its own call. Calls
+that begin alike share those tokens. For two calls with the prompt `a b`, which sampled `c d` and
+`e f`:
 
     place in row   0 1 2 3
     tokens         a b c e        depth-first; d and f predict nothing, so they are not computed
@@ -12,6 +13,7 @@ share those tokens. For two calls with the prompt `a b`, which sampled `c d` and
     target tokens  c d e f
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -38,7 +40,10 @@ class Targets(NamedTuple):
 
 
 class Forest(NamedTuple):
-    """Each array is [rows, tokens]. A padding token is a tree of its own, with no target."""
+    """Rows of calls, merged by their common prefixes. Each array is [rows, tokens].
+
+    A padding token is a tree of its own, with no target.
+    """
 
     tokens: Array
     depths: Array
@@ -48,10 +53,13 @@ class Forest(NamedTuple):
 
 @dataclass(frozen=True)
 class RowBudget:
+    """The most tokens and targets that one row can have."""
+
     tokens: int
     targets: int
 
     def holds(self, tokens: int, targets: int) -> bool:
+        """Whether a row with this many fits."""
         return tokens <= self.tokens and targets <= self.targets
 
 
@@ -80,10 +88,11 @@ class _Piece:
 def pack(
     episodes: Sequence[Episode], budgets: Sequence[RowBudget], batch_rows: int = 1
 ) -> tuple[Forest, int]:
-    """Rows of the last, widest budget, in whole micro-batches of `batch_rows`, and the number of real tokens in them.
+    """The episodes' calls as a forest, and the number of real tokens in it.
 
-    A tree that is too big for a row is split: its trunk is repeated, and each target still appears once. Rows that are
-    equally full lie together, so that `batch_widths` can narrow their micro-batch.
+    Rows have the last, widest budget, and come in whole micro-batches of `batch_rows`. A tree that
+    is too big for a row is split: its trunk is repeated, and each target still appears once. Rows
+    that are equally full lie together, so that `batch_widths` can narrow their micro-batch.
     """
     budget = budgets[-1]
     paths = [
@@ -95,26 +104,27 @@ def pack(
     for path in paths:
         if not path.fits(budget):
             raise CodeScoutError(
-                f"Turn {path.turn + 1} of {episodes[path.episode].task_id} has {len(path.tokens)} tokens and "
-                f"{len(path.call.sampled)} targets, but a row holds {budget.tokens} and {budget.targets}. "
-                "Raise trainer.row_tokens."
+                f"Turn {path.turn + 1} of {episodes[path.episode].task_id} has "
+                f"{len(path.tokens)} tokens and {len(path.call.sampled)} targets, but a row holds "
+                f"{budget.tokens} and {budget.targets}. Raise trainer.row_tokens."
             )
-    paths.sort(key=lambda path: path.tokens.tobytes())  # sorted order is a depth-first order
-    pieces = _even_out(_cut(paths, range(len(paths)), budget), paths, budgets, batch_rows)
-    forest = empty_forest(-(-len(pieces) // batch_rows) * batch_rows, budget)
-    used = [
-        _lay_out([paths[i] for i in sorted(piece.paths)], forest, row)
-        for row, piece in enumerate(pieces)
-    ]
-    return forest, sum(used)
+    paths.sort(key=lambda path: path.tokens.tobytes())  # Sorted order is a depth-first order.
+    pieces = _cut(paths, range(len(paths)), budget)
+    pieces = _even_out(pieces, paths, budgets, batch_rows)
+    micro_batches = math.ceil(len(pieces) / batch_rows)
+    forest = empty_forest(micro_batches * batch_rows, budget)
+    used = 0
+    for row, piece in enumerate(pieces):
+        used += _lay_out([paths[index] for index in sorted(piece.paths)], forest, row)
+    return forest, used
 
 
 def batch_widths(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
     """The first budget that holds each micro-batch. Its rows have only padding beyond that."""
-    place = forest.targets.place  # a row's last token is a leaf, so it predicts a target
-    return _widths(
-        list(zip(place.max(axis=1) + 1, (place >= 0).sum(axis=1), strict=True)), budgets, batch_rows
-    )
+    place = forest.targets.place
+    tokens = place.max(axis=1) + 1  # A row's last token is a leaf, so it predicts a target.
+    targets = (place >= 0).sum(axis=1)
+    return _widths(list(zip(tokens, targets, strict=True)), budgets, batch_rows)
 
 
 def computed_places(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> int:
@@ -123,28 +133,41 @@ def computed_places(forest: Forest, budgets: Sequence[RowBudget], batch_rows: in
 
 
 def empty_forest(rows: int, budget: RowBudget) -> Forest:
+    """Rows that hold only padding."""
+
     def filled(width: int, value: Any, dtype: type = np.int32) -> Array:
         return np.full((rows, width), value, dtype)
 
-    place, token, episode, turn = (filled(budget.targets, value) for value in (-1, 0, 0, 0))
-    targets = Targets(place, token, episode, turn, filled(budget.targets, 0, np.float32))
-    alone = np.arange(1, budget.tokens + 1)
+    targets = Targets(
+        place=filled(budget.targets, -1),
+        token=filled(budget.targets, 0),
+        episode=filled(budget.targets, 0),
+        turn=filled(budget.targets, 0),
+        sampler_logprob=filled(budget.targets, 0, np.float32),
+    )
+    own_ends = np.arange(1, budget.tokens + 1)  # Each token is attended only by itself.
     return Forest(
-        filled(budget.tokens, 0), filled(budget.tokens, 0), filled(budget.tokens, alone), targets
+        tokens=filled(budget.tokens, 0),
+        depths=filled(budget.tokens, 0),
+        ends=filled(budget.tokens, own_ends),
+        targets=targets,
     )
 
 
 def common_prefix(first: Ids, second: Ids) -> int:
+    """How many ids the two share at their start."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
 def _cut(paths: list[_Path], chosen: Sequence[int], budget: RowBudget) -> list[_Piece]:
-    """Merge from the leaves up, so that the paths which share the most are the first to get a row together."""
-    open_branches: list[tuple[int, list[_Piece]]] = [
-        (0, [])
-    ]  # the branch points above this path, with their depths
+    """Split the `chosen` paths into pieces that each fit a row.
+
+    Merging goes from the leaves up, so the paths that share the most are the first to share a row.
+    """
+    # The branch points above the current path: each one's depth, and the pieces below it.
+    open_branches: list[tuple[int, list[_Piece]]] = [(0, [])]
     for index, following in zip_longest(chosen, chosen[1:]):
         path = paths[index]
         pieces = [_Piece([index], len(path.tokens), len(path.call.sampled))]
@@ -186,13 +209,17 @@ def _widths(
 def _even_out(
     pieces: list[_Piece], paths: list[_Path], budgets: Sequence[RowBudget], batch_rows: int
 ) -> list[_Piece]:
-    """Fullest first. The last micro-batches are cut again for narrower rows, if that leaves less to compute."""
+    """The pieces, fullest first.
+
+    The last micro-batches are cut again for narrower rows, if that leaves less to compute.
+    """
 
     def cost(option: list[_Piece]) -> tuple[int, int]:
         widths = _widths([(piece.tokens, piece.targets) for piece in option], budgets, batch_rows)
         return sum(width.tokens for width in widths), len(widths)
 
-    options = [pieces := _fullest_first(pieces)]
+    pieces = _fullest_first(pieces)
+    options = [pieces]
     for start in range(0, len(pieces), batch_rows)[-2:]:
         rest = sorted(index for piece in pieces[start:] for index in piece.paths)
         for budget in budgets[:-1]:
@@ -207,10 +234,10 @@ def _fullest_first(pieces: list[_Piece]) -> list[_Piece]:
 
 def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
     """Write sorted paths into a row, and return how many tokens that took."""
-    previous = places = np.zeros(
-        0, np.int32
-    )  # the last path's tokens, and where in the row each one lies
-    used = targets_used = 0
+    previous = np.zeros(0, np.int32)  # The last path's tokens.
+    places = np.zeros(0, np.int32)  # Where in the row each of those lies.
+    used = 0
+    targets_used = 0
     for path in paths:
         shared = common_prefix(previous, path.tokens)
         forest.ends[row, places[shared:]] = used
@@ -218,11 +245,16 @@ def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
         forest.tokens[row, new] = path.tokens[shared:]
         forest.depths[row, new] = np.arange(shared, len(path.tokens))
         places = np.concatenate([places[:shared], np.arange(new.start, new.stop, dtype=np.int32)])
-        previous, used = path.tokens, new.stop
+        previous = path.tokens
+        used = new.stop
 
         call = path.call
         own = Targets(
-            places[len(call.prompt) - 1 :], call.sampled, path.episode, path.turn, call.logprobs
+            place=places[len(call.prompt) - 1 :],
+            token=call.sampled,
+            episode=path.episode,
+            turn=path.turn,
+            sampler_logprob=call.logprobs,
         )
         for array, values in zip(forest.targets, own, strict=True):
             array[row, targets_used : targets_used + len(call.sampled)] = values

@@ -12,6 +12,8 @@ Ids = NDArray[np.int32]
 
 
 class Ending(StrEnum):
+    """Why an episode stopped."""
+
     FINISHED = "finished"
     """The agent handed in its answer."""
     NO_TOOL_CALL = "no_tool_call"
@@ -45,17 +47,15 @@ class Call:
     @classmethod
     def demonstration(cls, prompt: Ids, written: Ids, text: str = "") -> "Call":
         """A turn to imitate, which no sampler drew."""
-        return cls(
-            prompt,
-            written,
-            np.full(len(written), np.nan, np.float32),
-            np.zeros(len(written), np.int32),
-            text,
-        )
+        logprobs = np.full(len(written), np.nan, np.float32)
+        versions = np.zeros(len(written), np.int32)
+        return cls(prompt, written, logprobs, versions, text)
 
 
 @dataclass
 class Episode:
+    """One attempt at a task: its calls, its messages, its reward, and how it ended."""
+
     task_id: str
     calls: list[Call] = field(default_factory=list)
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)
     """What the environment wants kept, such as the answer; for a failed episode, `error`."""
     untrained: str | None = None
-    """Why none of its tokens are in the loss. They are counted under `tokens/dropped/` and this reason."""
+    """Why none of its tokens are in the loss. They are counted as `tokens/dropped/REASON`."""
 
     @property
     def sampled_tokens(self) -> int:

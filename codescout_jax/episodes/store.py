@@ -1,7 +1,7 @@
 """Episodes on disk: one parquet file a step, one row an episode.
 
-A call keeps only the part of its prompt that no earlier call of its episode holds, so a file grows with the distinct
-tokens. Columns can be read alone, which keeps summaries of long runs quick.
+A call keeps only the part of its prompt that no earlier call of its episode holds, so a file grows
+with the distinct tokens. Columns can be read alone, which keeps summaries of long runs quick.
 """
 
 import json
@@ -24,8 +24,9 @@ _JSON_COLUMNS = ("reward_parts", "stats", "info", "messages", "tools")
 _IDS = pa.list_(pa.int32())
 _CALL = pa.struct(
     {
-        "parent": pa.int32(),  # the earlier call whose prompt and sampled ids begin this prompt, or -1
-        "shared": pa.int32(),  # how many of those
+        # The earlier call whose prompt and sampled ids begin this prompt, or -1.
+        "parent": pa.int32(),
+        "shared": pa.int32(),  # How many of the parent's ids it begins with.
         "prompt_rest": _IDS,
         "sampled": _IDS,
         "logprobs": pa.list_(pa.float32()),
@@ -51,6 +52,7 @@ _SCHEMA = pa.schema(
 
 
 def write_groups(path: Path, groups: Iterable[Group]) -> None:
+    """Replace the file in one step, so that no reader sees half of it."""
     rows = [
         {
             "group": index,
@@ -72,6 +74,7 @@ def write_groups(path: Path, groups: Iterable[Group]) -> None:
 
 
 def is_episode_file(path: Path) -> bool:
+    """Whether `path` is a parquet file that carries this format's version."""
     try:
         return path.is_file() and _VERSION_KEY in (pq.read_schema(path).metadata or {})
     except pa.ArrowInvalid:
@@ -79,6 +82,7 @@ def is_episode_file(path: Path) -> bool:
 
 
 def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    """The stored rows, or some of their columns. Another kind of file is refused."""
     try:
         with pq.ParquetFile(path) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)
@@ -96,7 +100,7 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
 
 
 def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
-    """`only` picks groups by their number in the file."""
+    """The file's groups, with their calls. `only` picks groups by their number in the file."""
     groups: dict[int, Group] = {}
     table = read_table(path)
     if only is not None:
@@ -115,6 +119,7 @@ def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
 
 
 def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
+    """Calls as they are stored: a prompt points to the earlier call that holds most of it."""
     earlier: list[Ids] = []
     for call in calls:
         overlaps = (
@@ -134,17 +139,16 @@ def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:
 
 
 def decode_calls(rows: list[dict[str, Any]]) -> list[Call]:
+    """The inverse of `encode_calls`."""
     calls: list[Call] = []
     for row in rows:
-        prompt, sampled, versions = (
-            np.array(row[key], np.int32) for key in ("prompt_rest", "sampled", "versions")
-        )
+        prompt = np.array(row["prompt_rest"], np.int32)
         if row["shared"]:
             parent = calls[row["parent"]]
-            prompt = np.concatenate(
-                [np.concatenate([parent.prompt, parent.sampled])[: row["shared"]], prompt]
-            )
-        calls.append(
-            Call(prompt, sampled, np.array(row["logprobs"], np.float32), versions, row["text"])
-        )
+            parent_ids = np.concatenate([parent.prompt, parent.sampled])
+            prompt = np.concatenate([parent_ids[: row["shared"]], prompt])
+        sampled = np.array(row["sampled"], np.int32)
+        logprobs = np.array(row["logprobs"], np.float32)
+        versions = np.array(row["versions"], np.int32)
+        calls.append(Call(prompt, sampled, logprobs, versions, row["text"]))
     return calls

@@ -8,7 +8,7 @@ from codescout_jax.episodes.records import Ending, Group
 
 
 def summarize(groups: Sequence[Group]) -> dict[str, float]:
-    """Means over the episodes that were graded. Those lost to the infrastructure are only counted."""
+    """Means over the graded episodes. Those lost to the infrastructure are only counted."""
     episodes = [episode for group in groups for episode in group.episodes]
     values: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:

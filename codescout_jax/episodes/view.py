@@ -12,9 +12,10 @@ from codescout_jax.episodes.records import Episode, Ids
 def view(
     episode: Episode, decode: Callable[[Ids], str], max_tokens: int | None = None
 ) -> dict[str, Any]:
-    """Each turn's text, in three parts: its context as far as the turn before lacks it, the trained, and the rest.
+    """Each turn's text in three parts: new context, trained text, and untrained text.
 
-    `tokens` counts a prefix that turns share once.
+    The new context is the part of the prompt that the turn before did not hold. `tokens` counts a
+    prefix that turns share once.
     """
     turns: list[dict[str, Any]] = []
     earlier: list[Ids] = []
@@ -24,7 +25,8 @@ def view(
         tokens += len(whole) - max((common_prefix(whole, other) for other in earlier), default=0)
         previous = earlier[-1] if earlier else whole[:0]
         shared = common_prefix(previous, call.prompt)
-        trained = 0 if episode.untrained else max(len(whole[:max_tokens]) - len(call.prompt), 0)
+        within_limit = max(len(whole[:max_tokens]) - len(call.prompt), 0)
+        trained = 0 if episode.untrained else within_limit
         turns.append(
             {
                 "rewound_tokens": len(previous) - shared,

@@ -1,6 +1,8 @@
-"""An evaluation on disk. Each episode is a file of its own, written whole, so a kill loses only those in play.
+"""An evaluation on disk.
 
-settings.json   what was asked; the same folder takes no other
+Each episode is a file of its own, written whole, so a kill loses only the episodes in play.
+
+settings.json   what was asked; the folder refuses other settings
 episodes/       TASK-ROLLOUT.parquet, by the task's place in its set
 result.json, predictions.jsonl   made from the episodes
 """
@@ -17,50 +19,54 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing, sole_writer
 
 FORMAT_VERSION = 1
-SETTINGS, RESULT, PREDICTIONS = "settings.json", "result.json", "predictions.jsonl"
+SETTINGS = "settings.json"
+RESULT = "result.json"
+PREDICTIONS = "predictions.jsonl"
+SERVER_LOGS = "servers"
+"""Beside the evaluations' folders, as the checkpoints of a run share their servers."""
+_EPISODES = "episodes"
+
 # Stored evaluations may lack these keys, and were then played with these values.
 _UNSTATED = {"env.search": False, "env.search_hits": 5}
 
 
 @contextmanager
 def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    with sole_writer(
-        folder, f"Another process is evaluating in {folder}. Stop it, or set another eval.dir."
-    ):
+    """Hold the folder for an evaluation with these settings, unless another one has it."""
+    busy = f"Another process is evaluating in {folder}. Stop it, or set another eval.dir."
+    with sole_writer(folder, busy):
         if (folder / SETTINGS).exists():
             _check_same(folder, settings)
-        elif taken := [
-            name for name in ("episodes", RESULT, PREDICTIONS) if (folder / name).exists()
-        ]:
-            raise CodeScoutError(
-                f"{folder} has {taken[0]}, which no evaluation wrote. Set another eval.dir."
-            )
+        else:
+            _check_unused(folder)
         write_json(folder / SETTINGS, {"settings": settings})
-        for name in (RESULT, PREDICTIONS):  # so that neither is ever older than the episodes
+        # These are removed, so that neither is ever older than the episodes.
+        for name in (RESULT, PREDICTIONS):
             (folder / name).unlink(missing_ok=True)
         yield
 
 
 def episode_file(folder: Path, place: int, rollout: int) -> Path:
-    return folder / "episodes" / f"{place:06}-{rollout:03}.parquet"
+    """`place` is the task's position in its set."""
+    return folder / _EPISODES / f"{place:06}-{rollout:03}.parquet"
 
 
 def read_outcome(path: Path) -> Episode:
     """An episode without its conversation and tokens, which scores don't need."""
-    (row,) = read_table(
-        path, ["task_id", "ending", "reward", "reward_parts", "stats", "info"]
-    ).to_pylist()
-    nested = {column: json.loads(row[column]) for column in ("reward_parts", "stats", "info")}
+    json_columns = ("reward_parts", "stats", "info")
+    (row,) = read_table(path, ["task_id", "ending", "reward", *json_columns]).to_pylist()
+    nested = {column: json.loads(row[column]) for column in json_columns}
     return Episode(row["task_id"], ending=Ending(row["ending"]), reward=row["reward"], **nested)
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
+    """Replace the file in one step, with the format's version added."""
     with replacing(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT_VERSION, **values}, indent=1) + "\n")
 
 
 def read_json(path: Path, key: str) -> dict[str, Any]:
-    """`key` is one that a file of the expected kind has."""
+    """What `write_json` wrote. A file that lacks `key` is of another kind, and is refused."""
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
@@ -78,26 +84,32 @@ def read_json(path: Path, key: str) -> dict[str, Any]:
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]:
+    """Each setting that differs, with its two values."""
     before = _UNSTATED | before
     now = _UNSTATED | now
     keys = sorted(before.keys() | now.keys())
     return {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
 
 
+def _check_unused(folder: Path) -> None:
+    for name in (_EPISODES, RESULT, PREDICTIONS):
+        if (folder / name).exists():
+            raise CodeScoutError(
+                f"{folder} has {name}, which no evaluation wrote. Set another eval.dir."
+            )
+
+
 def _check_same(folder: Path, settings: dict[str, Any]) -> None:
     changed = changes(read_json(folder / SETTINGS, "settings")["settings"], settings)
     if not changed:
         return
-    paths = list(folder.glob("episodes/*.parquet"))
+    paths = list((folder / _EPISODES).glob("*.parquet"))
     if any(read_outcome(path).ending != Ending.FAILED for path in paths):
-        listed = "".join(
-            f"\n  {key}: {before!r} -> {now!r}" for key, (before, now) in changed.items()
-        )
+        listed = "".join(f"\n  {key}: {old!r} -> {new!r}" for key, (old, new) in changed.items())
         raise CodeScoutError(
             f"{folder} holds an evaluation with other settings:{listed}\n"
             "Put them back to resume it, or set another eval.dir to start a new one."
         )
-    for path in (
-        paths
-    ):  # It never got as far as a score, perhaps because of the setting that has now been mended.
+    # Every episode failed, perhaps because of the setting that has now changed, so start again.
+    for path in paths:
         path.unlink()

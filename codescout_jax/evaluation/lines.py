@@ -9,7 +9,7 @@ from pathlib import Path
 
 from codescout_jax.envs.localization.answers import Location
 from codescout_jax.syntax.languages import language, parsed_language
-from codescout_jax.syntax.outline import Definition, outline
+from codescout_jax.syntax.outline import Definition, Outline, outline
 from codescout_jax.syntax.python import parse_python
 from sandboxes.launch import WORKDIR
 
@@ -18,12 +18,14 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 @dataclass(frozen=True)
 class CodeLocation:
+    """A place that an answer names, checked against the code."""
+
     file: str
     """Relative to the folder that was searched."""
     class_name: str | None = None
     function_name: str | None = None
     start_line: int | None = None
-    """Of the definition's header, from 1. None for a whole file, and for a name that was not found."""
+    """Of the definition's header, from 1. None for a whole file, or a name that was not found."""
     end_line: int | None = None
     exists: bool | None = True
     """False if the model made it up. None if the file exists but the name could not be checked."""
@@ -41,7 +43,7 @@ class _Match:
 
 
 def find_lines(location: Location, folder: Path, files: Collection[str]) -> CodeLocation:
-    """`files` are those that the agent saw. No other path is opened."""
+    """Look the location up in `folder`. Only `files`, which the agent saw, are opened."""
     file = location.file.removeprefix(f"{WORKDIR}/").removeprefix("./")
     names = (file, location.class_name or None, location.function_name or None)
     wanted = ".".join(filter(None, names[1:]))
@@ -84,38 +86,50 @@ def _named(defined: list[_Match], wanted: str) -> list[_Match]:
 
 
 def _outline_matches(file: str, source: bytes, wanted: str) -> list[_Match]:
-    found = outline(file, source)
-    lines = source.split(b"\n")
+    parsed = outline(file, source)
+    is_typescript = parsed_language(file) == "TypeScript"
     defined = []
-    for one, following in zip_longest(found.definitions, found.definitions[1:]):
+    for one, following in zip_longest(parsed.definitions, parsed.definitions[1:]):
         name = ".".join(filter(None, (one.class_name, one.function_name)))
-        is_overload = parsed_language(file) == "TypeScript" and _is_overloaded_by(one, following)
+        is_overload = is_typescript and _is_overloaded_by(one, following)
         defined.append(_Match(name, one.start_line, one.end_line, is_overload))
 
-    # A model may write a name as its language does: `ns::A::m`, `(*A).m`, `A.prototype.m`, `Outer.Inner`.
-    plain = re.sub(r"^\(?\*(\w+)\)?", r"\1", wanted).replace("::", ".").replace(".prototype.", ".")
-    parts = plain.split(".")
+    dotted = _dotted(wanted)
+    parts = dotted.split(".")
     matches = _named(defined, wanted) or _named(defined, ".".join(parts[-2:]))
     if not matches and len(parts) > 1:
-        classes = {one.class_name for one in found.definitions}
+        # It may be a nested class, as in `Outer.Inner`.
+        classes = {one.class_name for one in parsed.definitions}
         matches = [match for match in defined if match.name == parts[-1] and match.name in classes]
-    if (
-        not matches
-    ):  # In Go and C++, a file can hold the methods of a type that another file declares.
-        matches = [match for match in defined if match.name.startswith(f"{plain}.")][:1]
     if not matches:
-        for line in sorted(found.unreadable | found.tests):
-            if re.search(
-                rb"\b%s\b" % re.escape(parts[-1].encode(errors="replace")), lines[line - 1]
-            ):
-                reason = "is test code" if line in found.tests else "does not parse"
-                raise ValueError(f"line {line}, which has it, {reason}")
+        # In Go and C++, a file can hold the methods of a type that another file declares.
+        matches = [match for match in defined if match.name.startswith(f"{dotted}.")][:1]
+    if not matches:
+        _check_skipped_lines(parsed, source, parts[-1])
     return matches
 
 
+def _dotted(name: str) -> str:
+    """A model may write `A.m` as its language does: `A::m`, `(*A).m` or `A.prototype.m`."""
+    without_pointer = re.sub(r"^\(?\*(\w+)\)?", r"\1", name)
+    return without_pointer.replace("::", ".").replace(".prototype.", ".")
+
+
+def _check_skipped_lines(parsed: Outline, source: bytes, name: str) -> None:
+    """Raises ValueError if the name is on a line that the outline leaves out."""
+    lines = source.split(b"\n")
+    word = rb"\b%s\b" % re.escape(name.encode(errors="replace"))
+    for line in sorted(parsed.unreadable | parsed.tests):
+        if re.search(word, lines[line - 1]):
+            reason = "is test code" if line in parsed.tests else "does not parse"
+            raise ValueError(f"line {line}, which has it, {reason}")
+
+
 def _is_overloaded_by(one: Definition, following: Definition | None) -> bool:
-    """TypeScript puts a function's signatures right before its code. A getter and its setter are two functions."""
-    if following is None or one.function_name is None or re.search(r"\b[gs]et ", one.signature):
+    """TypeScript puts a function's signatures right before its code."""
+    if following is None or one.function_name is None:
+        return False
+    if re.search(r"\b[gs]et ", one.signature):  # A getter and its setter are two functions.
         return False
     return (one.class_name, one.function_name) == (following.class_name, following.function_name)
 
@@ -130,6 +144,5 @@ def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Defini
 
 
 def _is_overload(node: _Definition) -> bool:
-    return any(
-        ast.unparse(decorator).rpartition(".")[2] == "overload" for decorator in node.decorator_list
-    )
+    names = (ast.unparse(decorator) for decorator in node.decorator_list)
+    return any(name.rpartition(".")[2] == "overload" for name in names)

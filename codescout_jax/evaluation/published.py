@@ -1,11 +1,12 @@
-"""CodeScout's released models (arXiv 2603.17829): how they are played, and the figures reported for them."""
+"""CodeScout's released models (arXiv 2603.17829): their settings, and their published figures."""
 
 import re
 from typing import Any
 
 CAVEAT = (
-    "Published figures come from CodeScout's own harness, which env.prompts=codescout follows in other words. Scores "
-    "depend on the harness: a third party measured the released 4B at about half of these in its own."
+    "Published figures come from CodeScout's own harness, which env.prompts=codescout follows in "
+    "other words. Scores depend on the harness: a third party measured the released 4B at about "
+    "half of these in its own."
 )
 
 # File, module and function F1. None: we found no figure.
@@ -26,7 +27,7 @@ _RELEASED = re.compile(r"(?<![a-z])codescout-(1\.7|4|14)b(?![a-z])", re.IGNORECA
 
 
 def released_settings(model: str) -> dict[str, Any]:
-    """What a released model expects, in the shape of a config, told from its name. Empty for any other model."""
+    """What a released model, known by its name, expects, in the shape of a config; else empty."""
     if not _RELEASED.search(model):
         return {}
     return {
@@ -37,15 +38,16 @@ def released_settings(model: str) -> dict[str, Any]:
 
 
 def published_figures(source: str) -> dict[str, Any] | None:
-    """The benchmark is told from the name of the task file or data set."""
-    if not (match := re.search(r"swe.?bench.?(verified|lite)(?![a-z])[^/]*/?$", source.lower())):
+    """The figures for the benchmark that the name of a task file or data set shows, if any."""
+    match = re.search(r"swe.?bench.?(verified|lite)(?![a-z])[^/]*/?$", source.lower())
+    if not match:
         return None
+    benchmark = match[1]
     names = ("f1/file", "f1/module", "f1/function")
+    figures = _FIGURES[benchmark]
     return {
-        "benchmark": f"SWE-bench {match[1].title()}",
-        "tasks": _DENOMINATORS[match[1]],
-        "models": {
-            model: dict(zip(names, row, strict=True)) for model, row in _FIGURES[match[1]].items()
-        },
+        "benchmark": f"SWE-bench {benchmark.title()}",
+        "tasks": _DENOMINATORS[benchmark],
+        "models": {model: dict(zip(names, row, strict=True)) for model, row in figures.items()},
         "caveat": CAVEAT,
     }

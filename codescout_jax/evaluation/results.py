@@ -15,38 +15,40 @@ _NOT_OF_A_TASK = ("reward/std", "episodes/count", "episodes/failed", "turns/mean
 
 
 def score_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """A task's score is the mean of its graded episodes. A task with none is in no mean, and is listed as failed."""
+    """Each task's scores, and their means with intervals.
+
+    A task's score is the mean of its graded episodes. A task with none is in no mean, and is listed
+    as unscored.
+    """
     by_task: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
         by_task[episode.task_id].append(episode)
     scores = {
-        task: {
-            name: value
-            for name, value in summarize([Group(task, own)]).items()
-            if name not in _NOT_OF_A_TASK
-        }
+        task: _task_scores(task, own)
         for task, own in by_task.items()
         if any(episode.ending != Ending.FAILED for episode in own)
+    }
+    failures = [
+        {"instance_id": episode.task_id, "error": episode.info["error"]}
+        for episode in episodes
+        if episode.ending == Ending.FAILED
+    ]
+    metrics = {
+        name: bootstrap(values) | {"tasks": len(values)}
+        for name, values in _by_metric(scores).items()
     }
     return {
         "tasks": len(scores),
         "episodes": len(episodes),
-        "failures": [
-            {"instance_id": e.task_id, "error": e.info["error"]}
-            for e in episodes
-            if e.ending == Ending.FAILED
-        ],
+        "failures": failures,
         "unscored": [task for task in by_task if task not in scores],
-        "metrics": {
-            name: bootstrap(values) | {"tasks": len(values)}
-            for name, values in _columns(scores).items()
-        },
+        "metrics": metrics,
         "scores": scores,
     }
 
 
 def predictions(episodes: Sequence[Episode], model: str) -> Iterator[dict[str, Any]]:
-    """Each task's first graded answer: locations as `codescout score` reads them, a patch as SWE-bench does."""
+    """Each task's first graded answer: locations for `codescout score`, a patch for SWE-bench."""
     seen = set()
     for episode in episodes:
         if episode.ending == Ending.FAILED or episode.task_id in seen:
@@ -63,20 +65,23 @@ def predictions(episodes: Sequence[Episode], model: str) -> Iterator[dict[str, A
 
 
 def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
-    """Second minus first, for each metric, over the tasks that both scored. Give result files or their folders.
+    """Second minus first, for each metric, over the tasks that both scored.
 
-    Tasks are resampled with both of their scores, so their difficulty cancels out of the interval.
+    Give result files or their folders. Tasks are resampled with both of their scores, so their
+    difficulty cancels out of the interval.
     """
-    one, other = _read_result(first), _read_result(second)
+    one = _read_result(first)
+    other = _read_result(second)
     shared = [task for task in one["scores"] if task in other["scores"]]
     if not shared:
         raise CodeScoutError(
             f"{first} and {second} have no scored task in common. Evaluate both on the same tasks."
         )
-    if unlike := [task for task in shared if one["digests"][task] != other["digests"][task]]:
+    unlike = [task for task in shared if one["digests"][task] != other["digests"][task]]
+    if unlike:
         raise CodeScoutError(
-            f"{len(unlike)} task(s) have one id in both results, but another issue, commit or labels "
-            f"(first: {unlike[0]}). Evaluate both on the same tasks."
+            f"{len(unlike)} task(s) have one id in both results, but another issue, commit or "
+            f"labels (first: {unlike[0]}). Evaluate both on the same tasks."
         )
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for task in shared:
@@ -104,7 +109,12 @@ def _paired(pairs: list[tuple[float, float]]) -> dict[str, Any]:
     }
 
 
-def _columns(scores: dict[str, dict[str, float]]) -> dict[str, list[float]]:
+def _task_scores(task: str, episodes: list[Episode]) -> dict[str, float]:
+    summary = summarize([Group(task, episodes)])
+    return {name: value for name, value in summary.items() if name not in _NOT_OF_A_TASK}
+
+
+def _by_metric(scores: dict[str, dict[str, float]]) -> dict[str, list[float]]:
     names = sorted({name for own in scores.values() for name in own})
     return {name: [own[name] for own in scores.values() if name in own] for name in names}
 
@@ -113,9 +123,8 @@ def _read_result(place: str | Path) -> dict[str, Any]:
     path = Path(place).expanduser()
     path = path / RESULT if path.is_dir() else path
     if not path.is_file():
-        inside = ", ".join(
-            str(found.parent) for found in sorted(path.parent.glob(f"*/{RESULT}"))[:8]
-        )
+        nearby = sorted(path.parent.glob(f"*/{RESULT}"))
+        inside = ", ".join(str(file.parent) for file in nearby[:8])
         cure = f"Give one of {inside}." if inside else "Give the folder of a finished evaluation."
         raise CodeScoutError(f"There is no {path}. {cure}")
     return read_json(path, "scores")

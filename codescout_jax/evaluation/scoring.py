@@ -21,9 +21,8 @@ def score_tasks(
                 f"The task {task.instance_id} has no `file_changes` to score against. "
                 "Compute them from the patches with `codescout tasks label`."
             )
-        scores[task.instance_id] = score_levels(
-            answers.get(task.instance_id, Locations()), task.gold
-        )
+        answer = answers.get(task.instance_id, Locations())
+        scores[task.instance_id] = score_levels(answer, task.gold)
     return scores
 
 
@@ -31,9 +30,8 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
     """Means over all the labelled tasks, answered or not, and the ids that did not pair up."""
     unlabelled = {task.instance_id for task in tasks if task.gold is None}
     labelled = [task for task in tasks if task.gold is not None]
-    scores = score_tasks(
-        labelled or tasks, predictions.answers
-    )  # with no label at all, that is an error
+    # If no task has labels, they are all passed on, and `score_tasks` raises the error.
+    scores = score_tasks(labelled or tasks, predictions.answers)
     means = {
         level: {
             measure: fmean(getattr(task[level], measure) for task in scores.values())

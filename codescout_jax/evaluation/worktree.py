@@ -1,4 +1,7 @@
-"""A folder's files as they are now, without what git would ignore. The folder and its `.git` are only read."""
+"""A folder's files as they are now, without what git would ignore.
+
+The folder and its `.git` are only read.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -30,11 +33,14 @@ def working_files(folder: Path, scratch: Path) -> list[str]:
         raise CodeScoutError(
             f"{folder} is not a folder. Name the top folder of the code to search."
         )
-    folder, empty = folder.resolve(), scratch.resolve() / "empty.git"
-    init_verbatim(empty)
-    paths = [path for path in _listed(folder, empty) if not path.is_relative_to(empty.parent)]
+    folder = folder.resolve()
+    scratch = scratch.resolve()
+    empty_git_dir = scratch / "empty.git"
+    init_verbatim(empty_git_dir)
+    paths = [path for path in _listed(folder, empty_git_dir) if not path.is_relative_to(scratch)]
     sizes = {path.relative_to(folder).as_posix(): path.lstat().st_size for path in paths}
-    if large := sorted(name for name, size in sizes.items() if size > MAX_FILE_BYTES):
+    large = sorted(name for name, size in sizes.items() if size > MAX_FILE_BYTES)
+    if large:
         logger.warning(
             "%d file(s) over %d MiB are not searched (first: %s).",
             len(large),
@@ -46,12 +52,13 @@ def working_files(folder: Path, scratch: Path) -> list[str]:
         raise CodeScoutError(f"{folder} holds no files to search, apart from ignored ones.")
     if sum(sizes[name] for name in files) > MAX_TOTAL_BYTES:
         raise CodeScoutError(
-            f"{folder} holds over {MAX_TOTAL_BYTES >> 30} GiB. Name a subfolder, or list its data in a .gitignore."
+            f"{folder} holds over {MAX_TOTAL_BYTES >> 30} GiB. "
+            "Name a subfolder, or list its data in a .gitignore."
         )
     return files
 
 
-def _listed(folder: Path, empty: Path) -> Iterator[Path]:
+def _listed(folder: Path, empty_git_dir: Path) -> Iterator[Path]:
     try:
         tracked = _ls_files(folder, (), "--cached")
     except GitError as error:
@@ -60,27 +67,29 @@ def _listed(folder: Path, empty: Path) -> Iterator[Path]:
                 "Git can't read %s (%s), so it is searched as a plain folder.", folder, error
             )
         tracked = []
-    # With nothing tracked, it may lie in a repository that ignores it. Its own .gitignore files still count.
-    where = () if tracked else ("--git-dir", empty, "--work-tree", folder)
-    others = _ls_files(
-        folder, where, "--others", "--exclude-standard", *(f"--exclude={name}" for name in _JUNK)
+
+    # With nothing tracked, the folder may lie in a repository that ignores it. An empty one takes
+    # that repository's place, so that only the folder's own .gitignore files count.
+    repository = () if tracked else ("--git-dir", empty_git_dir, "--work-tree", folder)
+    junk = [f"--exclude={name}" for name in _JUNK]
+    untracked = _ls_files(folder, repository, "--others", "--exclude-standard", *junk)
+    virtualenvs = tuple(
+        name.removesuffix("pyvenv.cfg") for name in untracked if name.endswith("/pyvenv.cfg")
     )
-    environments = tuple(
-        name.removesuffix("pyvenv.cfg") for name in others if name.endswith("/pyvenv.cfg")
-    )
-    for name in {*tracked, *(name for name in others if not name.startswith(environments))}:
+    untracked = [name for name in untracked if not name.startswith(virtualenvs)]
+
+    for name in {*tracked, *untracked}:
         path = folder / name
         if path.parent.resolve() != path.parent:
-            continue  # tracked under a folder that has become a link
+            continue  # It is tracked under a folder that has become a link.
         if path.is_symlink() or path.is_file():
             yield path
-        elif (path / ".git").exists():  # a submodule, or another repository
-            yield from _listed(path, empty)
+        elif (path / ".git").exists():  # A submodule, or another repository.
+            yield from _listed(path, empty_git_dir)
 
 
-def _ls_files(folder: Path, where: tuple[str | Path, ...], *options: str) -> list[str]:
-    # `remote` lets git see the user's own config, and so their global ignore file. A monitor would write to .git.
-    listing = git(
-        "-c", "core.fsmonitor=false", *where, "ls-files", "-z", *options, cwd=folder, remote=True
-    )
+def _ls_files(folder: Path, repository: tuple[str | Path, ...], *options: str) -> list[str]:
+    no_monitor = ("-c", "core.fsmonitor=false")  # A file system monitor would write to .git.
+    # `remote` lets git see the user's own config, and so their global ignore file.
+    listing = git(*no_monitor, *repository, "ls-files", "-z", *options, cwd=folder, remote=True)
     return listing.split("\0")[:-1]

@@ -1,4 +1,4 @@
-"""A decoder's shape, read from Hugging Face's config.json in the spelling of transformers 4 or 5."""
+"""A decoder's shape, read from a config.json in the spelling of transformers 4 or 5."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from codescout_jax.models.rope import Rope
 
 SUPPORTED = ("qwen3", "qwen3_moe", "llama")
 
-# Options of these families that the decoder does not implement, with the values that leave them off.
+# Options that the decoder does not implement, with the values that leave them off.
 _MUST_BE = {
     "hidden_act": ("silu", None),
     "attention_bias": (False, None),
@@ -22,13 +22,18 @@ _MUST_BE = {
 
 @dataclass(frozen=True)
 class Experts:
+    """How a mixture of experts routes its tokens."""
+
     count: int
     per_token: int
     normalize: bool
+    """Whether the shares of a token's experts are scaled to add up to 1."""
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """The sizes and options that tell one supported model from another."""
+
     vocab_size: int
     width: int
     mlp_width: int
@@ -46,6 +51,7 @@ class DecoderConfig:
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any]) -> "DecoderConfig":
+        """From the contents of config.json. Refuses a model that the decoder can't run."""
         family = hf.get("model_type")
         if family not in SUPPORTED:
             name = ", ".join(hf.get("architectures") or []) or family
@@ -70,6 +76,7 @@ class DecoderConfig:
             count = hf.get("num_local_experts") or hf["num_experts"]
             experts = Experts(count, hf["num_experts_per_tok"], hf.get("norm_topk_prob", False))
         heads = hf["num_attention_heads"]
+        default_head_dim = 128 if family == "qwen3" else hf["hidden_size"] // heads
         return cls(
             vocab_size=hf["vocab_size"],
             width=hf["hidden_size"],
@@ -77,8 +84,7 @@ class DecoderConfig:
             layers=hf["num_hidden_layers"],
             heads=heads,
             kv_heads=hf.get("num_key_value_heads") or heads,
-            head_dim=hf.get("head_dim")
-            or (128 if family == "qwen3" else hf["hidden_size"] // heads),
+            head_dim=hf.get("head_dim") or default_head_dim,
             norm_eps=hf.get("rms_norm_eps", 1e-6),
             qk_norm=family != "llama",
             tied_head=hf.get("tie_word_embeddings", False),
@@ -90,10 +96,9 @@ class DecoderConfig:
     @property
     def context(self) -> int:
         """The longest sequence that the position encoding was made for."""
-        stretched = (
-            int(self.rope.factor * self.rope.original_context) if self.rope.kind == "yarn" else 0
-        )
-        return max(self.max_positions, stretched)
+        if self.rope.kind != "yarn":
+            return self.max_positions
+        return max(self.max_positions, int(self.rope.factor * self.rope.original_context))
 
     @property
     def matmul_weights_per_token(self) -> int:

@@ -1,7 +1,7 @@
 """One decoder for Qwen3, Qwen3-MoE and Llama.
 
-Every layer's weights are stacked on a leading axis and scanned, so compile time does not grow with depth.
-The caller supplies attention: the trainer's runs over a forest, the sampler's over its cache.
+Every layer's weights are stacked on a leading axis and scanned, so compile time does not grow with
+depth. The caller supplies attention: the trainer's runs over a forest, the sampler's over a cache.
 """
 
 from collections.abc import Callable
@@ -23,37 +23,40 @@ Weights = dict[str, jax.Array]
 """By dotted name, such as `layers.self_attn.q_proj.weight`."""
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Queries [rows, tokens, heads, head_dim], keys and values [rows, tokens, kv_heads, head_dim] to the queries' shape."""
+"""Takes queries [rows, tokens, heads, head_dim], keys and values [rows, tokens, kv_heads,
+head_dim], and gives an array of the queries' shape."""
 
 Rotation = tuple[jax.Array, jax.Array]
 """Cosines and sines, [rows, tokens, 1, head_dim / 2]."""
 
 
 def rotation_at(config: DecoderConfig, positions: jax.Array) -> Rotation:
-    angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(
-        config.head_dim
-    )
+    """RoPE's rotation for positions [rows, tokens]."""
+    frequencies = config.rope.frequencies(config.head_dim)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies
     return jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude
 
 
 def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
-    return jnp.concatenate(
-        [first * cos - second * sin, second * cos + first * sin], axis=-1
-    ).astype(x.dtype)
+    first, second = jnp.split(x, 2, axis=-1)
+    cos, sin = rotation
+    halves = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 
 
 def _pinned(layer: "Layer", dtype: jnp.dtype) -> "Layer":
-    """One slice of the stack, laid out as it is stored, with its matrices cast before they are gathered.
+    """One slice of the stack, in its stored layout, its matrices cast before they are gathered.
 
-    Left free, XLA transposes a copy of the whole stack, and of its gradient, to suit one layer's all-gather.
+    Without this, XLA transposes a copy of the whole stack, and of its gradient, to suit one
+    layer's all-gather.
     """
 
     def pin(parameter: nnx.Param) -> nnx.Param:
-        weight = with_layout_constraint(
-            parameter[...], Layout(major_to_minor=tuple(range(parameter.ndim)))
-        )
-        weight = constrain(weight.astype(dtype) if weight.ndim > 1 else weight, *parameter.axes[1:])
+        row_major = Layout(major_to_minor=tuple(range(parameter.ndim)))
+        weight = with_layout_constraint(parameter[...], row_major)
+        if weight.ndim > 1:
+            weight = weight.astype(dtype)
+        weight = constrain(weight, *parameter.axes[1:])
         return jax.tree.map(lambda _: weight, parameter)
 
     return jax.tree.map(pin, layer, is_leaf=lambda node: isinstance(node, nnx.Param))
@@ -62,61 +65,67 @@ def _pinned(layer: "Layer", dtype: jnp.dtype) -> "Layer":
 def _linear(
     name: str, config: DecoderConfig, lora: LoraSettings | None, outputs: Axis, inputs: Axis
 ) -> Linear:
-    return Linear(
-        ("layers", config.layers), outputs, inputs, lora if lora and name in lora.targets else None
-    )
+    adapter = lora if lora and name in lora.targets else None
+    return Linear(("layers", config.layers), outputs, inputs, adapter)
 
 
 class SelfAttention(nnx.Module):
+    """The projections, norms and rotation around the attention that the caller supplies."""
+
     def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
         embed = ("embed", config.width)
-        heads, kv_heads = (
-            ("heads", config.heads * config.head_dim),
-            ("heads", config.kv_heads * config.head_dim),
-        )
+        heads = ("heads", config.heads * config.head_dim)
+        kv_heads = ("heads", config.kv_heads * config.head_dim)
         self.config = config
         self.q_proj = _linear("q_proj", config, lora, heads, embed)
         self.k_proj = _linear("k_proj", config, lora, kv_heads, embed)
         self.v_proj = _linear("v_proj", config, lora, kv_heads, embed)
         self.o_proj = _linear("o_proj", config, lora, embed, heads)
         if config.qk_norm:
-            self.q_norm = RMSNorm(
-                ("layers", config.layers), (None, config.head_dim), eps=config.norm_eps
-            )
-            self.k_norm = RMSNorm(
-                ("layers", config.layers), (None, config.head_dim), eps=config.norm_eps
-            )
+            norm = ("layers", config.layers), (None, config.head_dim)
+            self.q_norm = RMSNorm(*norm, eps=config.norm_eps)
+            self.k_norm = RMSNorm(*norm, eps=config.norm_eps)
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
-        q, k, v = (
-            constrain(project(x), "rows", "tokens", "heads").reshape(
-                *x.shape[:2], -1, self.config.head_dim
-            )
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        """`x` and the result are [rows, tokens, width]."""
+        rows, tokens = x.shape[:2]
+
+        def by_head(projected: jax.Array) -> jax.Array:
+            projected = constrain(projected, "rows", "tokens", "heads")
+            return projected.reshape(rows, tokens, -1, self.config.head_dim)
+
+        q = by_head(self.q_proj(x))
+        k = by_head(self.k_proj(x))
+        v = by_head(self.v_proj(x))
         if self.config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        # Rotated before attention trades tokens for heads, so that each is sent once and whole.
-        q, k = (constrain(_rotate(one, rotation), "rows", "tokens", "heads") for one in (q, k))
-        mixed = attend(q, k, v)
-        return self.o_proj(constrain(mixed.reshape(*x.shape[:2], -1), "rows", "tokens", "heads"))
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        # Attention shards by head where this shards by token. Rotating before that exchange
+        # means that each array is sent once and whole.
+        q = constrain(_rotate(q, rotation), "rows", "tokens", "heads")
+        k = constrain(_rotate(k, rotation), "rows", "tokens", "heads")
+        mixed = attend(q, k, v).reshape(rows, tokens, -1)
+        return self.o_proj(constrain(mixed, "rows", "tokens", "heads"))
 
 
 class MLP(nnx.Module):
+    """The gated feed-forward block (SwiGLU)."""
+
     def __init__(self, config: DecoderConfig, lora: LoraSettings | None) -> None:
-        embed, inner = ("embed", config.width), ("mlp", config.mlp_width)
+        embed = ("embed", config.width)
+        inner = ("mlp", config.mlp_width)
         self.gate_proj = _linear("gate_proj", config, lora, inner, embed)
         self.up_proj = _linear("up_proj", config, lora, inner, embed)
         self.down_proj = _linear("down_proj", config, lora, embed, inner)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(
-            constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), "rows", "tokens", "mlp")
-        )
+        """`x` and the result are [rows, tokens, width]."""
+        hidden = jax.nn.silu(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(constrain(hidden, "rows", "tokens", "mlp"))
 
 
 class Layer(nnx.Module):
-    """Built as the whole stack; called on one slice of it."""
+    """Attention, then the MLP. It is built as the whole stack, and called on one slice of it."""
 
     def __init__(self, config: DecoderConfig, lora: LoraSettings | None, kernels: Kernels) -> None:
         norm = ("layers", config.layers), (None, config.width)
@@ -125,20 +134,22 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(*norm, eps=config.norm_eps)
         self.mlp = MixtureOfExperts(config, kernels) if config.experts else MLP(config, lora)
 
-    def __call__(
-        self, x: jax.Array, rotation: Rotation, attend: Attend
-    ) -> jax.Array:  # [rows, tokens, width]
-        x = constrain(
-            x + self.self_attn(self.input_layernorm(x), rotation, attend), "rows", "tokens_alone"
-        )
-        return constrain(x + self.mlp(self.post_attention_layernorm(x)), "rows", "tokens_alone")
+    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+        """`x` and the result are [rows, tokens, width]."""
+        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
+        x = constrain(x, "rows", "tokens_alone")
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return constrain(x, "rows", "tokens_alone")
 
 
 class Decoder(nnx.Module):
+    """The whole model. A new one holds only shapes, and `with_weights` gives it arrays."""
+
     def __init__(
         self, config: DecoderConfig, lora: LoraSettings | None = None, kernels: Kernels = XLA
     ) -> None:
-        self.config, self.lora = config, lora
+        self.config = config
+        self.lora = lora
         table = ("vocab", config.vocab_size), ("embed", config.width)
         self.embed_tokens = Matrix(*table)
         self.layers = Layer(config, lora, kernels)
@@ -154,7 +165,10 @@ class Decoder(nnx.Module):
         dtype: jnp.dtype,
         saved: Callable[..., Any] | None = None,
     ) -> jax.Array:
-        """Final hidden states, [rows, tokens, width]. The backward pass recomputes all but what `saved` keeps."""
+        """Final hidden states, [rows, tokens, width].
+
+        The backward pass recomputes everything but what the checkpoint policy `saved` keeps.
+        """
         rotation = rotation_at(self.config, positions)
 
         def apply(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
@@ -166,16 +180,18 @@ class Decoder(nnx.Module):
 
     @property
     def head(self) -> jax.Array:
-        """[vocab, width]."""
+        """The output matrix, [vocab, width]."""
         return (self.embed_tokens if self.config.tied_head else self.lm_head).weight[...]
 
     def parameters(self) -> dict[str, nnx.Param]:
+        """By dotted name. Each has its logical axes in `axes`."""
         return {
             ".".join(map(str, path)): variable
             for path, variable in nnx.to_flat_state(nnx.state(self))
         }
 
     def weights(self) -> Weights:
+        """The parameters' arrays, adapters included."""
         return {name: variable.get_value() for name, variable in self.parameters().items()}
 
     def with_weights(self, weights: Weights) -> "Decoder":

@@ -1,4 +1,7 @@
-"""Qwen3's mixture of experts. Dropless: tokens are sorted by expert and multiplied in groups of any size."""
+"""Qwen3's mixture of experts.
+
+No token is dropped: tokens are sorted by expert and multiplied in groups of any size.
+"""
 
 from functools import partial
 
@@ -13,40 +16,47 @@ from codescout_jax.models.sharding import spec
 
 
 class ExpertWeights(nnx.Module):
+    """The three MLP matrices of every expert of every layer, stacked."""
+
     def __init__(self, config: DecoderConfig, count: int) -> None:
         stack = ("layers", config.layers), ("experts", count)
-        embed, inner = ("embed", config.width), (None, config.mlp_width)
+        embed = ("embed", config.width)
+        inner = (None, config.mlp_width)
         self.gate_proj = Matrix(*stack, inner, embed)
         self.up_proj = Matrix(*stack, inner, embed)
         self.down_proj = Matrix(*stack, embed, inner)
 
 
 class MixtureOfExperts(nnx.Module):
+    """Takes the MLP's place: a router picks a few experts for each token, and mixes them."""
+
     def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
         assert config.experts is not None
-        self.routing, self.kernels = config.experts, kernels
-        self.gate = Matrix(
-            ("layers", config.layers), (None, config.experts.count), ("embed", config.width)
-        )
+        self.routing = config.experts
+        self.kernels = kernels
+        layers = ("layers", config.layers)
+        self.gate = Matrix(layers, (None, config.experts.count), ("embed", config.width))
         self.experts = ExpertWeights(config, config.experts.count)
 
-    def __call__(self, x: jax.Array) -> jax.Array:  # [rows, tokens, width]
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """`x` and the result are [rows, tokens, width]."""
         router = self.gate.weight[...].astype(x.dtype)
         scores = jnp.einsum("rtw,ew->rte", x, router, preferred_element_type=jnp.float32)
         shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), self.routing.per_token)
         if self.routing.normalize:
             shares /= shares.sum(-1, keepdims=True)
+        shares = shares.astype(x.dtype)
         matrices = (self.experts.gate_proj, self.experts.up_proj, self.experts.down_proj)
-        tokens, experts = spec("rows", "tokens"), spec("experts")
-        apply = partial(_apply_own_experts, self.kernels)
-        return jax.shard_map(
-            apply, in_specs=(tokens,) * 3 + (experts,) * 3, out_specs=tokens, check_vma=False
-        )(
-            x,
-            chosen,
-            shares.astype(x.dtype),
-            *(matrix.weight[...].astype(x.dtype) for matrix in matrices),
+        weights = [matrix.weight[...].astype(x.dtype) for matrix in matrices]
+        by_token = spec("rows", "tokens")
+        by_expert = spec("experts")
+        apply = jax.shard_map(
+            partial(_apply_own_experts, self.kernels),
+            in_specs=(by_token,) * 3 + (by_expert,) * 3,
+            out_specs=by_token,
+            check_vma=False,
         )
+        return apply(x, chosen, shares, *weights)
 
 
 def _apply_own_experts(
@@ -59,16 +69,15 @@ def _apply_own_experts(
     down: jax.Array,  # [own experts, width, inner]
 ) -> jax.Array:
     """One device's experts on all of its tokens, summed over the devices that hold the others."""
-    own, per_token = gate.shape[0], chosen.shape[-1]
+    own = gate.shape[0]
+    per_token = chosen.shape[-1]
     local = chosen.reshape(-1) - jax.lax.axis_index("tensor") * own
-    local = jnp.where(
-        (local >= 0) & (local < own), local, own
-    )  # other devices' work sorts last, outside any group
+    # The work of other devices sorts last, outside any group.
+    local = jnp.where((local >= 0) & (local < own), local, own)
     order = jnp.argsort(local)
     sizes = jnp.bincount(local, length=own + 1)[:own]
-    is_own = (local[order] < own)[
-        :, None
-    ]  # a grouped product leaves the rows outside its groups undefined
+    # A grouped product leaves the rows outside its groups undefined, so they are masked.
+    is_own = (local[order] < own)[:, None]
 
     product = kernels.grouped_product
     inputs = jnp.where(is_own, x.reshape(-1, x.shape[-1])[order // per_token], 0)

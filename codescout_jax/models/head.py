@@ -1,4 +1,4 @@
-"""The output head, applied in chunks and to targets only. Logits exist for one chunk at a time."""
+"""The output head, applied to targets only. Logits exist for one chunk of them at a time."""
 
 from functools import partial
 
@@ -13,55 +13,59 @@ Arrays = tuple[jax.Array, ...]
 def target_logprobs(
     hidden: jax.Array,  # [rows, tokens, width]
     head: jax.Array,  # [vocab, width]
-    positions: jax.Array,  # [rows, targets]: where in the row each target is predicted; -1 pads the end
+    positions: jax.Array,  # [rows, targets]
     tokens: jax.Array,  # [rows, targets]
     temperature: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each target's log-probability, and the entropy there (without a gradient). Padding gives zeros."""
+    """Each target's log-probability, and the entropy there (without a gradient): [rows, targets].
+
+    `positions` says where in its row each target is predicted. -1 pads the end, and gives zeros.
+    """
     rows, targets = positions.shape
     ways = shards("tokens_alone")
     positions, tokens, copy_of = jax.vmap(_distinct)(positions, tokens)
 
-    def deal(
-        x: jax.Array,
-    ) -> jax.Array:  # like cards, so that the devices of a row share its padding evenly
+    def deal(x: jax.Array) -> jax.Array:
+        """Give targets to a row's devices in turn, so that they share its padding evenly."""
         return x.reshape(rows, -1, ways).swapaxes(1, 2)
+
+    def collect(dealt: jax.Array) -> jax.Array:
+        """Undo `deal`, and give each repeated target its score."""
+        distinct = dealt.swapaxes(1, 2).reshape(rows, targets)
+        return jnp.take_along_axis(distinct, copy_of, axis=1)
 
     def score_own(picked: jax.Array, head: jax.Array, tokens: jax.Array, real: jax.Array) -> Arrays:
         chunk = min(max(real.size // 16, 64), 1024)
         spare = -real.size % chunk
         count = jnp.max(jnp.where(real.ravel(), jnp.arange(real.size) + 1, 0))
-        scored = _score_chunks(
-            jnp.pad(picked.reshape(real.size, -1), ((0, spare), (0, 0))).reshape(
-                -1, chunk, picked.shape[-1]
-            ),
-            head,
-            jnp.pad(tokens.ravel(), (0, spare)).reshape(-1, chunk),
-            -(-count // chunk),
-            temperature,
-        )
+        padded = jnp.pad(picked.reshape(real.size, -1), ((0, spare), (0, 0)))
+        hidden_chunks = padded.reshape(-1, chunk, picked.shape[-1])
+        token_chunks = jnp.pad(tokens.ravel(), (0, spare)).reshape(-1, chunk)
+        used = -(-count // chunk)
+        scored = _score_chunks(hidden_chunks, head, token_chunks, used, temperature)
         return tuple(jnp.where(real, x.ravel()[: real.size].reshape(real.shape), 0) for x in scored)
 
     picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
-    head = constrain(
-        head.astype(hidden.dtype), "vocab", "embed"
-    )  # cast first, so that half as much is gathered
+    # The cast comes first, so that half as much is gathered.
+    head = constrain(head.astype(hidden.dtype), "vocab", "embed")
     dealt = spec("rows", "tokens_alone")
-    scored = jax.shard_map(
+    score = jax.shard_map(
         score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
-    )(picked, head, deal(tokens), deal(positions >= 0))
-    logprobs, entropy = (
-        jnp.take_along_axis(x.swapaxes(1, 2).reshape(rows, targets), copy_of, axis=1)
-        for x in scored
     )
-    return logprobs, entropy
+    logprobs, entropy = score(picked, head, deal(tokens), deal(positions >= 0))
+    return collect(logprobs), collect(entropy)
 
 
 def _distinct(positions: jax.Array, tokens: jax.Array) -> Arrays:
-    """A row's distinct targets, padding last, and which of them each target is. A group often samples alike."""
+    """A row's distinct targets, padding last, and which of them each target is. All are [targets].
+
+    The episodes of a group often sample the same token at the same place. It is scored once.
+    """
     order = jnp.lexsort((tokens, positions, positions < 0))
-    positions, tokens = positions[order], tokens[order]
-    slots = jnp.cumsum(jnp.pad((jnp.diff(positions) != 0) | (jnp.diff(tokens) != 0), (1, 0)))
+    positions = positions[order]
+    tokens = tokens[order]
+    differs = (jnp.diff(positions) != 0) | (jnp.diff(tokens) != 0)
+    slots = jnp.cumsum(jnp.pad(differs, (1, 0)))
     blank = jnp.zeros_like(positions)
     return (
         (blank - 1).at[slots].set(positions),
@@ -82,14 +86,11 @@ def _forward(
         log_sum = jax.nn.logsumexp(logits, axis=-1)
         logprob = jnp.take_along_axis(logits, tokens[i][:, None], axis=-1)[:, 0] - log_sum
         entropy = log_sum - (jnp.exp(logits - log_sum[:, None]) * logits).sum(-1)
-        return tuple(
-            all_.at[i].set(new)
-            for all_, new in zip(results, (logprob, entropy, log_sum), strict=True)
-        )
+        updates = zip(results, (logprob, entropy, log_sum), strict=True)
+        return tuple(result.at[i].set(new) for result, new in updates)
 
-    logprobs, entropy, log_sums = jax.lax.fori_loop(
-        0, used, score, (jnp.zeros(tokens.shape, jnp.float32),) * 3
-    )
+    zeros: Arrays = (jnp.zeros(tokens.shape, jnp.float32),) * 3
+    logprobs, entropy, log_sums = jax.lax.fori_loop(0, used, score, zeros)
     return (logprobs, entropy), (hidden, head, tokens, used, log_sums)
 
 
@@ -102,25 +103,23 @@ def _backward(
         d_hidden, d_head = gradients
         probabilities = jnp.exp(_logits(hidden[i], head, temperature) - log_sums[i][:, None])
         scale = cotangents[0][i][:, None] / temperature
-        d_logits = ((jax.nn.one_hot(tokens[i], len(head)) - probabilities) * scale).astype(
-            hidden.dtype
-        )
+        d_logits = (jax.nn.one_hot(tokens[i], len(head)) - probabilities) * scale
+        d_logits = d_logits.astype(hidden.dtype)
         d_head += jnp.einsum("cv,cw->vw", d_logits, hidden[i], preferred_element_type=jnp.float32)
         return d_hidden.at[i].set(d_logits @ head), d_head
 
-    d_hidden, d_head = jax.lax.fori_loop(
-        0, used, add, (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32))
-    )
+    zeros: Arrays = (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32))
+    d_hidden, d_head = jax.lax.fori_loop(0, used, add, zeros)
     return d_hidden, d_head.astype(head.dtype), None, None
 
 
-# The loop stops after the last chunk in use, which autodiff can't follow: hence a backward pass of its own.
+# Autodiff can't follow a loop that stops after the last chunk in use, so this has its own VJP.
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _score_chunks(
     hidden: jax.Array,  # [chunks, chunk, width]
     head: jax.Array,  # [vocab, width]
     tokens: jax.Array,  # [chunks, chunk]
-    used: jax.Array,
+    used: jax.Array,  # []: how many chunks hold a target
     temperature: float,
 ) -> Arrays:
     return _forward(hidden, head, tokens, used, temperature)[0]

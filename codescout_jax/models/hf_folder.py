@@ -21,6 +21,7 @@ Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def write_model(folder: Path, source: ModelSource, tensors: Tensors, dtype: str) -> None:
+    """Write what transformers loads: the weights, config.json and the tokenizer."""
     write_weights(tensors, folder)
     (folder / "config.json").write_text(json.dumps(source.hf_config(dtype), indent=2) + "\n")
     _copy_base_files(source, folder)
@@ -36,18 +37,18 @@ def adapter_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
+    """Write what PEFT loads, with the name of the base model and its tokenizer."""
     settings = source.settings
     assert settings.lora is not None
     is_local = settings.path == tiny.NAME or Path(settings.path).expanduser().is_dir()
+    alpha = settings.lora.alpha
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str(source.folder) if is_local else settings.path,
         "revision": source.commit,
         "r": settings.lora.rank,
-        "lora_alpha": int(settings.lora.alpha)
-        if settings.lora.alpha.is_integer()
-        else settings.lora.alpha,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted(set(settings.lora.targets)),
@@ -58,7 +59,8 @@ def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
     _copy_base_files(source, folder)
     if settings.yarn:
         logger.warning(
-            "An adapter can't carry model.yarn. Give the base model the same RoPE scaling when you load it."
+            "An adapter can't carry model.yarn. "
+            "Give the base model the same RoPE scaling when you load it."
         )
 
 

@@ -1,6 +1,7 @@
 """The decoder's building blocks. Weights keep Hugging Face's names and its [out, in] layout.
 
-A new module holds shapes only, so building one allocates nothing; `Decoder.with_weights` gives it arrays.
+A new module holds shapes only, so building one allocates nothing. `Decoder.with_weights` gives it
+arrays.
 """
 
 import jax
@@ -16,34 +17,41 @@ Axis = tuple[str | None, int]
 
 
 def parameter(*axes: Axis, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
+    """A weight that has a shape and logical axes, and no values yet."""
     names, shape = zip(*axes, strict=True)
     return kind(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names)
 
 
 class Matrix(nnx.Module):
+    """A bare weight, wrapped so that its name ends in `.weight` as Hugging Face's do."""
+
     def __init__(self, *axes: Axis) -> None:
         self.weight = parameter(*axes)
 
 
 def look_up(table: jax.Array, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Tokens [rows, tokens] to [rows, tokens, width]. The table stays in its shards, and what was looked up travels."""
+    """From a table [vocab, width] and tokens [rows, tokens] to [rows, tokens, width].
+
+    The table stays in its shards. Only the vectors that were looked up cross between devices.
+    """
 
     def look_up_own(table: jax.Array, tokens: jax.Array) -> jax.Array:
         index = tokens - jax.lax.axis_index("tensor") * len(table)
-        x = (
-            table.at[index]
-            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            .astype(dtype)
-        )
+        x = table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        x = x.astype(dtype)
         x = jax.lax.all_to_all(x, "sequence", split_axis=1, concat_axis=2, tiled=True)
         x = jax.lax.all_to_all(x, "fsdp", split_axis=0, concat_axis=2, tiled=True)
         return jax.lax.psum_scatter(x, "tensor", scatter_dimension=1, tiled=True)
 
-    table = constrain(table, "vocab", "embed")  # shard_map itself can't add a gradient in place
-    inputs, output = (spec("vocab", "embed"), PartitionSpec("data")), spec("rows", "tokens_alone")
-    return jax.shard_map(look_up_own, in_specs=inputs, out_specs=output, check_vma=False)(
-        table, tokens
+    # shard_map alone can't add to the table's gradient in place.
+    table = constrain(table, "vocab", "embed")
+    sharded = jax.shard_map(
+        look_up_own,
+        in_specs=(spec("vocab", "embed"), PartitionSpec("data")),
+        out_specs=spec("rows", "tokens_alone"),
+        check_vma=False,
     )
+    return sharded(table, tokens)
 
 
 class Linear(nnx.Module):
@@ -59,21 +67,20 @@ class Linear(nnx.Module):
             self.lora_B = parameter(layers, outputs, (None, lora.rank), kind=nnx.LoRAParam)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """[..., in] to [..., out]."""
         y = _project(x, self.weight)
-        return (
-            y
-            if self.lora_scale is None
-            else y + _project(_project(x, self.lora_A) * self.lora_scale, self.lora_B)
-        )
+        if self.lora_scale is None:
+            return y
+        low_rank = _project(x, self.lora_A) * self.lora_scale
+        return y + _project(low_rank, self.lora_B)
 
 
 def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
     matrix = weight[...].astype(x.dtype)
     device = jax.sharding.get_abstract_mesh().abstract_device
-    widens_on_cpu = (
-        matrix.shape[0] > matrix.shape[1] and device is not None and device.device_kind == "cpu"
-    )
-    return _widen(x, matrix) if widens_on_cpu else _product(x, matrix)
+    on_cpu = device is not None and device.device_kind == "cpu"
+    widens = matrix.shape[0] > matrix.shape[1]
+    return _widen(x, matrix) if on_cpu and widens else _product(x, matrix)
 
 
 def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -85,10 +92,11 @@ def _widen_backward(
 ) -> tuple[jax.Array, jax.Array]:
     """XLA's CPU product transposes its left operand, slowly. This makes that the narrow one."""
     x, matrix = kept
-    narrow = jax.lax.optimization_barrier(
-        jax.lax.optimization_barrier(x).reshape(-1, x.shape[-1]).T
-    )
-    return d_out @ matrix, jax.lax.optimization_barrier(narrow @ d_out.reshape(-1, len(matrix))).T
+    barrier = jax.lax.optimization_barrier
+    narrow = barrier(barrier(x).reshape(-1, x.shape[-1]).T)
+    d_x = d_out @ matrix
+    d_matrix = barrier(narrow @ d_out.reshape(-1, len(matrix))).T
+    return d_x, d_matrix
 
 
 _widen = jax.custom_vjp(_product)
@@ -96,13 +104,14 @@ _widen.defvjp(lambda x, matrix: (_product(x, matrix), (x, matrix)), _widen_backw
 
 
 class RMSNorm(nnx.Module):
+    """Root-mean-square normalization over the last axis, computed in float32."""
+
     def __init__(self, *axes: Axis, eps: float) -> None:
         self.weight = parameter(*axes)
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         exact = x.astype(jnp.float32)
-        normed = exact * jax.lax.rsqrt(
-            jnp.mean(jnp.square(exact), axis=-1, keepdims=True) + self.eps
-        )
+        mean_square = jnp.mean(jnp.square(exact), axis=-1, keepdims=True)
+        normed = exact * jax.lax.rsqrt(mean_square + self.eps)
         return (normed * self.weight[...].astype(jnp.float32)).astype(x.dtype)

@@ -1,4 +1,7 @@
-"""Load Hugging Face safetensors straight into their shards. Each host reads only the slices that its devices hold."""
+"""Load Hugging Face safetensors straight into their shards.
+
+Each host reads only the slices that its devices hold.
+"""
 
 import zlib
 from contextlib import ExitStack
@@ -23,28 +26,33 @@ from codescout_jax.models.source import ModelSource
 
 
 def compute_dtype(settings: ModelSettings, platform: str) -> jnp.dtype:
+    """`model.compute_dtype`, where `auto` is float32 on a CPU and bfloat16 elsewhere."""
     automatic = "float32" if platform == "cpu" else "bfloat16"
     return jnp.dtype(automatic if settings.compute_dtype == "auto" else settings.compute_dtype)
 
 
 def is_trained(name: str, settings: ModelSettings) -> bool:
+    """With LoRA, only the adapters are. Without, every weight but frozen embeddings is."""
     if settings.lora:
         return ".lora_" in name
     return not (settings.freeze_embeddings and name in ("embed_tokens.weight", "lm_head.weight"))
 
 
 def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
-    """The model with each weight's shape, type and sharding, and no memory. Frozen weights need no float32 copy."""
-    config, settings = source.config, source.settings
+    """The model with each weight's shape, type and sharding, and no memory.
+
+    Trained weights are float32. Frozen ones need no such copy, and have the compute type.
+    """
+    config = source.config
+    settings = source.settings
     check_divisible(config, mesh)
-    if (
-        config.experts
-        and settings.lora
-        and (mlp := {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets})
-    ):
-        raise CodeScoutError(
-            f"Experts take no adapters. Remove {', '.join(sorted(mlp))} from model.lora.targets."
-        )
+    if config.experts and settings.lora:
+        mlp_targets = {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets}
+        if mlp_targets:
+            names = ", ".join(sorted(mlp_targets))
+            raise CodeScoutError(
+                f"Experts take no adapters. Remove {names} from model.lora.targets."
+            )
     frozen = compute_dtype(settings, mesh.devices.flat[0].platform)
     model = Decoder(config, settings.lora)
     shapes: dict[str, Any] = {
@@ -101,17 +109,16 @@ def _check_tensors(source: ModelSource, stored: dict[str, Any]) -> None:
         if name != "lm_head.weight" and "rotary_emb" not in name
     ]
     shared = expected.keys() & stored.keys()
+    misshapen = [name for name in shared if tuple(stored[name].get_shape()) != expected[name]]
     for problem, names in (
         ("lacks", expected.keys() - stored.keys()),
         ("has no use for", extra),
-        (
-            "has the wrong shape for",
-            [name for name in shared if tuple(stored[name].get_shape()) != expected[name]],
-        ),
+        ("has the wrong shape for", misshapen),
     ):
         if names:
             raise CodeScoutError(
-                f"The model in {source.folder} {problem} {len(names)} tensors, such as {min(names)}. "
+                f"The model in {source.folder} {problem} {len(names)} tensors, "
+                f"such as {min(names)}. "
                 "Its weights are incomplete, or do not match its config.json."
             )
 
@@ -122,14 +129,14 @@ def _read_shard(
     like: jax.ShapeDtypeStruct,
     shard: Any,
 ) -> np.ndarray:
+    """One device's block of a stacked weight, from the tensors that it is stored as."""
     ranges = [range(size)[part] for size, part in zip(like.shape, shard, strict=True)]
-    depth = len(next(iter(names)))
-    within = tuple(slice(span.start, span.stop) for span in ranges[depth:])
+    stacked_axes = len(next(iter(names)))
+    within = tuple(slice(span.start, span.stop) for span in ranges[stacked_axes:])
     block = np.empty([len(span) for span in ranges], like.dtype)
-    for place in np.ndindex(block.shape[:depth]):
-        block[place] = stored[
-            names[tuple(span[i] for span, i in zip(ranges, place, strict=False))]
-        ][within]
+    for place in np.ndindex(block.shape[:stacked_axes]):
+        index = tuple(span[i] for span, i in zip(ranges, place, strict=False))
+        block[place] = stored[names[index]][within]
     return block
 
 
@@ -137,8 +144,5 @@ def _new_adapter(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     if name.endswith("lora_B"):
         return np.zeros(shape, np.float32)
     bound = shape[-1] ** -0.5
-    return (
-        np.random.default_rng([seed, zlib.crc32(name.encode())])
-        .uniform(-bound, bound, shape)
-        .astype(np.float32)
-    )
+    random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return random.uniform(-bound, bound, shape).astype(np.float32)

@@ -12,11 +12,9 @@ def hf_names(name: str, parameter: nnx.Param) -> dict[tuple[int, ...], str]:
 
     `layers.mlp.up_proj.weight` gives {(0,): "model.layers.0.mlp.up_proj.weight", (1,): …}.
     """
-    sizes = [
-        size for axis, size in zip(parameter.axes, parameter.shape, strict=True) if axis in STACKED
-    ]
+    axes = zip(parameter.axes, parameter.shape, strict=True)
+    sizes = [size for axis, size in axes if axis in STACKED]
     pattern = ".".join(f"{part}.{{}}" if part in STACKED else part for part in name.split("."))
     prefix = "" if name.startswith("lm_head") else "model."
-    return {
-        index: prefix + pattern.format(*index) for index in itertools.product(*map(range, sizes))
-    }
+    indices = itertools.product(*map(range, sizes))
+    return {index: prefix + pattern.format(*index) for index in indices}

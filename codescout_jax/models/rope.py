@@ -11,7 +11,10 @@ from codescout_jax.errors import CodeScoutError
 
 
 def hf_rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
-    """The settings in one mapping, as transformers 5 keeps them; 4 splits them into `rope_theta` and `rope_scaling`."""
+    """The settings in one mapping, as transformers 5 keeps them.
+
+    Version 4 splits them into `rope_theta` and `rope_scaling`.
+    """
     parameters = dict(hf.get("rope_scaling") or hf.get("rope_parameters") or {})
     old_name = parameters.pop("type", "default")
     parameters.setdefault("rope_type", old_name)
@@ -21,20 +24,24 @@ def hf_rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Rope:
+    """A model's rotary position encoding, and how it is stretched to a longer context."""
+
     theta: float
     kind: str = "default"
     factor: float = 1.0
     original_context: int = 0
     slow_turns: float = 1.0
-    """A frequency that turns fewer times than this in the original context is divided by `factor`."""
+    """A frequency with fewer turns than this in the original context is divided by `factor`."""
     fast_turns: float = 32.0
     """One that turns more often than this is left alone. Those between are blended."""
     amplitude: float = 1.0
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any]) -> "Rope":
+        """From the contents of config.json. Refuses settings that are not implemented."""
         given = hf_rope_parameters(hf)
-        kind, theta = given["rope_type"], float(given["rope_theta"])
+        kind = given["rope_type"]
+        theta = float(given["rope_theta"])
         for key, default in (("partial_rotary_factor", 1), ("mscale", None), ("truncate", True)):
             if given.get(key, hf.get(key, default)) != default:
                 raise CodeScoutError(f"The model's RoPE setting '{key}' is not supported.")
@@ -47,19 +54,13 @@ class Rope:
         factor = float(given["factor"])
         original = given.get("original_max_position_embeddings", hf["max_position_embeddings"])
         if kind == "llama3":
-            return cls(
-                theta, kind, factor, original, given["low_freq_factor"], given["high_freq_factor"]
-            )
+            slow_turns = given["low_freq_factor"]
+            fast_turns = given["high_freq_factor"]
+            return cls(theta, kind, factor, original, slow_turns, fast_turns)
+        slow_turns = given.get("beta_slow", 1)
+        fast_turns = given.get("beta_fast", 32)
         amplitude = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-        return cls(
-            theta,
-            kind,
-            factor,
-            original,
-            given.get("beta_slow", 1),
-            given.get("beta_fast", 32),
-            amplitude,
-        )
+        return cls(theta, kind, factor, original, slow_turns, fast_turns, amplitude)
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians a position, [head_dim / 2]."""
@@ -78,4 +79,5 @@ class Rope:
         return (plain * (1 - stretched) + plain / self.factor * stretched).astype(np.float32)
 
     def _pair_turning(self, turns: float, head_dim: int) -> float:
+        """The index of the pair that turns this many times in the original context."""
         return head_dim / 2 * math.log(self.original_context / (2 * math.pi * turns), self.theta)

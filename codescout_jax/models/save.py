@@ -32,11 +32,11 @@ def hf_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
 def merged_weight(
     model: Decoder, weights: Weights, name: str, layer: int | None, dtype: DTypeLike
 ) -> jax.Array:
-    """A new array with one layer of the weight (or all of an unstacked one), its adapter added in."""
+    """A new array with one layer of a weight, or all of an unstacked one, its adapter added in."""
     base = name.removesuffix("weight")
-    adapter = (
-        (weights[f"{base}lora_A"], weights[f"{base}lora_B"]) if f"{base}lora_A" in weights else None
-    )
+    adapter = None
+    if f"{base}lora_A" in weights:
+        adapter = (weights[f"{base}lora_A"], weights[f"{base}lora_B"])
     scale = model.lora.alpha / model.lora.rank if model.lora else 0.0
     return _merge(weights[name], adapter, layer, scale, jnp.dtype(dtype))
 
@@ -51,11 +51,10 @@ def _merge(
 ) -> jax.Array:
     if layer is None:
         return jnp.array(weight, dtype, copy=True)
-    change = (
-        scale * jnp.matmul(adapter[1][layer], adapter[0][layer], precision="highest")
-        if adapter
-        else 0
-    )
+    change: jax.Array | int = 0
+    if adapter:
+        lora_a, lora_b = adapter
+        change = scale * jnp.matmul(lora_b[layer], lora_a[layer], precision="highest")
     return (weight[layer] + change).astype(dtype)
 
 
@@ -77,11 +76,9 @@ def hf_tensors(model: Decoder, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarr
             continue
         for layer in range(model.config.layers):
             tensor = to_host(merged_weight(model, weights, name, layer, dtype))
-            yield from (
-                (hf_name, tensor[index[1:]])
-                for index, hf_name in names.items()
-                if index[0] == layer
-            )
+            for index, hf_name in names.items():
+                if index[0] == layer:
+                    yield hf_name, tensor[index[1:]]
 
 
 def write_weights(
@@ -102,7 +99,8 @@ def write_weights(
             flush()
             held = 0
         shard[name] = np.ascontiguousarray(tensor)
-        held, total = held + tensor.nbytes, total + tensor.nbytes
+        held += tensor.nbytes
+        total += tensor.nbytes
     flush()
 
     if len(contents) == 1:
@@ -110,9 +108,8 @@ def write_weights(
         return
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
-        path = (folder / f"{number}.part").rename(
-            folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
-        )
-        weight_map |= dict.fromkeys(names, path.name)
+        file_name = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
+        (folder / f"{number}.part").rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

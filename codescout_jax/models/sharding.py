@@ -27,19 +27,20 @@ RULES: dict[str | None, tuple[str, ...] | None] = {
     # Activations
     "rows": ("data", "fsdp"),
     "tokens": ("sequence",),
-    "tokens_alone": (
-        "sequence",
-        "tensor",
-    ),  # where tokens don't interact: the residual stream, the output head
-    "heads_alone": ("tensor", "sequence"),  # where heads don't interact: attention
+    # Where tokens don't interact: the residual stream and the output head.
+    "tokens_alone": ("sequence", "tensor"),
+    # Where heads don't interact: attention.
+    "heads_alone": ("tensor", "sequence"),
 }
 
 
 def spec(*axes: str | None) -> PartitionSpec:
+    """How an array with these logical axes is split, by `RULES`."""
     return PartitionSpec(*(RULES[axis] for axis in axes))
 
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    """`spec`, on a given mesh."""
     return NamedSharding(mesh, spec(*axes))
 
 
@@ -55,36 +56,34 @@ def shards(axis: str, mesh: Mesh | None = None) -> int:
 
 
 def make_mesh(settings: MeshSettings, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Arrange the devices, by default all. If `fsdp` is unset, it takes those that are left."""
     devices = list(devices or jax.devices())
     others = settings.data * settings.sequence * settings.tensor
-    shape = (
-        settings.data,
-        settings.fsdp or max(len(devices) // others, 1),
-        settings.sequence,
-        settings.tensor,
-    )
+    fsdp = settings.fsdp or max(len(devices) // others, 1)
+    shape = (settings.data, fsdp, settings.sequence, settings.tensor)
     if math.prod(shape) != len(devices):
         sizes = " × ".join(f"{name} {size}" for name, size in zip(MESH_AXES, shape, strict=True))
         raise CodeScoutError(
-            f"The mesh ({sizes}) needs {math.prod(shape)} devices, but the trainer has {len(devices)}. "
-            "Change the sizes under `mesh`."
+            f"The mesh ({sizes}) needs {math.prod(shape)} devices, "
+            f"but the trainer has {len(devices)}. Change the sizes under `mesh`."
         )
     if devices[0].platform == "tpu" and len(devices) == devices[0].client.device_count():
-        return Mesh(
-            mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), MESH_AXES
-        )
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return Mesh(grid, MESH_AXES)
     return Mesh(np.array(devices).reshape(shape), MESH_AXES)
 
 
 def check_divisible(config: DecoderConfig, mesh: Mesh) -> None:
+    """Refuse a mesh that can't split the model evenly, and name the keys to change."""
     sizes = [
         ("key-value heads", config.kv_heads, "heads_alone"),
         ("hidden units", config.width, "embed"),
         ("vocabulary entries", config.vocab_size, "vocab"),
-        ("experts", config.experts.count, "experts")
-        if config.experts
-        else ("MLP units", config.mlp_width, "mlp"),
     ]
+    if config.experts:
+        sizes.append(("experts", config.experts.count, "experts"))
+    else:
+        sizes.append(("MLP units", config.mlp_width, "mlp"))
     for what, size, axis in sizes:
         if size % shards(axis, mesh):
             keys = " × ".join(f"mesh.{name}" for name in RULES[axis] or ())

@@ -1,4 +1,4 @@
-"""Find a model's files, on the hub or in a folder. No weights are read here, and JAX is not imported."""
+"""Find a model's files, on the hub or in a folder. This reads no weights and imports no JAX."""
 
 import json
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's settings, and the local folder that holds its files."""
+
     settings: ModelSettings
     folder: Path
 
@@ -45,11 +47,12 @@ class ModelSource:
 
     @property
     def commit(self) -> str | None:
-        """Of a model in the hub's cache."""
+        """The revision of a model in the hub's cache. None for any other folder."""
         return self.folder.name if self.folder.parent.name == "snapshots" else None
 
     @cached_property
     def config(self) -> DecoderConfig:
+        """The decoder's shape, with this run's RoPE."""
         return DecoderConfig.from_hf(self.hf_config("float32"))
 
     def hf_config(self, dtype: str) -> dict[str, Any]:
@@ -65,7 +68,8 @@ class ModelSource:
             raise CodeScoutError(f"{path} is not valid JSON: {error}") from error
         scaling = hf_rope_parameters(hf)
         theta = scaling.pop("rope_theta")
-        if yarn := self.settings.yarn:
+        yarn = self.settings.yarn
+        if yarn:
             if scaling["rope_type"] not in ("default", "yarn"):
                 raise CodeScoutError(
                     f"model.yarn can't be added to this model's own {scaling['rope_type']} RoPE."
@@ -101,14 +105,14 @@ def _locate(settings: ModelSettings, patterns: tuple[str, ...]) -> Path:
             f"model.path '{settings.path}' is not a folder. Give a model's folder or its hub name."
         )
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                settings.path, revision=settings.revision, allow_patterns=list(patterns)
-            )
+        snapshot = huggingface_hub.snapshot_download(
+            settings.path, revision=settings.revision, allow_patterns=list(patterns)
         )
     except (OSError, HfHubHTTPError, HFValidationError) as error:
         reason = str(error).strip().splitlines()[0]
         raise CodeScoutError(
-            f"model.path '{settings.path}' is no folder here, and the hub did not give it: {reason} "
-            "Check the name, model.revision and the network; a private model needs `hf auth login`."
+            f"model.path '{settings.path}' is no folder here, and the hub did not give it: "
+            f"{reason} Check the name, model.revision and the network; "
+            "a private model needs `hf auth login`."
         ) from error
+    return Path(snapshot)

@@ -1,4 +1,4 @@
-"""`tiny-random`: a two-layer Qwen3 with a byte tokenizer, made on the spot for smoke runs and tests."""
+"""`tiny-random`: a two-layer Qwen3 with a byte tokenizer, made locally for smoke runs and tests."""
 
 import json
 import shutil
@@ -40,6 +40,7 @@ _CONFIG: dict[str, Any] = {
 
 
 def cached_folder() -> Path:
+    """The model's folder in the user's cache. The first call writes it."""
     folder = platformdirs.user_cache_path("codescout-jax", ensure_exists=True) / f"{NAME}-1"
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
@@ -55,9 +56,8 @@ def cached_folder() -> Path:
 
 def _write_tokenizer(folder: Path) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(
-        models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[])
-    )
+    vocabulary = {symbol: index for index, symbol in enumerate(alphabet)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
@@ -67,15 +67,17 @@ def _write_tokenizer(folder: Path) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
+        "chat_template": _TEMPLATE,
     }
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps(settings | {"chat_template": _TEMPLATE}, indent=2)
-    )
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
 
 def _random_weights() -> dict[str, np.ndarray]:
-    width, inner, head = _CONFIG["hidden_size"], _CONFIG["intermediate_size"], _CONFIG["head_dim"]
-    queries, keys = _CONFIG["num_attention_heads"] * head, _CONFIG["num_key_value_heads"] * head
+    width = _CONFIG["hidden_size"]
+    inner = _CONFIG["intermediate_size"]
+    head = _CONFIG["head_dim"]
+    queries = _CONFIG["num_attention_heads"] * head
+    keys = _CONFIG["num_key_value_heads"] * head
     layer = {
         "input_layernorm": (width,),
         "post_attention_layernorm": (width,),
@@ -96,9 +98,8 @@ def _random_weights() -> dict[str, np.ndarray]:
         for name, shape in layer.items()
     }
     random = np.random.RandomState(0)  # the legacy generator: its stream never changes
-    return {
-        f"model.{name}.weight": (
-            random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)
-        ).astype(np.float32)
-        for name, shape in shapes.items()
-    }
+    weights = {}
+    for name, shape in shapes.items():
+        values = random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)
+        weights[f"model.{name}.weight"] = values.astype(np.float32)
+    return weights

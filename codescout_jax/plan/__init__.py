@@ -1,1 +1,1 @@
-"""`codescout plan`: compile a run's programs for hardware that is not attached, and add up their memory."""
+"""`codescout plan`: compile a run for hardware that is not attached, and add up its memory."""

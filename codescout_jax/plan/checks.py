@@ -9,9 +9,11 @@ from codescout_jax.learning.optimizers import make_optimizer
 
 
 def check_settings(config: Config) -> None:
+    """Raise if the run could train nothing, before any model is loaded."""
     if config.model.path == BASELINE:
         raise CodeScoutError(
-            f"{BASELINE} is a keyword search, with no weights to train. Use it in `eval` or `locate`."
+            f"{BASELINE} is a keyword search, with no weights to train. "
+            "Use it in `eval` or `locate`."
         )
     if not config.steps and not config.sft:
         raise CodeScoutError(
@@ -21,6 +23,7 @@ def check_settings(config: Config) -> None:
         raise CodeScoutError(
             "With rollout.group_size=1 no episode can have an advantage. Use 2 or more."
         )
+    # Each of these raises if its settings name something that can't be found or built.
     policy_objective(config.loss)
     find_advantage(config.loss.advantage)
     make_optimizer(config.optimizer)

@@ -14,7 +14,7 @@ from codescout_jax.runtime.devices import memory_fraction, trainer_environment
 CAPACITY = {"h100": 84_942_979_072, "v6e": 33_550_237_184}
 """Bytes a device, as CUDA and the TPU compiler count them."""
 MAX_SHARE = 0.9
-"""Of a device's memory. The rest is for fragmentation, compiled code and the collectives' buffers."""
+"""Of a device's memory. The rest is for fragmentation, compiled code and collectives' buffers."""
 GPUS_A_HOST = 8
 
 _EXTRAS = {"h100": ("cuda", ("jax-cuda13-plugin", "tokamax")), "v6e": ("tpu", ("libtpu",))}
@@ -37,7 +37,8 @@ gpu_device_info {{
   device_memory_size: {CAPACITY["h100"]} memory_bandwidth: 3352320000000 l2_cache_size: 52428800
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
@@ -51,20 +52,25 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 
 
 def detached_environment(hardware: HardwareSettings) -> dict[str, str]:
-    """To set before JAX is imported: it takes no real device, and libtpu asks no cloud metadata server."""
+    """The variables to set before JAX is imported.
+
+    With them JAX takes no real device, and libtpu asks no cloud metadata server.
+    """
     return {
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": f"v6e-{hardware.count}",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_WORKER_ID": "0",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # it only compiles, so it need not wait for a run that holds the chips
+        # It only compiles, so it need not wait for a run that holds the chips.
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
 
 
 def trainer_device_count(config: Config) -> int:
-    """Those that the launcher would leave to the trainer."""
-    device, count = config.hardware.device, config.hardware.count
+    """How many devices the launcher would leave to the trainer, beside the run's own servers."""
+    device = config.hardware.device
+    count = config.hardware.count
     if device == "v6e" and count not in _TPU_SLICES:
         raise CodeScoutError(
             f"No v6e slice has {count} chips. Set hardware.count to one of {list(_TPU_SLICES)}."
@@ -83,18 +89,20 @@ def trainer_device_count(config: Config) -> int:
     first_host = min(count, GPUS_A_HOST)
     if taken[-1] >= first_host:
         raise CodeScoutError(
-            f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, but their host has {first_host}. "
+            f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, "
+            f"but their host has {first_host}. "
             "Change engine.first_gpu, engine.servers or hardware.count."
         )
     visible = trainer_environment({}, taken)["CUDA_VISIBLE_DEVICES"]
     return len(visible.split(",")) + count - first_host
 
 
-def first_host_count(config: Config) -> int:
+def first_host_count(hardware: HardwareSettings, trainer_devices: int) -> int:
     """How many of the trainer's devices are on the host that plays the episodes."""
-    count = config.hardware.count
-    a_host = 4 if config.hardware.device == "v6e" and count > 8 else min(count, GPUS_A_HOST)
-    return trainer_device_count(config) - (count - a_host)
+    count = hardware.count
+    per_host = 4 if hardware.device == "v6e" and count > 8 else min(count, GPUS_A_HOST)
+    on_other_hosts = count - per_host
+    return trainer_devices - on_other_hosts
 
 
 def memory_limit(hardware: HardwareSettings, environment: Mapping[str, str]) -> int:
@@ -104,15 +112,17 @@ def memory_limit(hardware: HardwareSettings, environment: Mapping[str, str]) -> 
 
 
 def check_installed(hardware: HardwareSettings) -> None:
+    """Raise, with the install command, if this device's compiler is missing."""
     extra, packages = _EXTRAS[hardware.device]
     for package in packages:
         try:
             version(package)
         except PackageNotFoundError as error:
             raise CodeScoutError(
-                f"Compiling for {hardware.device} needs {package}, from the `{extra}` extra, though no such device. "
-                f"On Linux with Python 3.12 or newer, run `pip install '.[{extra}]'` in the checkout; or run "
-                "`make .venv-accel/.installed` and use .venv-accel/bin/codescout."
+                f"Compiling for {hardware.device} needs {package}, from the `{extra}` extra, "
+                "though no such device. On Linux with Python 3.12 or newer, "
+                f"run `pip install '.[{extra}]'` in the checkout; "
+                "or run `make .venv-accel/.installed` and use .venv-accel/bin/codescout."
             ) from error
 
 
@@ -129,14 +139,14 @@ def detached_devices(hardware: HardwareSettings, count: int) -> Iterator[list[An
     with ExitStack() as stack:
         if hardware.device == "v6e":
             bounds = {"chips_per_host_bounds": (1, 1, 1)} if hardware.count == 1 else {}
-            topology = topologies.get_topology_desc(
-                f"v6e:{_TPU_SLICES[hardware.count]}", "tpu", **bounds
-            )
+            name = f"v6e:{_TPU_SLICES[hardware.count]}"
+            topology = topologies.get_topology_desc(name, "tpu", **bounds)
         else:
             import tokamax
 
             stack.enter_context(tokamax.config.cross_compile(True))
-            shape = f"{-(-hardware.count // GPUS_A_HOST)}x1x{min(hardware.count, GPUS_A_HOST)}"
+            hosts = -(-hardware.count // GPUS_A_HOST)
+            shape = f"{hosts}x1x{min(hardware.count, GPUS_A_HOST)}"
             topology = topologies.get_topology_desc(
                 platform="cuda", target_config=_H100, topology=shape
             )

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 
 _COLLECTIVE = re.compile(
-    r" = (?P<result>.*?) (?P<kind>all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute)(?:-start)?\("
+    r" = (?P<result>.*?) "
+    r"(?P<kind>all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute)(?:-start)?\("
     r"(?:.*?channel_id=(?P<channel>\d+))?"
 )
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
@@ -15,6 +16,8 @@ _ORIGIN = re.compile(r'op_name="([^"]*)"')
 
 @dataclass(frozen=True)
 class Collective:
+    """All of a program's operations of one kind, such as all-gather, that cross devices."""
+
     kind: str
     count: int
     """In the program's text, where the loop over layers stands once."""
@@ -24,6 +27,7 @@ class Collective:
 
 
 def collectives(hlo: str) -> list[Collective]:
+    """One summary for each kind that the program has, in the order of their names."""
     # The TPU compiler writes one collective again in each fusion that it overlaps with.
     found = {
         (match["kind"], match["channel"] or match.start(), max(_arrays(match["result"])))
@@ -32,21 +36,22 @@ def collectives(hlo: str) -> list[Collective]:
     summary = []
     for kind in sorted({kind for kind, _, _ in found}):
         arrays = [array for own, _, array in found if own == kind]
-        summary.append(Collective(kind, len(arrays), max(arrays)[1], max(arrays)[0]))
+        largest_bytes, largest = max(arrays)
+        summary.append(Collective(kind, len(arrays), largest, largest_bytes))
     return summary
 
 
 def kernel_calls(hlo: str) -> list[str]:
     """For each call of a Mosaic or Triton kernel, the path of JAX operations that it came from."""
-    calls = (line for line in hlo.splitlines() if _KERNEL.search(line))
-    return [origin[1] for line in calls if (origin := _ORIGIN.search(line))]
+    origins = [_ORIGIN.search(line) for line in hlo.splitlines() if _KERNEL.search(line)]
+    return [origin[1] for origin in origins if origin]
 
 
 def _arrays(result: str) -> list[tuple[int, str]]:
-    return [
-        (
-            math.prod(int(size) for size in match[3].split(",") if size) * int(match[2] or 8) // 8,
-            match[0],
-        )
-        for match in _ARRAY.finditer(result)
-    ]
+    """The bytes and the text, such as `bf16[8,8]`, of each array in an operation's result."""
+    arrays = []
+    for match in _ARRAY.finditer(result):
+        elements = math.prod(int(size) for size in match[3].split(",") if size)
+        bits = int(match[2] or 8)  # A `pred` takes a byte.
+        arrays.append((elements * bits // 8, match[0]))
+    return arrays

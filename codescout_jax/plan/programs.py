@@ -1,4 +1,4 @@
-"""The programs that a run executes, traced by the run's own TrainStep, on shapes in place of arrays."""
+"""The programs of a run, traced by its own TrainStep on shapes in place of arrays."""
 
 import math
 from collections.abc import Iterator
@@ -18,16 +18,19 @@ from codescout_jax.models.sharding import sharding
 
 @dataclass(frozen=True)
 class Program:
+    """One jitted function of a stage, traced and ready to compile."""
+
     stage: str
     name: str
     lowered: jax.stages.Lowered
     resident: dict[str, int]
-    """The bytes of the trainer's arrays on a device while it runs, whether they are its arguments or not."""
+    """The bytes of the trainer's arrays on a device while it runs, its arguments or not."""
     resident_arguments: int
     """The part of those that the compiler counts too."""
 
 
 def device_bytes(arrays: Any) -> int:
+    """The bytes that one device holds of a tree of sharded arrays, or of their shapes."""
     return sum(
         math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
         for x in jax.tree.leaves(arrays)
@@ -71,44 +74,28 @@ def _stage(
         }
         with jax.set_mesh(mesh):
             lowered = function.lower(*arguments)
-        passed = device_bytes(
-            [argument for argument in arguments if isinstance(argument, dict | TrainState)]
-        )
-        return Program(
-            stage,
-            name,
-            lowered,
-            {part: device_bytes(arrays) for part, arrays in held.items()},
-            passed,
-        )
+        passed = [argument for argument in arguments if isinstance(argument, dict | TrainState)]
+        resident = {part: device_bytes(arrays) for part, arrays in held.items()}
+        return Program(stage, name, lowered, resident, device_bytes(passed))
 
     step = TrainStep(compute, model, method)
     trained, frozen = compute.split(model)
     moments = step.new_moments.eval_shape(trained)
-    reference = (
-        jax.tree.map(lambda weight: weight.update(dtype=compute.dtype), trained) if kl else None
-    )
+    reference = None
+    if kl:
+        reference = jax.tree.map(lambda weight: weight.update(dtype=compute.dtype), trained)
     forest = jax.tree.map(rows, empty_forest(compute.layout.rows, compute.layout.budgets[-1]))
-    number = forest.targets.sampler_logprob
-    terms = Terms(number, number, reference_logprob=number if kl else None)
+    per_target = forest.targets.sampler_logprob
+    terms = Terms(per_target, per_target, reference_logprob=per_target if kl else None)
 
     if reference:
         yield program("score reference", step.score, reference | frozen, forest)
     if reuses_batch or validates:
         yield program("score", step.score, trained | frozen, forest)
-    yield program(
-        "accumulate", step.accumulate, trained, trained, frozen, forest, terms, gradient=trained
-    )
+    # The gradient, which comes first, has the shapes of the trained weights.
+    inputs = (trained, trained, frozen, forest)
+    yield program("accumulate", step.accumulate, *inputs, terms, gradient=trained)
     if reuses_batch:
-        terms = terms._replace(old_logprob=number, episode_ratio=number)
-        yield program(
-            "accumulate again",
-            step.accumulate,
-            trained,
-            trained,
-            frozen,
-            forest,
-            terms,
-            gradient=trained,
-        )
+        terms = terms._replace(old_logprob=per_target, episode_ratio=per_target)
+        yield program("accumulate again", step.accumulate, *inputs, terms, gradient=trained)
     yield program("apply", step.apply, TrainState(trained, moments), trained, 0.0, gradient=trained)

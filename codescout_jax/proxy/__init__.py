@@ -1,1 +1,1 @@
-"""Serve outside agents an OpenAI-style endpoint, record their calls, and turn their reports into groups."""
+"""Serve outside agents an OpenAI-style endpoint, record their calls, and group their reports."""

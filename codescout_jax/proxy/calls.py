@@ -1,4 +1,4 @@
-"""Calls in the store. Their tokens form a tree of blocks, so a prefix that many calls share is stored once."""
+"""Calls in the store. Their tokens form a tree of blocks, so a shared prefix is stored once."""
 
 import hashlib
 import json
@@ -29,19 +29,22 @@ def record(
     turn_key: bytes,
     turn: Ids | None,
 ) -> None:
-    """`turn_key` names the conversation through this reply. `turn` is its ids, if encoding its text gives others."""
-    seq = _account(db, receipt, tags, len(call.sampled), overrun, int(call.versions.min()), None)
+    """Store a call that can be trained, with its tokens.
+
+    `overrun` counts the tokens drawn past a stop string. `turn_key` names the conversation through
+    this reply. `turn` is the reply's ids, if encoding its text gives others.
+    """
+    oldest = int(call.versions.min())
+    seq = _insert_call(db, receipt, tags, len(call.sampled), overrun, oldest, dropped=None)
     tokens = np.concatenate([call.prompt, call.sampled])
     *blocks, tail = np.split(tokens, range(BLOCK, len(tokens), BLOCK))
     keys = [None, *chain_keys(blocks)]
     for index in reversed(range(len(blocks))):
         row = keys[index + 1], keys[index], _bytes(blocks[index])
         if not db.execute("INSERT OR IGNORE INTO blocks VALUES (?, ?, ?)", row).rowcount:
-            break  # it is there, and so are all before it
-    logprobs, spelling = (
-        call.logprobs.astype("<f4").tobytes(),
-        None if turn is None else _bytes(turn),
-    )
+            break  # This block is stored already, and so are all before it.
+    logprobs = call.logprobs.astype("<f4").tobytes()
+    spelling = None if turn is None else _bytes(turn)
     db.execute(
         "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)",
         (seq, keys[-1], _bytes(tail), logprobs, _bytes(call.versions), turn_key, spelling),
@@ -49,29 +52,41 @@ def record(
 
 
 def record_dropped(db: Db, receipt: str, tags: list[str], tokens: int, reason: str) -> None:
-    _account(db, receipt, tags, tokens, 0, None, reason)
+    """Count a call that will not be trained. Its tokens are not stored."""
+    _insert_call(db, receipt, tags, tokens, overrun=0, oldest=None, dropped=reason)
 
 
 def drop_tagged(db: Db, tag: str, reason: str) -> None:
+    """Leave every call with this tag out of training. An earlier reason stands."""
     db.execute(
-        "UPDATE calls SET dropped = ? WHERE dropped IS NULL AND seq IN (SELECT call FROM tags WHERE tag = ?)",
+        "UPDATE calls SET dropped = ? "
+        "WHERE dropped IS NULL AND seq IN (SELECT call FROM tags WHERE tag = ?)",
         (reason, tag),
     )
 
 
 def load(db: Db, seq: int) -> Call:
+    """Put a stored call together again from its blocks."""
     row = db.execute("SELECT * FROM samples WHERE call = ?", [seq]).fetchone()
-    pieces, key = [row["tail"]], row["block"]
+    pieces = [row["tail"]]
+    key = row["block"]
     while key:
         key, piece = db.execute("SELECT parent, tokens FROM blocks WHERE key = ?", [key]).fetchone()
         pieces.append(piece)
-    tokens, logprobs = _ids(b"".join(reversed(pieces))), np.frombuffer(row["logprobs"], "<f4")
-    return Call(tokens[: -len(logprobs)], tokens[-len(logprobs) :], logprobs, _ids(row["versions"]))
+    tokens = _ids(b"".join(reversed(pieces)))
+    logprobs = np.frombuffer(row["logprobs"], "<f4")
+    prompt = tokens[: -len(logprobs)]
+    sampled = tokens[-len(logprobs) :]
+    return Call(prompt, sampled, logprobs, _ids(row["versions"]))
 
 
 def spellings(db: Db, turn_keys: list[bytes], tags: list[str]) -> list[Ids | None]:
-    """For each turn, the ids that were sampled for it, if encoding gives others. The caller's own come first."""
-    query = "SELECT turn FROM samples JOIN calls ON seq = call WHERE turn_key = ? ORDER BY tags = ? DESC, seq LIMIT 1"
+    """For each turn, the ids that were sampled for it, or None if encoding gives the same.
+
+    Where several calls wrote the turn, one with the caller's own tags is preferred.
+    """
+    query = """SELECT turn FROM samples JOIN calls ON seq = call
+        WHERE turn_key = ? ORDER BY tags = ? DESC, seq LIMIT 1"""
     found = [scalar(db, query, key, json.dumps(tags)) for key in turn_keys]
     return [None if turn is None else _ids(turn) for turn in found]
 
@@ -88,7 +103,7 @@ def purge(db: Db, saved_step: int) -> None:
         )
 
 
-def _account(
+def _insert_call(
     db: Db,
     receipt: str,
     tags: list[str],
@@ -98,7 +113,8 @@ def _account(
     dropped: str | None,
 ) -> int | None:
     seq = db.execute(
-        "INSERT INTO calls (receipt, tags, tokens, overrun, oldest, dropped) VALUES (?, ?, ?, ?, ?, ?)",
+        "INSERT INTO calls (receipt, tags, tokens, overrun, oldest, dropped) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
         (receipt, json.dumps(tags), tokens, overrun, oldest, dropped),
     ).lastrowid
     db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, seq) for tag in tags])

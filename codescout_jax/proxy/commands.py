@@ -16,16 +16,23 @@ _TAIL_BYTES = 2000
 
 @dataclass(frozen=True)
 class Finished:
+    """A command that has exited: its status, and the files that hold what it printed."""
+
     status: int
     output: Path
     errors: Path
 
 
 def located(command: Sequence[str], setting: str) -> list[str]:
-    """The command, made to work from any folder: its program and its `./` arguments are found from this one."""
-    if not (program := shutil.which(command[0])):
+    """The command, made to work from any folder.
+
+    Its program and its `./` arguments are found from the current one. Errors name `setting`.
+    """
+    program = shutil.which(command[0])
+    if not program:
         raise CodeScoutError(
-            f"{setting} starts with {command[0]!r}, which is no program. Write a list, such as [python, ./agent.py]."
+            f"{setting} starts with {command[0]!r}, which is no program. "
+            "Write a list, such as [python, ./agent.py]."
         )
     arguments = [
         str(Path.cwd() / argument) if argument.startswith("./") else argument
@@ -42,8 +49,13 @@ async def run_command(
     given: Path,
     seconds: float,
 ) -> Finished:
-    """`given` is its standard input, and its output goes beside that file."""
-    output, errors = given.with_name(f"{name}.out"), given.with_name(f"{name}.err")
+    """Run `command` in `folder` for at most `seconds`.
+
+    The file `given` is its standard input, and its output goes beside that file.
+    """
+    output = given.with_name(f"{name}.out")
+    errors = given.with_name(f"{name}.err")
+    # When our end of this pipe closes, the supervisor ends all that the command started.
     lifeline, held = os.pipe()
     with os.fdopen(held, "wb") as holder, os.fdopen(lifeline, "rb"):
         with given.open("rb") as stdin, output.open("wb") as stdout, errors.open("wb") as stderr:
@@ -55,10 +67,12 @@ async def run_command(
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=[lifeline],
-                start_new_session=True,  # Ctrl-C is for the trainer, which then ends it in good order
+                # Ctrl-C must reach only the trainer, which then ends the command in good order.
+                start_new_session=True,
             )
         try:
-            return Finished(await asyncio.wait_for(process.wait(), seconds), output, errors)
+            status = await asyncio.wait_for(process.wait(), seconds)
+            return Finished(status, output, errors)
         except TimeoutError as error:
             raise InfrastructureError(f"The {name} outlasted its {seconds:g} s.") from error
         finally:
@@ -67,6 +81,7 @@ async def run_command(
 
 
 def tail(path: Path) -> str:
+    """The end of a file, short enough to quote in a message."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         return file.read().decode(errors="replace").strip()

@@ -19,66 +19,78 @@ from codescout_jax.episodes.records import Call, Ids
 from codescout_jax.errors import InfrastructureError
 from codescout_jax.proxy import calls
 from codescout_jax.proxy.prompts import Rendering, render
-from codescout_jax.proxy.replies import cut_at_stop, settled_reply, whole_reply
+from codescout_jax.proxy.replies import cut_at_stop, partial_reply, whole_reply
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store, used_bytes
 from codescout_jax.proxy.wire import ChatRequest, RefusalError
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PIECE, _LARGEST_PIECE = 8, 256
-"""A stream is drawn in pieces that double. Each finds the last in the engine's prefix cache."""
+# A stream is drawn in pieces that double. Each finds the last in the engine's prefix cache.
+_FIRST_PIECE = 8
+_LARGEST_PIECE = 256
 
 
 @dataclass
 class AttemptCalls:
-    """What the trainer wants to know of the calls of an agent that it launched."""
+    """How the calls went in one attempt by an agent that the trainer launched."""
 
-    held_out: Sampling | None = None
-    """For validation: its calls are sampled like this, and kept here instead of in the store."""
-    calls: list[Call] = field(default_factory=list)
+    validation_sampling: Sampling | None = None
+    """Set for a validation episode, whose calls are sampled like this and are not stored."""
+    validation_calls: list[Call] = field(default_factory=list)
     answered: int = 0
+    """How many calls got a reply."""
     failure: str | None = None
+    """Why the proxy failed a call, if it did. The attempt is then not graded."""
 
 
 @dataclass(frozen=True, eq=False)
 class Admitted:
+    """A request that has passed every check, with its prompt and the receipt that it will have."""
+
     receipt: str
     request: ChatRequest
     tags: list[str]
     rendering: Rendering
     prompt: Ids
-    attempt: AttemptCalls
+    attempt_calls: AttemptCalls
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What the client is told: the reply, why it ended, and how many tokens it has."""
+
     reply: Reply
     finish_reason: str
     tokens: int
 
 
 class Completions:
+    """Samples the replies to chat requests, and records each call before it is answered."""
+
     def __init__(self, setup: ProxySetup, chat: Chat, engine: Engine, store: Store) -> None:
-        self._setup, self._chat, self._engine, self._store = setup, chat, engine, store
+        self._setup = setup
+        self._chat = chat
+        self._engine = engine
+        self._store = store
         self._helper_tags = set(setup.env.helper_tags)
         self.context = min(setup.rollout.context, engine.max_tokens)
-        self.attempts: dict[str, AttemptCalls] = {}
-        """By the tag that the calls carry."""
+        self.calls_by_attempt: dict[str, AttemptCalls] = {}
+        """The launched attempts in progress, by the tag that their calls carry."""
         self.ignored: Counter[str] = Counter()
         self.generating = 0
         self.failure: Exception | None = None
         """What broke the engine for good."""
 
     async def admit(self, request: ChatRequest, tags: list[str]) -> Admitted:
-        """Everything that can refuse a request, so that a stream's status line is still free to say so."""
-        attempt = next((self.attempts[tag] for tag in tags if tag in self.attempts), AttemptCalls())
+        """Make every check that can refuse a request, before a stream has sent its status line."""
+        attempt_calls = self._attempt_calls(tags)
         if await self._store.run(used_bytes) > self._setup.proxy.max_storage_gb * 2**30:
-            attempt.failure = (
-                "The recorded calls fill proxy.max_storage_gb. Room is freed as they are reported, trained and "
-                "checkpointed. Or restart the run with a higher cap."
+            attempt_calls.failure = (
+                "The recorded calls fill proxy.max_storage_gb. Room is freed as they are reported, "
+                "trained and checkpointed. Or restart the run with a higher cap."
             )
-            raise RefusalError(507, "storage_full", attempt.failure)
+            raise RefusalError(507, "storage_full", attempt_calls.failure)
         rendering = await asyncio.to_thread(render, self._chat, request, self.context)
         spellings = await self._store.run(calls.spellings, calls.chain_keys(rendering.turns), tags)
         prompt = rendering.prompt(spellings, self.context)
@@ -89,9 +101,8 @@ class Completions:
                     name,
                 )
             self.ignored[name] += 1
-        return Admitted(
-            f"chatcmpl-{secrets.token_hex(16)}", request, tags, rendering, prompt, attempt
-        )
+        receipt = f"chatcmpl-{secrets.token_hex(16)}"
+        return Admitted(receipt, request, tags, rendering, prompt, attempt_calls)
 
     async def answer(
         self, job: Admitted, show: Callable[[Reply], Awaitable[None]] | None = None
@@ -105,35 +116,42 @@ class Completions:
             await self._record_lost(job, pieces, "disconnected")
             raise
         except InfrastructureError as error:
-            job.attempt.failure = str(error)
+            job.attempt_calls.failure = str(error)
             await self._record_lost(job, pieces, "infrastructure")
             raise
         finally:
             self.generating -= 1
 
-        drawn, stops = _tokens(pieces), job.request.stop
-        text, stopped = cut_at_stop(self._text(drawn), stops)
-        kept = len(drawn)
-        if stopped:
-            kept = bisect_left(
-                range(kept), True, key=lambda size: cut_at_stop(self._text(drawn[:size]), stops)[1]
-            )
+        drawn = _tokens(pieces)
+        text, stopped = cut_at_stop(self._text(drawn), job.request.stop)
+        kept = self._tokens_through_stop(drawn, job.request.stop) if stopped else len(drawn)
         logprobs = np.concatenate([piece.logprobs for piece in pieces])[:kept]
         versions = np.concatenate([piece.versions for piece in pieces])[:kept]
-        await self._record(
-            job, Call(job.prompt, drawn[:kept], logprobs, versions), len(drawn) - kept
-        )
+        call = Call(job.prompt, drawn[:kept], logprobs, versions)
+        await self._record(job, call, overrun=len(drawn) - kept)
 
         tools = job.rendering.tools if job.request.tool_choice != "none" else []
-        reply = whole_reply(
-            text,
-            job.rendering.thinking,
-            partial(self._chat.parse_text, tools=tools) if tools else None,
-        )
+        read_calls = partial(self._chat.parse_text, tools=tools) if tools else None
+        reply = whole_reply(text, job.rendering.thinking, read_calls)
         ended = stopped or pieces[-1].finish == "stop"
-        return Answer(
-            reply, "length" if not ended else "tool_calls" if reply.tool_calls else "stop", kept
-        )
+        if not ended:
+            return Answer(reply, "length", kept)
+        return Answer(reply, "tool_calls" if reply.tool_calls else "stop", kept)
+
+    def _attempt_calls(self, tags: list[str]) -> AttemptCalls:
+        """Those of the launched attempt that a tag names. An outside agent's are read by no one."""
+        for tag in tags:
+            if tag in self.calls_by_attempt:
+                return self.calls_by_attempt[tag]
+        return AttemptCalls()
+
+    def _tokens_through_stop(self, drawn: Ids, stops: list[str]) -> int:
+        """The fewest tokens whose text holds a whole stop string."""
+
+        def has_stop(size: int) -> bool:
+            return cut_at_stop(self._text(drawn[:size]), stops)[1]
+
+        return bisect_left(range(len(drawn)), True, key=has_stop)
 
     async def _draw(
         self,
@@ -141,13 +159,17 @@ class Completions:
         pieces: list[Generation],
         show: Callable[[Reply], Awaitable[None]] | None,
     ) -> None:
-        request, settings = job.request, self._setup.rollout
-        sampling = job.attempt.held_out or Sampling(temperature=settings.temperature)
+        """Sample into `pieces`, so that the caller can count them even if this is cancelled."""
+        request = job.request
+        settings = self._setup.rollout
+        training_sampling = Sampling(temperature=settings.temperature)
+        sampling = job.attempt_calls.validation_sampling or training_sampling
         asked = request.max_completion_tokens or request.max_tokens or settings.max_new_tokens
         left = min(asked, settings.max_new_tokens, self.context - len(job.prompt))
         size = _FIRST_PIECE if show or request.stop else left
         # The first two turns tell tasks apart, and stay the same until the history is compacted.
-        affinity = calls.chain_keys(job.rendering.turns[:2] or [job.rendering.header])[-1].hex()
+        opening = job.rendering.turns[:2] or [job.rendering.header]
+        affinity = calls.chain_keys(opening)[-1].hex()
         while True:
             prompt = np.concatenate([job.prompt, _tokens(pieces)])
             piece = Request(
@@ -159,12 +181,13 @@ class Completions:
                 affinity,
             )
             pieces.append(await self._generate(piece))
-            left, size = left - len(pieces[-1].tokens), min(2 * size, _LARGEST_PIECE)
+            left -= len(pieces[-1].tokens)
+            size = min(2 * size, _LARGEST_PIECE)
             text = self._text(_tokens(pieces))
             if pieces[-1].finish == "stop" or not left or cut_at_stop(text, request.stop)[1]:
                 return
             if show:
-                await show(settled_reply(text, job.rendering.thinking, request.stop))
+                await show(partial_reply(text, job.rendering.thinking, request.stop))
 
     async def _generate(self, request: Request) -> Generation:
         try:
@@ -172,32 +195,29 @@ class Completions:
         except InfrastructureError:
             raise
         except Exception as error:
-            # The request was sound, so the engine is not. Waiting for reports would be waiting for ever.
+            # The request passed its checks, so the engine is broken. The trainer must hear of it,
+            # or it would wait for reports for ever.
             self.failure = error
             raise InfrastructureError(f"The run is stopping: {error}") from error
 
     async def _record(self, job: Admitted, call: Call, overrun: int) -> None:
-        if job.attempt.held_out:
-            job.attempt.calls.append(call)
+        if job.attempt_calls.validation_sampling:
+            job.attempt_calls.validation_calls.append(call)
         elif self._helper_tags.intersection(job.tags):
-            await self._store.run(
-                calls.record_dropped, job.receipt, job.tags, len(call.sampled) + overrun, "helper"
-            )
+            tokens = len(call.sampled) + overrun
+            await self._store.run(calls.record_dropped, job.receipt, job.tags, tokens, "helper")
         else:
-            turn = job.rendering.answered(self._chat, call.sampled)
-            await self._store.run(calls.record, job.receipt, job.tags, call, overrun, *turn)
-        job.attempt.answered += 1
+            key, turn = job.rendering.answered(self._chat, call.sampled)
+            await self._store.run(calls.record, job.receipt, job.tags, call, overrun, key, turn)
+        job.attempt_calls.answered += 1
 
     async def _record_lost(self, job: Admitted, pieces: list[Generation], reason: str) -> None:
-        if not job.attempt.held_out:
-            await self._store.run(
-                calls.record_dropped, job.receipt, job.tags, len(_tokens(pieces)), reason
-            )
+        if not job.attempt_calls.validation_sampling:
+            tokens = len(_tokens(pieces))
+            await self._store.run(calls.record_dropped, job.receipt, job.tags, tokens, reason)
 
     def _text(self, tokens: Ids) -> str:
-        return self._chat.encoder.decode(
-            tokens[:-1] if len(tokens) and tokens[-1] in self._chat.stop_ids else tokens
-        )
+        return self._chat.encoder.decode(self._chat.without_stop(tokens))
 
 
 def _tokens(pieces: list[Generation]) -> Ids:

@@ -1,6 +1,7 @@
-"""Launch the user's agent for each task and rollout, grade it, and file its report as an outside agent would.
+"""Launch the user's agent for each rollout, grade it, and report as an outside agent would.
 
-A report's id says which place in the task order it is for, so a resumed run launches only what is missing.
+A report's id says which place in the task order it is for, so a resumed run launches only what is
+missing.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ _SECRETS = ("CODESCOUT_PROXY_KEY", "SGLANG_ADMIN_API_KEY")
 
 
 class Launcher:
+    """Runs `env.agent` and `env.grader` on the run's tasks, each attempt in a new folder."""
+
     def __init__(
         self,
         setup: ProxySetup,
@@ -48,32 +51,40 @@ class Launcher:
         store: Store,
         key: str,
     ) -> None:
-        """`key` lasts only as long as this process, so an agent that prints it gives nothing away."""
-        self._setup, self._env, self._settings = setup, setup.env, setup.rollout
-        self._server, self._completions, self._store, self._key = server, completions, store, key
-        self._agent, self._grader = (
-            located(self._env.agent, "env.agent"),
-            located(self._env.grader, "env.grader"),
-        )
+        """`key` lasts only as long as this process, so an agent that prints it leaks nothing."""
+        self._setup = setup
+        self._env = setup.env
+        self._settings = setup.rollout
+        self._server = server
+        self._completions = completions
+        self._store = store
+        self._key = key
+        self._agent = located(self._env.agent, "env.agent")
+        self._grader = located(self._env.grader, "env.grader")
         self._slots = asyncio.Semaphore(self._settings.concurrency)
-        self._batch = setup.rollout.group_size * setup.batching.groups
-        self._recent: deque[Episode] = deque(maxlen=FAILURE_WINDOW * self._batch)
+        self._episodes_per_batch = setup.rollout.group_size * setup.batching.groups
+        self._recent: deque[Episode] = deque(maxlen=FAILURE_WINDOW * self._episodes_per_batch)
         self._places = count()
         self._groups: set[asyncio.Task[Any]] = set()
         self._task_at = task_at
 
     def running(self) -> int:
-        """The groups being played. Raises what has ended any of them, and stops a run in which too much fails."""
+        """How many groups are being played.
+
+        Raises the error that has ended any of them, and stops a run in which too much fails.
+        """
         for group in [group for group in self._groups if group.done()]:
             self._groups.remove(group)
             group.result()
-        # Failures finish first, so they are measured against the whole window, not against what has finished.
+        # Failures finish first, so they are measured against the whole window, not against what
+        # has finished.
         failed = sum(episode.ending == Ending.FAILED for episode in self._recent)
-        if failed > self._settings.max_failure_rate * FAILURE_WINDOW * self._batch:
+        if failed > self._settings.max_failure_rate * FAILURE_WINDOW * self._episodes_per_batch:
             check_failures([Group("", list(self._recent))], self._settings.max_failure_rate)
         return len(self._groups)
 
     async def start_group(self) -> None:
+        """Start the rollouts that have no report yet, of the next task that has any."""
         missing: list[str] = []
         while not missing:
             place = next(self._places)
@@ -84,19 +95,20 @@ class Launcher:
         self._groups.add(group)
 
     async def validate(self, tasks: Sequence[Task]) -> list[Group]:
+        """One episode of each task. Their calls are not stored."""
         episodes = await together(self._play(task, None) for task in tasks)
         return [Group(episode.task_id, [episode]) for episode in episodes]
 
     async def close(self) -> None:
+        """Cancel the groups in play. What has no report is launched again on resume."""
         for group in self._groups:
             group.cancel()
-        await asyncio.gather(
-            *self._groups, return_exceptions=True
-        )  # what has no report is launched again on resume
+        await asyncio.gather(*self._groups, return_exceptions=True)
 
     async def _play_and_file(self, place: int, name: str) -> None:
-        task, size = self._task_at(place), self._settings.group_size
-        task_id = task.instance_id[: MAX_NAME_CHARS - 24]
+        task = self._task_at(place)
+        size = self._settings.group_size
+        task_id = task.instance_id[: MAX_NAME_CHARS - 24]  # Leaves room for the place in the key.
         key = f"{task_id}#{place}"
         episode = await self._play(task, {"id": name, "group": key, "task": task_id})
         self._recent.append(episode)
@@ -107,41 +119,44 @@ class Launcher:
             )
 
     async def _play(self, task: Task, filing: dict[str, Any] | None) -> Episode:
-        """With `filing`, the fields of its report. Without, it is a validation episode, and is not recorded."""
+        """Play one episode, in up to `rollout.attempts` attempts.
+
+        `filing` holds the fields of its report. Without it, this is a validation episode, and is
+        not recorded.
+        """
+        validation_sampling = None if filing else self._setup.validation_sampling
+        size = self._settings.group_size
         async with self._slots:
             for _ in range(self._settings.attempts):
-                tag, attempt = (
-                    f"attempt={secrets.token_hex(8)}",
-                    AttemptCalls(None if filing else self._setup.validation_sampling),
-                )
-                self._completions.attempts[tag] = attempt
+                tag = f"attempt={secrets.token_hex(8)}"
+                attempt_calls = AttemptCalls(validation_sampling)
+                self._completions.calls_by_attempt[tag] = attempt_calls
                 try:
-                    score, info = await self._attempt(task, tag, attempt)
+                    score, info = await self._attempt(task, tag, attempt_calls)
                     if filing:
-                        report, size = (
-                            Report(score=score, tags=[tag], **filing),
-                            self._settings.group_size,
-                        )
+                        report = Report(score=score, tags=[tag], **filing)
                         await self._store.run(reports.file_report, report, "task", size, info)
-                    return Episode(task.instance_id, attempt.calls, reward=score, info=info)
+                    kept = attempt_calls.validation_calls
+                    return Episode(task.instance_id, kept, reward=score, info=info)
                 except (InfrastructureError, RefusalError) as error:
                     failure = str(error)
                     logger.warning("An attempt at %s failed: %s", task.instance_id, failure)
                     await self._store.run(calls.drop_tagged, tag, "infrastructure")
                 finally:
-                    del self._completions.attempts[tag]
+                    del self._completions.calls_by_attempt[tag]
         return Episode(task.instance_id, ending=Ending.FAILED, info={"error": failure})
 
     async def _attempt(
-        self, task: Task, tag: str, attempt: AttemptCalls
+        self, task: Task, tag: str, attempt_calls: AttemptCalls
     ) -> tuple[float, dict[str, Any]]:
+        """Run the agent, whose calls carry `tag`, and then the grader. The score, and its info."""
         scratch = tempfile.TemporaryDirectory(
             prefix="codescout-attempt-", ignore_cleanup_errors=True
         )
         try:
-            work, issue, row = (
-                Path(scratch.name, name) for name in ("work", "issue.txt", "task.json")
-            )
+            work = Path(scratch.name, "work")
+            issue = Path(scratch.name, "issue.txt")
+            task_file = Path(scratch.name, "task.json")
             if task.repo:
                 await self._copy_repository(task, work)
             work.mkdir(exist_ok=True)
@@ -153,37 +168,37 @@ class Launcher:
 
             seconds = self._settings.episode_timeout_seconds
             agent = await run_command("agent", self._agent, work, shared | endpoint, issue, seconds)
-            if attempt.failure:
+            if attempt_calls.failure:
                 raise InfrastructureError(
-                    f"The proxy failed one of the agent's calls. {attempt.failure}"
+                    f"The proxy failed one of the agent's calls. {attempt_calls.failure}"
                 )
-            if not attempt.answered:
+            if not attempt_calls.answered:
                 raise InfrastructureError(
-                    f"The agent never called the model at OPENAI_BASE_URL. {self._ending(agent)}"
+                    "The agent never called the model at OPENAI_BASE_URL. "
+                    f"{self._describe_exit(agent)}"
                 )
 
-            row.write_text(
-                json.dumps(task.row, default=str)
-            )  # only now, since it may hold the answer
-            facts = {"CODESCOUT_TASK_FILE": str(row), "CODESCOUT_AGENT_STATUS": str(agent.status)}
+            # Written only after the agent has ended, because it may hold the answer.
+            task_file.write_text(json.dumps(task.row, default=str))
+            facts = {
+                "CODESCOUT_TASK_FILE": str(task_file),
+                "CODESCOUT_AGENT_STATUS": str(agent.status),
+            }
             seconds = self._env.grader_timeout_seconds
             grader = await run_command(
                 "grader", self._grader, work, shared | facts, agent.output, seconds
             )
-            return self._score(grader), {
-                "agent_status": agent.status,
-                "agent_output": self._tail(agent.output),
-            }
+            score = self._score(grader)
+            return score, {"agent_status": agent.status, "agent_output": self._tail(agent.output)}
         except (OSError, SandboxError) as error:
             raise InfrastructureError(f"Can't run the attempt: {error}") from error
         finally:
             await asyncio.to_thread(scratch.cleanup)
 
     async def _copy_repository(self, task: Task, work: Path) -> None:
-        repositories, patch = self._repositories, task.patch if task.use_patch else ""
-        async with in_thread(
-            lambda: repositories.snapshot(task.repo, task.base_commit, patch), "snapshot"
-        ) as tree:
+        patch = task.patch if task.use_patch else ""
+        snapshot = partial(self._repositories.snapshot, task.repo, task.base_commit, patch)
+        async with in_thread(snapshot, "snapshot") as tree:
             await call_in_thread(lambda: shutil.copytree(tree, work, symlinks=True), "copy")
 
     @cached_property
@@ -194,21 +209,23 @@ class Launcher:
     def _score(self, grader: Finished) -> float:
         if grader.status:
             raise InfrastructureError(
-                f"The grader failed; it must exit 0 whatever the score. {self._ending(grader)}"
+                "The grader failed; it must exit 0 whatever the score. "
+                f"{self._describe_exit(grader)}"
             )
         line = self._tail(grader.output).rpartition("\n")[2]
         try:
             score = float(line)
         except ValueError:
             score = math.nan
-        if not abs(score) <= MAX_SCORE:
+        if math.isnan(score) or abs(score) > MAX_SCORE:
             raise InfrastructureError(
                 f"The grader's last line must be a finite number, not {line!r:.200}."
             )
         return score
 
-    def _ending(self, finished: Finished) -> str:
-        return f"It exited with {finished.status}: {self._tail(finished.errors) or self._tail(finished.output)}"
+    def _describe_exit(self, finished: Finished) -> str:
+        printed = self._tail(finished.errors) or self._tail(finished.output)
+        return f"It exited with {finished.status}: {printed}"
 
     def _tail(self, path: Path) -> str:
         return tail(path).replace(self._key, "[key]")

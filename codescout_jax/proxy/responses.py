@@ -15,6 +15,7 @@ KEEP_ALIVE_SECONDS = 10.0
 
 
 def completion(job: Admitted, answer: Answer) -> web.Response:
+    """The whole answer as one JSON object, for a request that does not stream."""
     reply = answer.reply
     message: dict[str, Any] = {"role": "assistant", "content": reply.content}
     if reply.reasoning:
@@ -32,10 +33,14 @@ def completion(job: Admitted, answer: Answer) -> web.Response:
 
 
 class EventStream:
-    """Every chunk's id is the receipt. There are no frames of our own, which gateways would strip."""
+    """An answer as server-sent events.
+
+    Every chunk's id is the receipt. There are no frames of our own, which gateways would strip.
+    """
 
     def __init__(self, job: Admitted) -> None:
-        self._job, self._envelope = job, _envelope(job, "chat.completion.chunk")
+        self._job = job
+        self._envelope = _envelope(job, "chat.completion.chunk")
         self._sent = {"reasoning_content": 0, "content": 0}
         headers = {
             "Content-Type": "text/event-stream",
@@ -45,44 +50,46 @@ class EventStream:
         self.response = web.StreamResponse(headers=headers | {RECEIPT_HEADER: job.receipt})
 
     async def open(self, request: web.Request) -> None:
+        """Send the status line, the headers and the first, empty chunk."""
         await self.response.prepare(request)
         await self._delta({"role": "assistant", "content": ""})
 
     async def keep_alive(self) -> None:
-        """Comments, so that a client does not give up on a long queue, prompt or tool call."""
+        """Send comments, so that a client does not give up on a long queue, prompt or tool call."""
         try:
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 await self.response.write(b": working\n\n")
         except ConnectionError:
-            return  # the handler meets the same disconnect, and accounts for it
+            return  # The handler meets the same disconnect, and accounts for it.
 
     async def show(self, reply: Reply) -> None:
-        for name, text in (
-            ("reasoning_content", reply.reasoning or ""),
-            ("content", reply.content),
-        ):
-            if new := text[self._sent[name] :]:
+        """Send the reasoning and content of `reply` that the client does not have yet."""
+        texts = {"reasoning_content": reply.reasoning or "", "content": reply.content}
+        for name, text in texts.items():
+            new = text[self._sent[name] :]
+            if new:
                 self._sent[name] = len(text)
                 await self._delta({name: new})
 
     async def finish(self, answer: Answer) -> None:
+        """Send the rest of the text, the tool calls, the finish reason, and the usage if asked."""
         await self.show(answer.reply)
         for index, call in enumerate(_tool_calls(self._job, answer.reply)):
             await self._delta({"tool_calls": [{"index": index, **call}]})
         await self._delta({}, answer.finish_reason)
-        if (options := self._job.request.stream_options) and options.include_usage:
+        options = self._job.request.stream_options
+        if options and options.include_usage:
             await self.send(self._envelope | {"choices": [], "usage": _usage(self._job, answer)})
         await self.response.write(b"data: [DONE]\n\n")
 
     async def send(self, event: dict[str, Any]) -> None:
+        """Write one event, which may also be an error."""
         await self.response.write(f"data: {json.dumps(event)}\n\n".encode())
 
     async def _delta(self, delta: dict[str, Any], finish_reason: str | None = None) -> None:
-        await self.send(
-            self._envelope
-            | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
-        )
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        await self.send(self._envelope | {"choices": [choice]})
 
 
 def _envelope(job: Admitted, kind: str) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""The routes. Each is served under `/v1`, and under `/tags/TAGS/v1` for agents that let you set only a URL."""
+"""The proxy's routes.
+
+Each is served under `/v1`, and under `/tags/TAGS/v1` for agents that let you set only a URL.
+"""
 
 import asyncio
 import hmac
@@ -34,38 +37,41 @@ _GRACE_SECONDS = 2.0
 
 
 def listen(settings: ProxySettings) -> socket.socket:
+    """Bind the proxy's port, or say which setting to change."""
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         return socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
         raise CodeScoutError(
-            f"The proxy can't listen on {settings.host}:{settings.port}: {error}. Set proxy.port or proxy.host."
+            f"The proxy can't listen on {settings.host}:{settings.port}: {error}. "
+            "Set proxy.port or proxy.host."
         ) from error
 
 
 class Server:
+    """The HTTP side of the proxy. Every request must carry one of `keys`."""
+
     def __init__(
         self, setup: ProxySetup, completions: Completions, store: Store, keys: Sequence[str]
     ) -> None:
-        self._setup, self._env, self._completions, self._store = (
-            setup,
-            setup.env,
-            completions,
-            store,
-        )
+        self._setup = setup
+        self._env = setup.env
+        self._completions = completions
+        self._store = store
         self._keys = [key.encode(errors="surrogateescape") for key in keys]
         self._names = list(dict.fromkeys(["policy", setup.model_name, *setup.proxy.aliases]))
         self._runner: web.AppRunner | None = None
-        self._last_trouble = ""
+        self._last_warning = ""
         self.url = ""
         self.step = 0
-        """Of the weights that are being served."""
+        """The step whose weights are being served."""
         self.changed = asyncio.Event()
         """Set when there may be something new for the trainer: a report, or a broken engine."""
 
     async def start(self) -> None:
+        """Open the port, and set `url`."""
         limit = int(self._setup.proxy.max_request_mb * 2**20)
-        app = web.Application(middlewares=[self._guard], client_max_size=limit)
+        app = web.Application(middlewares=[self._authorize_and_handle], client_max_size=limit)
         for prefix in ("/v1", "/tags/{tags:.+}/v1"):
             app.router.add_post(f"{prefix}/chat/completions", self._chat)
             app.router.add_post(f"{prefix}/reports", self._report)
@@ -83,65 +89,68 @@ class Server:
         await web.SockSite(self._runner, bound, backlog=1024).start()
 
     async def close(self) -> None:
+        """Give the requests in flight a moment to finish, and close the port."""
         if self._runner:
             await self._runner.cleanup()
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _authorize_and_handle(
+        self, request: web.Request, handler: Handler
+    ) -> web.StreamResponse:
         try:
-            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            given = key.strip().encode(errors="surrogateescape")
-            if scheme.lower() != "bearer" or not any(
-                hmac.compare_digest(given, own) for own in self._keys
-            ):
-                raise RefusalError(
-                    401, "invalid_api_key", "Send the run's CODESCOUT_PROXY_KEY as the API key."
-                )
+            self._check_key(request)
             return await handler(request)
         except (RefusalError, InfrastructureError, web.HTTPClientError) as error:
             refusal = self._as_refusal(request, error)
             response = web.json_response(refusal.body, status=refusal.status)
-            if request.content.exception():  # the connection is past use, and the client must know
+            if request.content.exception():  # The client must not reuse a broken connection.
                 response.force_close()
             return response
 
+    def _check_key(self, request: web.Request) -> None:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        given = key.strip().encode(errors="surrogateescape")
+        is_known = any(hmac.compare_digest(given, own) for own in self._keys)
+        if scheme.lower() != "bearer" or not is_known:
+            message = "Send the run's CODESCOUT_PROXY_KEY as the API key."
+            raise RefusalError(401, "invalid_api_key", message)
+
     def _as_refusal(self, request: web.Request, error: Exception) -> RefusalError:
         if isinstance(error, web.HTTPClientError):
-            routes = (
-                "POST /v1/chat/completions, POST /v1/reports, GET /v1/models and GET /v1/status"
+            message = (
+                f"There is no {request.method} {request.path:.200}. The routes are "
+                "POST /v1/chat/completions, POST /v1/reports, GET /v1/models and GET /v1/status."
             )
-            message = f"There is no {request.method} {request.path:.200}. The routes are {routes}."
             return RefusalError(error.status, "unknown_route", message)
-        refusal = (
-            error
-            if isinstance(error, RefusalError)
-            else RefusalError(503, "unavailable", str(error))
-        )
-        if refusal.status >= 500 and str(refusal) != self._last_trouble:
-            self._last_trouble = str(refusal)
+        if isinstance(error, RefusalError):
+            refusal = error
+        else:
+            refusal = RefusalError(503, "unavailable", str(error))
+        if refusal.status >= 500 and str(refusal) != self._last_warning:
+            self._last_warning = str(refusal)
             logger.warning("The proxy is refusing calls. %s", refusal)
         return refusal
 
     async def _body(self, request: web.Request) -> dict[str, Any]:
-        limit = f"The request is larger than proxy.max_request_mb, {self._setup.proxy.max_request_mb:g} MiB."
+        megabytes = self._setup.proxy.max_request_mb
+        too_large = f"The request is larger than proxy.max_request_mb, {megabytes:g} MiB."
         if (request.content_length or 0) > request.client_max_size:
-            raise RefusalError(413, "request_too_large", limit)
+            raise RefusalError(413, "request_too_large", too_large)
         try:
             return read_json(await request.read())
         except web.HTTPRequestEntityTooLarge as error:
-            raise RefusalError(413, "request_too_large", limit) from error
+            raise RefusalError(413, "request_too_large", too_large) from error
         except (web.RequestPayloadError, HttpProcessingError) as error:
-            raise RefusalError(
-                400, "invalid_body", f"The body can't be read: {error!s:.200}"
-            ) from error
+            message = f"The body can't be read: {error!s:.200}"
+            raise RefusalError(400, "invalid_body", message) from error
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         asked = checked(ChatRequest, await self._body(request))
         self._check_name(asked.model)
-        outer = read_tags(
-            [request.match_info.get("tags", ""), *request.headers.getall(TAGS_HEADER, [])]
-        )
-        job = await self._completions.admit(asked, sorted({*asked.tags, *outer}))
+        url_tags = request.match_info.get("tags", "")
+        header_tags = request.headers.getall(TAGS_HEADER, [])
+        tags = {*asked.tags, *read_tags([url_tags, *header_tags])}
+        job = await self._completions.admit(asked, sorted(tags))
         if not asked.stream:
             return responses.completion(job, await self._answer(job, None))
 
@@ -168,17 +177,16 @@ class Server:
 
     async def _report(self, request: web.Request) -> web.Response:
         if self._env.agent:
-            raise RefusalError(
-                403, "graded_by_trainer", "This run scores its own agents, with env.grader."
-            )
+            message = "This run scores its own agents, with env.grader."
+            raise RefusalError(403, "graded_by_trainer", message)
         report = checked(Report, await self._body(request))
+        group_by = self._env.group_by
+        size = self._setup.rollout.group_size
         try:
-            size = self._setup.rollout.group_size
-            return web.json_response(
-                await self._store.run(reports.file_report, report, self._env.group_by, size, {})
-            )
+            filed = await self._store.run(reports.file_report, report, group_by, size, {})
+            return web.json_response(filed)
         finally:
-            self.changed.set()  # also if the client has gone: its report is filed all the same
+            self.changed.set()  # The report is filed even if the client has gone.
 
     async def _status(self, request: web.Request) -> web.Response:
         own = {
@@ -190,9 +198,8 @@ class Server:
         return web.json_response(own | counts | {"ignored_settings": self._completions.ignored})
 
     async def _models(self, request: web.Request) -> web.Response:
-        return web.json_response(
-            {"object": "list", "data": [self._describe(name) for name in self._names]}
-        )
+        models = [self._describe(name) for name in self._names]
+        return web.json_response({"object": "list", "data": models})
 
     async def _model(self, request: web.Request) -> web.Response:
         self._check_name(request.match_info["name"])
@@ -210,5 +217,8 @@ class Server:
 
     def _check_name(self, name: str) -> None:
         if self._setup.proxy.aliases and name not in self._names:
-            message = f"There is no model {name!r:.100}. Ask for one of {self._names}, or add it to proxy.aliases."
+            message = (
+                f"There is no model {name!r:.100}. "
+                f"Ask for one of {self._names}, or add it to proxy.aliases."
+            )
             raise RefusalError(404, "model_not_found", message, "model")

@@ -1,4 +1,4 @@
-"""The proxy as the trainer sees it: started, asked for batches, told what became of them, and closed."""
+"""The proxy as the trainer sees it: started, asked for batches, told their outcomes, and closed."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from codescout_jax import console
 from codescout_jax.chat.template import Chat
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.forest import common_prefix
-from codescout_jax.episodes.records import Group
+from codescout_jax.episodes.records import Episode, Group
 from codescout_jax.proxy import batches, calls, status
 from codescout_jax.proxy.completions import Completions
 from codescout_jax.proxy.launcher import Launcher
@@ -26,7 +26,7 @@ from codescout_jax.tasks.task import Task
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "CODESCOUT_PROXY_KEY"
-_LOOK_SECONDS = 5.0
+_POLL_SECONDS = 5.0
 """How often a wait looks for finished checkpoints and for groups that never fill."""
 
 
@@ -36,6 +36,8 @@ def open_store(setup: ProxySetup) -> Store:
 
 
 class Proxy:
+    """The store and the server, and with `task_at` a launcher that runs the user's agent."""
+
     def __init__(
         self,
         setup: ProxySetup,
@@ -43,24 +45,20 @@ class Proxy:
         engine: Engine,
         task_at: Callable[[int], Task] | None = None,
     ) -> None:
-        self._setup, self._env, self._chat = setup, setup.env, chat
-        self._users_key, self._own_key = (
-            os.environ.get(KEY_VARIABLE, "").strip(),
-            f"cs-{secrets.token_hex(24)}",
-        )
+        self._setup = setup
+        self._env = setup.env
+        self._chat = chat
+        self._users_key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._own_key = f"cs-{secrets.token_hex(24)}"
         self._warned: list[str] = []
         self.store = open_store(setup)
-        completions = self._completions = Completions(setup, chat, engine, self.store)
-        self.server = Server(
-            setup,
-            completions,
-            self.store,
-            [key for key in (self._users_key, self._own_key) if key],
-        )
+        self._completions = Completions(setup, chat, engine, self.store)
+        keys = [key for key in (self._users_key, self._own_key) if key]
+        self.server = Server(setup, self._completions, self.store, keys)
         self.launcher = None
         if task_at:
             self.launcher = Launcher(
-                setup, task_at, self.server, completions, self.store, self._own_key
+                setup, task_at, self.server, self._completions, self.store, self._own_key
             )
 
     async def serve(self, step: int) -> None:
@@ -75,9 +73,10 @@ class Proxy:
             message = (
                 f"{KEY_VARIABLE} is not set. Until this process ends, the key is {self._own_key}"
             )
-            console.stderr.print(message, soft_wrap=True)  # not logged: logs get copied
+            console.stderr.print(message, soft_wrap=True)  # Not logged, because logs get copied.
 
     async def take(self, batch: int) -> list[Group]:
+        """Wait for the groups of batch number `batch`. A launcher is kept busy meanwhile."""
         batching = self._setup.batching
         staleness = self._setup.rollout.max_staleness
         size = batching.groups
@@ -89,53 +88,66 @@ class Proxy:
                 raise self._completions.failure
             await self._purge()
             if self.launcher:
-                running = (
-                    self.launcher.running()
-                )  # first, so that a group which ends now is not missed by both counts
+                # Counted before the supply, so that a group which ends now is not missed by both.
+                running = self.launcher.running()
                 await self.store.run(batches.expire, oldest_allowed)
                 wanted = min(staleness + 1, batching.batches - batch) * size
-                for _ in range(wanted - running - await self.store.run(batches.supply, step)):
+                supply = await self.store.run(batches.supply, step)
+                for _ in range(wanted - running - supply):
                     await self.launcher.start_group()
-            if groups := await self.store.run(batches.take, step, size, oldest_allowed):
+            groups = await self.store.run(batches.take, step, size, oldest_allowed)
+            if groups:
                 return await asyncio.to_thread(self._finished, groups)
             await self._warn()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.server.changed.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(self.server.changed.wait(), _POLL_SECONDS)
 
     async def validate(self, tasks: Sequence[Task]) -> list[Group]:
+        """One launched episode of each task."""
         assert self.launcher is not None
         return self._finished(await self.launcher.validate(tasks))
 
     def _finished(self, groups: list[Group]) -> list[Group]:
-        """Adds what people read: each call's text, after the part of its prompt that the call before did not hold."""
-        decode = self._chat.encoder.decode
-        for episode in (episode for group in groups for episode in group.episodes):
-            episode.calls = [replace(call, text=decode(call.sampled)) for call in episode.calls]
-            episode.untrained = "frozen" if self._env.frozen else None
-            before, forks = np.zeros(0, np.int32), 0
-            for call in episode.calls:
-                shared = common_prefix(before, call.prompt)
-                episode.messages.append({"role": "user", "content": decode(call.prompt[shared:])})
-                episode.messages.append({"role": "assistant", "content": call.text})
-                before, forks = (
-                    np.concatenate([call.prompt, call.sampled]),
-                    forks + (shared < len(before)),
-                )
-            episode.stats["proxy/forks"] = forks
+        """Complete the episodes: their transcripts, and whether they are to be trained."""
+        for group in groups:
+            for episode in group.episodes:
+                episode.untrained = "frozen" if self._env.frozen else None
+                self._add_transcript(episode)
         return groups
 
+    def _add_transcript(self, episode: Episode) -> None:
+        """Each call's text, after the part of its prompt that the call before did not hold."""
+        decode = self._chat.encoder.decode
+        episode.calls = [replace(call, text=decode(call.sampled)) for call in episode.calls]
+        before = np.zeros(0, np.int32)
+        forks = 0
+        for call in episode.calls:
+            shared = common_prefix(before, call.prompt)
+            episode.messages.append({"role": "user", "content": decode(call.prompt[shared:])})
+            episode.messages.append({"role": "assistant", "content": call.text})
+            if shared < len(before):
+                forks += 1
+            before = np.concatenate([call.prompt, call.sampled])
+        episode.stats["proxy/forks"] = forks
+
     async def record_outcomes(self, outcomes: Mapping[str, str]) -> None:
+        """Note what an update made of each report, by its id."""
         await self.store.run(batches.record_outcomes, outcomes)
 
     async def close(self) -> None:
+        """Stop the agents and the server, log where the calls stand, and close the store."""
         try:
             if self.launcher:
                 await self.launcher.close()
             await self.server.close()
-            counts = (await self.store.run(status.status, self._setup.rollout))["calls"]
+            standing = await self.store.run(status.status, self._setup.rollout)
+            counts = standing["calls"]
             logger.info(
-                "Of %d calls, %d are trained and %d wait in the run folder for a resumed run. Dropped: %s.",
-                *(counts[name] for name in ("total", "trained", "waiting")),
+                "Of %d calls, %d are trained and %d wait in the run folder for a resumed run. "
+                "Dropped: %s.",
+                counts["total"],
+                counts["trained"],
+                counts["waiting"],
                 counts["dropped"] or "none",
             )
         finally:
@@ -146,9 +158,9 @@ class Proxy:
         await self.store.run(calls.purge, min(saved, self.server.step))
 
     async def _warn(self) -> None:
-        warnings = (
-            [] if self.launcher else await self.store.run(status.warnings, self._setup.rollout)
-        )
+        if self.launcher:  # It fills every group itself.
+            return
+        warnings = await self.store.run(status.warnings, self._setup.rollout)
         for warning in warnings:
             if warning not in self._warned:
                 logger.warning(warning)

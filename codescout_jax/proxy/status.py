@@ -11,11 +11,14 @@ _SHOWN_GROUPS = 100
 
 
 def status(db: Db, settings: RolloutSettings) -> dict[str, Any]:
-    query = "SELECT coalesce(dropped, outcome, 'waiting'), count(*), sum(tokens), sum(overrun) FROM calls GROUP BY 1"
+    """The store's part of the answer to `GET /v1/status`."""
+    query = """SELECT coalesce(dropped, outcome, 'waiting'), count(*), sum(tokens), sum(overrun)
+        FROM calls GROUP BY 1"""
     calls: Counter[str] = Counter()
     tokens: Counter[str] = Counter()
-    for fate, count, own, overrun in db.execute(query):
-        calls[fate], tokens[fate] = count, own
+    for fate, count, sampled, overrun in db.execute(query):
+        calls[fate] = count
+        tokens[fate] = sampled
         tokens["after_stop"] += overrun
     reports = db.execute(
         "SELECT coalesce(dropped, outcome, 'waiting'), count(*) FROM reports GROUP BY 1"
@@ -43,19 +46,25 @@ def status(db: Db, settings: RolloutSettings) -> dict[str, Any]:
 
 
 def warnings(db: Db, settings: RolloutSettings) -> list[str]:
-    """Groups seem never to fill when twice a step's reports have filled none, or one has waited an episode's time."""
-    filled = "SELECT max(reports.seq) FROM reports JOIN cohorts ON cohorts.seq = cohort WHERE state IN ('ready', 'taken')"
-    since, oldest = db.execute(
-        f"""SELECT total(reports.seq > coalesce(({filled}), 0)), min(opened)
+    """A warning if groups seem never to fill.
+
+    That is when twice a step's reports have filled none, or one has waited an episode's time.
+    """
+    last_filled = """SELECT max(reports.seq) FROM reports JOIN cohorts ON cohorts.seq = cohort
+        WHERE state IN ('ready', 'taken')"""
+    reports_since, first_opened = db.execute(
+        f"""SELECT total(reports.seq > coalesce(({last_filled}), 0)), min(opened)
         FROM cohorts JOIN reports ON cohort = cohorts.seq WHERE state = 'filling'"""
     ).fetchone()
-    too_many = since >= 2 * settings.group_size * settings.groups_per_step
-    if not too_many and (oldest is None or time.time() - oldest < settings.episode_timeout_seconds):
+    too_many = reports_since >= 2 * settings.group_size * settings.groups_per_step
+    timeout = settings.episode_timeout_seconds
+    too_long = first_opened is not None and time.time() - first_opened >= timeout
+    if not too_many and not too_long:
         return []
     return [
-        f"Groups are not filling: a group needs {settings.group_size} reports with the same key (rollout.group_size). "
-        "Keys that change with each attempt, as a lone agent's parent does, never fill. Send the same `group`, "
-        "or set env.group_by=release."
+        f"Groups are not filling: a group needs {settings.group_size} reports with the same key "
+        "(rollout.group_size). Keys that change with each attempt, as a lone agent's parent does, "
+        "never fill. Send the same `group`, or set env.group_by=release."
     ]
 
 

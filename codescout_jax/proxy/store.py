@@ -1,6 +1,7 @@
-"""One SQLite file holds every call, report and group of a run. A client is answered only after the commit.
+"""One SQLite file holds every call, report and group of a run.
 
-The rows that account for them are small, and stay. The tokens go once a checkpoint holds what was learnt from them.
+A client is answered only after the commit. The rows that account for calls and reports are small,
+and stay. The tokens go once a checkpoint holds what was learnt from them.
 """
 
 import asyncio
@@ -19,7 +20,8 @@ Db = sqlite3.Connection
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# `dropped` is why something will reach no batch. `outcome` is what became of it in a batch: `trained`, or why not.
+# `dropped` is why something will reach no batch.
+# `outcome` is what became of it in a batch: `trained`, or why not.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE run (identity TEXT, purged_step INT NOT NULL);
@@ -36,13 +38,13 @@ CREATE INDEX calls_by_step ON calls (step);
 CREATE TABLE tags (tag TEXT, call INT, PRIMARY KEY (tag, call)) WITHOUT ROWID;
 CREATE TABLE blocks (key BLOB PRIMARY KEY, parent BLOB, tokens BLOB NOT NULL);
 CREATE TABLE samples (
-    call INTEGER PRIMARY KEY, block BLOB, tail BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL,
-    turn_key BLOB NOT NULL, turn BLOB
+    call INTEGER PRIMARY KEY, block BLOB, tail BLOB NOT NULL, logprobs BLOB NOT NULL,
+    versions BLOB NOT NULL, turn_key BLOB NOT NULL, turn BLOB
 );
 CREATE INDEX samples_by_turn ON samples (turn_key);
 CREATE TABLE reports (
-    seq INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, digest TEXT, score REAL, task TEXT NOT NULL, info TEXT NOT NULL,
-    oldest INT NOT NULL, cohort INT NOT NULL, dropped TEXT, outcome TEXT
+    seq INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, digest TEXT, score REAL, task TEXT NOT NULL,
+    info TEXT NOT NULL, oldest INT NOT NULL, cohort INT NOT NULL, dropped TEXT, outcome TEXT
 );
 CREATE INDEX reports_by_cohort ON reports (cohort);
 -- A cohort is one group. A key opens a new one whenever its last has filled.
@@ -57,10 +59,13 @@ COMMIT;
 
 
 class Store:
+    """The run's database. All its transactions run on one thread, in order."""
+
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         """`identity` is the settings without which its contents would mean something else."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._thread = path, ThreadPoolExecutor(1, thread_name_prefix="proxy-store")
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="proxy-store")
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._db.row_factory = sqlite3.Row
         try:
@@ -72,11 +77,15 @@ class Store:
     async def run(
         self, function: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """One transaction, on disk before this returns. It happens even if the caller is cancelled."""
+        """Call `function` in one transaction, which is on disk before this returns.
+
+        The transaction happens even if the caller is cancelled.
+        """
         work = self._thread.submit(self._transact, lambda: function(self._db, *args, **kwargs))
         return await asyncio.shield(asyncio.wrap_future(work))
 
     def close(self) -> None:
+        """Wait for the transactions that were begun, and close the file."""
         self._thread.shutdown()
         self._db.close()
 
@@ -96,9 +105,11 @@ class Store:
             ) from error
         if scalar(self._db, "SELECT EXISTS (SELECT 1 FROM calls)"):
             before = json.loads(scalar(self._db, "SELECT identity FROM run"))
-            if changed := [key for key in before if before[key] != identity.get(key)]:
+            changed = [key for key in before if before[key] != identity.get(key)]
+            if changed:
+                names = " and ".join(changed)
                 raise CodeScoutError(
-                    f"{self._path} holds calls that were recorded with another {' and '.join(changed)}. "
+                    f"{self._path} holds calls that were recorded with another {names}. "
                     "Put that back to resume the run, or set another run_dir."
                 )
         self._db.execute("UPDATE run SET identity = ?", [json.dumps(identity)])
@@ -115,11 +126,12 @@ class Store:
 
 
 def scalar(db: Db, query: str, *values: Any) -> Any:
+    """The first value of the query's first row, or None if there is no row."""
     row = db.execute(query, values).fetchone()
     return row[0] if row else None
 
 
 def used_bytes(db: Db) -> int:
-    return (scalar(db, "PRAGMA page_count") - scalar(db, "PRAGMA freelist_count")) * scalar(
-        db, "PRAGMA page_size"
-    )
+    """The size of the database without its free pages, which new rows will reuse."""
+    pages = scalar(db, "PRAGMA page_count") - scalar(db, "PRAGMA freelist_count")
+    return pages * scalar(db, "PRAGMA page_size")

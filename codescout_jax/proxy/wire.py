@@ -6,12 +6,29 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-MAX_TAGS, MAX_NAME_CHARS, MAX_SCORE = 32, 512, 1e15
+MAX_TAGS = 32
+MAX_NAME_CHARS = 512
+MAX_SCORE = 1e15
+_IGNORED_FIELDS = (
+    "top_k",
+    "min_p",
+    "seed",
+    "logprobs",
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "response_format",
+    "reasoning_effort",
+    "chat_template_kwargs",
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class RefusalError(Exception):
+    """A request that the proxy turns down, with the status and OpenAI-style body to send."""
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -40,7 +57,9 @@ def _tags(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else [] if value is None else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 Name = Annotated[
@@ -55,6 +74,8 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
+    """The body of `POST /v1/chat/completions`. Fields that we don't know are allowed."""
+
     model_config = ConfigDict(extra="allow")
 
     model: Name = "policy"
@@ -74,11 +95,11 @@ class ChatRequest(BaseModel):
     @property
     def ignored(self) -> list[str]:
         """What it asks for and does not get: training needs plain samples from the policy."""
-        known = "top_k min_p seed logprobs logit_bias presence_penalty frequency_penalty repetition_penalty"
-        others = [*known.split(), "response_format", "reasoning_effort", "chat_template_kwargs"]
         names = [name for name in ("temperature", "top_p") if getattr(self, name) is not None]
-        names += [name for name in others if getattr(self, name, None)]
-        return names + ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
+        names += [name for name in _IGNORED_FIELDS if getattr(self, name, None)]
+        if self.tool_choice not in (None, "auto", "none"):
+            names.append("tool_choice")
+        return names
 
 
 class _Tagged(BaseModel):
@@ -86,6 +107,8 @@ class _Tagged(BaseModel):
 
 
 class Report(BaseModel):
+    """The body of `POST /v1/reports`: one attempt's score, and which calls it made."""
+
     model_config = ConfigDict(extra="forbid")
 
     id: Name
@@ -101,31 +124,36 @@ class Report(BaseModel):
     def _names_its_calls(self) -> Self:
         if bool(self.receipts) == bool(self.tags):
             raise ValueError("a report names its calls with either `receipts` or `tags`")
-        self.receipts, self.tags = sorted(set(self.receipts)), sorted(set(self.tags))
+        self.receipts = sorted(set(self.receipts))
+        self.tags = sorted(set(self.tags))
         return self
 
 
 def read_json(body: bytes) -> dict[str, Any]:
+    """A request's body, which must be a JSON object."""
     try:
         value = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise RefusalError(
-            400, "invalid_json", f"The body is not valid JSON: {error!s:.200}"
-        ) from error
+        message = f"The body is not valid JSON: {error!s:.200}"
+        raise RefusalError(400, "invalid_json", message) from error
     if not isinstance(value, dict):
         raise RefusalError(400, "invalid_json", "The body must be a JSON object.")
     return value
 
 
 def checked(model: type[Model], value: Any) -> Model:
+    """`value` as a `model`, or a refusal that names its first wrong field."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ascii(".".join(map(str, problem["loc"])))[1:-1][:100]
-        message = f"{place}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
+        path = ".".join(map(str, problem["loc"]))
+        place = ascii(path)[1:-1][:100]  # The client chose these keys, so escape and shorten them.
+        reason = problem["msg"].removeprefix("Value error, ")
+        message = f"{place}: {reason}.".removeprefix(": ")
         raise RefusalError(400, "invalid_value", message, place or None) from error
 
 
 def read_tags(texts: Iterable[str]) -> list[str]:
+    """The tags in comma-separated texts, as a URL or a header gives them."""
     return checked(_Tagged, {"tags": ",".join(texts)}).tags

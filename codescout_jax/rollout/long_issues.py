@@ -18,7 +18,7 @@ _SMALLEST_BUDGET = 16
 
 
 class IssueLimit:
-    """Shortens an issue to `max_issue_tokens`; without that, only one that leaves no room to reply."""
+    """Shortens an issue to `max_issue_tokens`, or, if that is unset, to leave room for a reply."""
 
     def __init__(self, settings: RolloutSettings, chat: "Chat | None") -> None:
         self._settings = settings
@@ -30,7 +30,8 @@ class IssueLimit:
         issue = issue.strip()
         if not issue:
             return messages
-        room = self._settings.context - self._prompt_tokens(_replaced(messages, issue, ""), tools)
+        without_issue = _replaced(messages, issue, "")
+        room = self._settings.context - self._prompt_tokens(without_issue, tools)
         budget = min(self._settings.max_issue_tokens or room // 2, room)
         if budget < _SMALLEST_BUDGET:  # The prompts themselves fill the context.
             return messages

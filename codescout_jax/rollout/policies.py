@@ -18,23 +18,31 @@ class ContextFullError(Exception):
 
 
 class Policy(Protocol):
+    """Writes the assistant's turns of one episode."""
+
     calls: list[Call]
     """What it sampled so far, if it deals in tokens."""
 
-    async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply: ...
+    async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
+        """The next turn. Raises ContextFullError if there is no room for it."""
 
 
 @dataclass(frozen=True)
 class EpisodeKey:
-    """Which episode a policy plays."""
+    """Identifies an episode to the policy that plays it."""
 
     group: str
+    """Its group's key. A group's requests share a prefix, so they should meet the same cache."""
     seed: tuple[int, ...]
     """Differs between any two episodes of a run, and is the same when one is played again."""
 
 
 class TokenPolicy:
-    """Token in, token out: each prompt is the last prompt, the ids that were sampled, and the new messages."""
+    """Samples from an engine, and records each call.
+
+    Each prompt is the last prompt, the ids that were sampled, and the new messages. Nothing that
+    was sampled is encoded again.
+    """
 
     def __init__(
         self,
@@ -46,29 +54,33 @@ class TokenPolicy:
         context: int,
         max_new_tokens: int,
     ) -> None:
-        self._key, self._engine, self._chat, self._sampling = key, engine, chat, sampling
-        self._context, self._max_new_tokens = min(context, engine.max_tokens), max_new_tokens
+        self._key = key
+        self._engine = engine
+        self._chat = chat
+        self._sampling = sampling
+        self._context = min(context, engine.max_tokens)
+        self._max_new_tokens = max_new_tokens
         self._messages_seen = 0
         self.calls: list[Call] = []
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
+        """A reply that the context cuts off is recorded before ContextFullError is raised."""
         if self.calls:
-            prompt = self._chat.extend(
-                self.calls[-1].prompt, self.calls[-1].sampled, messages[self._messages_seen :]
-            )
+            last = self.calls[-1]
+            prompt = self._chat.extend(last.prompt, last.sampled, messages[self._messages_seen :])
         else:
             prompt = self._chat.prompt(messages, tools)
-        self._messages_seen = len(messages) + 1  # and the reply, which the loop appends
+        self._messages_seen = len(messages) + 1  # The loop will append the reply.
         room = self._context - len(prompt)
         if room < 1:
             raise ContextFullError
-        seed = int(np.random.default_rng([*self._key.seed, len(self.calls)]).integers(2**63))
+        random = np.random.default_rng([*self._key.seed, len(self.calls)])
+        seed = int(random.integers(2**63))
         limit = min(room, self._max_new_tokens)
-        drawn = await self._engine.generate(
-            Request(
-                prompt, limit, self._chat.stop_ids, self._sampling, seed, affinity=self._key.group
-            )
+        request = Request(
+            prompt, limit, self._chat.stop_ids, self._sampling, seed, affinity=self._key.group
         )
+        drawn = await self._engine.generate(request)
         text = self._chat.encoder.decode(drawn.tokens)
         self.calls.append(Call(prompt, drawn.tokens, drawn.logprobs, drawn.versions, text))
         if drawn.finish == "length" and limit == room:
@@ -84,4 +96,5 @@ class ScriptPolicy:
         self.calls: list[Call] = []
 
     async def reply(self, messages: list[Message], tools: Sequence[Tool]) -> Reply:
+        """What the script makes of the messages. No call is recorded."""
         return self._script(messages)

@@ -26,6 +26,11 @@ FAILURE_WINDOW = 4
 
 
 class Runner:
+    """Plays a limited number of episodes at once, and retries those lost to the infrastructure.
+
+    `caller` is `Engine.caller`, which an episode holds while it may make requests.
+    """
+
     def __init__(
         self,
         env: Env,
@@ -34,13 +39,11 @@ class Runner:
         caller: Callable[[], AbstractContextManager[None]] = nullcontext,
         issue_limit: IssueLimit | None = None,
     ) -> None:
+        self._env = env
+        self._new_policy = new_policy
+        self._settings = settings
+        self._caller = caller
         self._issue_limit = issue_limit
-        self._env, self._new_policy, self._settings, self._caller = (
-            env,
-            new_policy,
-            settings,
-            caller,
-        )
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._wanting_slots = 0
         self._callers: list[ExitStack] = []
@@ -48,14 +51,17 @@ class Runner:
     async def play_group(
         self, task: Task, size: int, seed: Sequence[int], discarded: Counter[str] | None = None
     ) -> Group:
-        """`discarded` counts the tokens of attempts that are not returned, even if this call is cancelled."""
+        """Play `size` episodes of the task. Each one's seed is `seed` and its index in the group.
+
+        `discarded` counts the tokens of attempts that are not returned, even if this call is
+        cancelled.
+        """
         group = Group(task.instance_id, [], Counter() if discarded is None else discarded)
         done: list[Episode] = []
 
         async def play_one(rollout: int) -> Episode:
-            episode = await self._play(
-                task, EpisodeKey(group.key, (*seed, rollout)), group.discarded
-            )
+            key = EpisodeKey(group.key, seed=(*seed, rollout))
+            episode = await self._play(task, key, group.discarded)
             done.append(episode)
             return episode
 
@@ -82,7 +88,8 @@ class Runner:
         return episode
 
     async def _attempt(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
-        settings, policy = self._settings, self._new_policy(key)
+        settings = self._settings
+        policy = self._new_policy(key)
         try:
             try:
                 async with asyncio.timeout(settings.episode_timeout_seconds) as deadline:
@@ -109,7 +116,11 @@ class Runner:
 
     @asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
-        """A slot stays a caller of the engine while it passes to the next episode, so no batch starts in between."""
+        """Wait for a turn to play.
+
+        A slot stays a caller of the engine while it passes to the next episode, so that no batch
+        starts in between.
+        """
         self._wanting_slots += 1
         if self._wanting_slots <= self._settings.concurrency:
             self._callers.append(ExitStack())
@@ -124,7 +135,10 @@ class Runner:
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Results in order. The first error cancels the rest, waits for them to clean up, and is raised as itself."""
+    """Run the coroutines at once, and return their results in order.
+
+    The first error cancels the rest, waits for them to clean up, and is raised as itself.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -135,12 +149,15 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 def check_failures(groups: Iterable[Group], max_rate: float) -> None:
+    """Stop the run if more than `max_rate` of the episodes were lost to the infrastructure."""
     episodes = [episode for group in groups for episode in group.episodes]
     errors = Counter(
         episode.info["error"] for episode in episodes if episode.ending == Ending.FAILED
     )
     if errors.total() > max_rate * len(episodes):
+        commonest, _ = errors.most_common(1)[0]
         raise CodeScoutError(
-            f"{errors.total()} of the last {len(episodes)} episodes were lost to the infrastructure, more than "
-            f"rollout.max_failure_rate ({max_rate:g}) allows. The commonest cause: {errors.most_common(1)[0][0]}"
+            f"{errors.total()} of the last {len(episodes)} episodes were lost to the "
+            f"infrastructure, more than rollout.max_failure_rate ({max_rate:g}) allows. "
+            f"The commonest cause: {commonest}"
         )

@@ -1,7 +1,8 @@
 """Decide which tasks are played when. Synchronous training is the case `max_staleness == 0`.
 
-Tasks are known by their place in the run's endless task order. A place is *open* from when its group starts until a
-batch takes it. The open places go into each checkpoint, so a crash neither loses a task nor trains one twice.
+Tasks are known by their place in the run's endless task order. A place is *open* from when its
+group starts until a batch takes it. The open places go into each checkpoint, so a crash neither
+loses a task nor trains one twice.
 """
 
 import asyncio
@@ -20,11 +21,13 @@ logger = logging.getLogger(__name__)
 PlayGroup = Callable[[int, Counter[str]], Coroutine[Any, Any, Group]]
 
 PATIENCE = 3
-"""A group that is about to go stale is waited for until it has taken this many times as long as the median group."""
+"""A group that is about to go stale may take this many times as long as the median group."""
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _StartedGroup:
+    """A group that has started, and that no batch has taken yet."""
+
     task: asyncio.Task[Group]
     first_batch: int
     """The batch whose weights were live when it began."""
@@ -34,6 +37,8 @@ class _Flight:
 
 
 class Scheduler:
+    """Starts groups ahead of the trainer, as far as `max_staleness` allows, and batches them."""
+
     def __init__(
         self,
         play_group: PlayGroup,
@@ -43,87 +48,91 @@ class Scheduler:
         max_staleness: int,
         position: dict[str, Any] | None = None,
     ) -> None:
-        self._play_group, self._size, self._batches, self._max_staleness = (
-            play_group,
-            groups_per_batch,
-            batches,
-            max_staleness,
-        )
+        self._play_group = play_group
+        self._size = groups_per_batch
+        self._batches = batches
+        self._max_staleness = max_staleness
         self._issued: int = position["issued"] if position else 0
         self._unstarted: list[int] = list(position["open"]) if position else []
-        self._flights: dict[int, _Flight] = {}
+        self._started: dict[int, _StartedGroup] = {}
         self._batch = 0
         self._durations: deque[float] = deque(maxlen=256)
 
     def position(self) -> dict[str, Any]:
-        return {"issued": self._issued, "open": sorted([*self._unstarted, *self._flights])}
+        """What a checkpoint keeps: how many places were issued, and which are still open."""
+        return {"issued": self._issued, "open": sorted([*self._unstarted, *self._started])}
 
     async def advance(self, batch: int) -> None:
-        """The engine has the weights that batch number `batch` will train: start what the staleness bound allows."""
+        """Start the groups that the staleness bound allows, and restart those that are beyond it.
+
+        Call it once the engine has the weights that batch number `batch` will train.
+        """
         self._batch = batch
-        for place, flight in list(self._flights.items()):
-            if batch - flight.first_batch > self._max_staleness:
+        for place, group in list(self._started.items()):
+            if batch - group.first_batch > self._max_staleness:
                 logger.warning(
                     "Task %d of the run fell behind rollout.max_staleness, and starts again.",
                     place + 1,
                 )
-                flight.task.cancel()
-                await asyncio.wait([flight.task])
-                if not flight.task.cancelled():
-                    flight.discarded["stale"] += sum(
-                        one.sampled_tokens for one in flight.task.result().episodes
-                    )
-                self._start(place, flight.discarded, flight.attempt + 1)
-        while len(self._flights) < min(self._max_staleness + 1, self._batches - batch) * self._size:
+                group.task.cancel()
+                await asyncio.wait([group.task])
+                if not group.task.cancelled():
+                    episodes = group.task.result().episodes
+                    group.discarded["stale"] += sum(episode.sampled_tokens for episode in episodes)
+                self._start(place, group.discarded, group.attempt + 1)
+        batches_ahead = min(self._max_staleness + 1, self._batches - batch)
+        while len(self._started) < batches_ahead * self._size:
             if not self._unstarted:
                 self._unstarted.append(self._issued)
                 self._issued += 1
             self._start(self._unstarted.pop(0), Counter(), attempt=1)
 
     async def take(self) -> list[Group]:
-        """The oldest groups that are ready, in task order. A slow group is passed over while the bound allows."""
+        """The oldest groups that are ready, in task order.
+
+        A slow group is passed over while the staleness bound allows.
+        """
         while True:
             ready = {
-                place: flight.task.result()
-                for place, flight in self._flights.items()
-                if flight.task.done()
+                place: group.task.result()
+                for place, group in self._started.items()
+                if group.task.done()
             }
-            grace = self._grace() if len(ready) >= self._size else None
-            if grace is not None and grace <= 0:
+            seconds = self._seconds_to_wait() if len(ready) >= self._size else None
+            if seconds is not None and seconds <= 0:
                 break
-            running = [flight.task for place, flight in self._flights.items() if place not in ready]
-            await asyncio.wait(running, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-        taken = sorted(ready, key=lambda place: (self._flights[place].first_batch, place))[
-            : self._size
-        ]
+            running = [group.task for place, group in self._started.items() if place not in ready]
+            await asyncio.wait(running, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        oldest_first = sorted(ready, key=lambda place: (self._started[place].first_batch, place))
+        taken = oldest_first[: self._size]
         for place in taken:
-            del self._flights[place]
+            del self._started[place]
         return [ready[place] for place in sorted(taken)]
 
     async def close(self) -> None:
-        tasks = [flight.task for flight in self._flights.values()]
+        """Cancel the groups in play. Their places stay open, to be played after a resume."""
+        tasks = [group.task for group in self._started.values()]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(
-            *tasks, return_exceptions=True
-        )  # their places stay open, to be played after a resume
+        await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _grace(self) -> float:
-        """Seconds to wait yet for the oldest groups, if this batch must take more of them than are ready.
+    def _seconds_to_wait(self) -> float:
+        """How long to wait for the oldest groups, if this batch needs more of them than are ready.
 
-        Always restarting them would waste their tokens and tilt training towards short episodes; always waiting would
-        let a hung one stall the run.
+        Always restarting them would waste their tokens and tilt training towards short episodes.
+        Always waiting would let a hung one stall the run.
         """
-        oldest = min(flight.first_batch for flight in self._flights.values())
-        cohort = [flight for flight in self._flights.values() if flight.first_batch == oldest]
+        oldest = min(group.first_batch for group in self._started.values())
+        cohort = [group for group in self._started.values() if group.first_batch == oldest]
         later_batches = oldest + self._max_staleness - self._batch
-        running = [flight for flight in cohort if not flight.task.done()]
-        if len(cohort) - len(running) >= min(len(cohort) - later_batches * self._size, self._size):
+        running = [group for group in cohort if not group.task.done()]
+        # Those that no later batch has room for must go into this one.
+        needed = min(len(cohort) - later_batches * self._size, self._size)
+        if len(cohort) - len(running) >= needed:
             return 0
         patience = PATIENCE * median(self._durations)
-        return (
-            max(flight.began + flight.attempt * patience for flight in running) - time.monotonic()
-        )
+        deadline = max(group.began + group.attempt * patience for group in running)
+        return deadline - time.monotonic()
 
     def _start(self, place: int, discarded: Counter[str], attempt: int) -> None:
         began = time.monotonic()
@@ -133,6 +142,5 @@ class Scheduler:
             self._durations.append(time.monotonic() - began)
             return group
 
-        self._flights[place] = _Flight(
-            asyncio.create_task(play()), self._batch, discarded, began, attempt
-        )
+        task = asyncio.create_task(play())
+        self._started[place] = _StartedGroup(task, self._batch, discarded, began, attempt)

@@ -21,7 +21,7 @@ from codescout_jax.tasks.task import Task
 Position = dict[str, Any] | None
 """Where a source stands in its tasks. It goes into each checkpoint."""
 
-# These keep the random draws of the two apart.
+# These keep the seeds of training and validation apart.
 _TRAINING = 0
 _VALIDATION = 1
 

@@ -11,7 +11,7 @@ _TEST_COLUMNS = ("FAIL_TO_PASS", "PASS_TO_PASS", "test_patch")
 
 
 def task_digest(task: Task) -> str:
-    """Of what the agent sees and what it is graded by. It is stored, so it must never change."""
+    """A hash of what the agent sees and is graded by. It is stored, so it must never change."""
     bug = task.use_patch and task.patch
     tests = [task.row.get(column) for column in _TEST_COLUMNS]
     content = [task.problem_statement, task.repo, task.base_commit, bug, _labels(task), tests]
@@ -19,12 +19,12 @@ def task_digest(task: Task) -> str:
 
 
 def tasks_digest(tasks: Sequence[Task]) -> str:
-    """Of the tasks' ids, digests and order."""
+    """A hash of the tasks' ids, digests and order."""
     return _short_hash(json.dumps({task.instance_id: task_digest(task) for task in tasks}))
 
 
 def fingerprints(tasks: Sequence[Task]) -> list[str]:
-    """What a checkpoint of a run on these tasks can hold: today's digest, or the older form."""
+    """The hashes that a checkpoint of a run on these tasks can hold: current, then older."""
     older = hashlib.sha256()
     for task in tasks:
         tests = [str(task.row.get(column)) for column in _TEST_COLUMNS]

@@ -8,26 +8,24 @@ from sandboxes.git import git
 
 
 def read_file(git_dir: Path, commit: str, path: str) -> bytes | None:
+    """The file's content, or None if the commit has no such file."""
     return None if "\n" in path else _read_blobs(git_dir, [f"{commit}:{path}"])[0]
 
 
 def read_python_files(git_dir: Path, commit: str) -> dict[str, bytes]:
     """Regular files only, and none whose path a patch would have to quote."""
     blobs = {}
-    for entry in filter(None, git("--git-dir", git_dir, "ls-tree", "-rz", commit).split("\0")):
+    listing = git("--git-dir", git_dir, "ls-tree", "-rz", commit)
+    for entry in filter(None, listing.split("\0")):
         header, _, path = entry.partition("\t")
         mode, _, blob = header.split()
-        if (
-            mode.startswith("100")
-            and path.endswith(".py")
-            and path.isprintable()
-            and not set(path) & set('"\\')
-        ):
+        is_regular = mode.startswith("100")
+        needs_quotes = not path.isprintable() or '"' in path or "\\" in path
+        if is_regular and path.endswith(".py") and not needs_quotes:
             blobs[path] = blob
     contents = _read_blobs(git_dir, list(blobs.values()))
-    return {
-        path: content for path, content in zip(blobs, contents, strict=True) if content is not None
-    }
+    files = zip(blobs, contents, strict=True)
+    return {path: content for path, content in files if content is not None}
 
 
 def _read_blobs(git_dir: Path, names: Sequence[str]) -> list[bytes | None]:

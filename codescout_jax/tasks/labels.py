@@ -1,4 +1,4 @@
-"""`file_changes` from a patch, by CodeScout's rules (tabulated in docs/tasks.md and docs/languages.md)."""
+"""`file_changes` from a patch, by CodeScout's rules (see docs/tasks.md and docs/languages.md)."""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ from codescout_jax.syntax.outline import Outline, outline
 from codescout_jax.tasks.patches import Side, UnusablePatchError, patch_files, patched_paths
 
 Owner = tuple[str | None, str | None]
-"""The module (`Class` or `function`) and the function (`Class.method` or `function`) that a line belongs to."""
+"""A line's module (`Class` or `function`) and its function (`Class.method` or `function`)."""
 
 _FILE_ONLY: Owner = (None, None)
 
@@ -36,7 +36,7 @@ def label_patch(
 
 
 def files_left_out(patch: str, file_changes: list[dict[str, Any]]) -> list[str]:
-    """The patch's files in other languages that got no label because it also changes Python code."""
+    """The patch's files in other languages that got no label, since it also changes Python code."""
     if not any(_is_python(change["file"]) for change in file_changes):
         return []
     return [path for path in patched_paths(patch) if _is_other_code(path)]
@@ -106,7 +106,7 @@ def _changed_lines(side: Side) -> list[tuple[int, bytes]]:
 
 
 def _outline_owners(file: Outline, side: Side) -> set[Owner]:
-    """Who owns the changed lines of this side. Blank lines, comments and inline tests belong to nobody."""
+    """The owners of this side's changed lines. Blank lines, comments and inline tests have none."""
     owners = set()
     for line, text in _changed_lines(side):
         if line in file.tests or not file.is_code(line, text):
@@ -125,32 +125,33 @@ def _outline_owners(file: Outline, side: Side) -> set[Owner]:
 
 
 def _python_owners(tree: ast.Module, side: Side) -> set[Owner]:
-    """Who owns the changed lines of this side. Blank lines, comments and docstrings belong to nobody."""
+    """The owners of this side's changed lines. Blank lines, comments and docstrings have none."""
     owner_of: dict[int, Owner] = {}
     for definition, class_name, function_name in python.walk(tree):
-        owner = _owner(class_name, function_name)
-        owner_of |= dict.fromkeys(
-            _lines(definition), owner
-        )  # From `def` or `class`: decorators lie outside.
+        # A definition's lines start at `def` or `class`, so its decorators are not among them.
+        owner_of |= dict.fromkeys(_lines(definition), _owner(class_name, function_name))
     docstrings: set[int] = set()
     strings: set[int] = set()
     for node in _around(tree, set(side.changed)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             owner_of |= dict.fromkeys(_lines(node), _FILE_ONLY)
-        elif (
-            isinstance(node, python.Function | ast.ClassDef)
-            and ast.get_docstring(node, clean=False) is not None
-        ):
+        elif isinstance(node, python.Function | ast.ClassDef) and _has_docstring(node):
             docstrings |= set(_lines(node.body[0])) - {node.lineno}
         elif isinstance(node, ast.Constant):
             strings.update(_lines(node)[1:])
     text = side.source.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-    return {
-        owner_of.get(line, _FILE_ONLY)
-        for line in side.changed
-        if line not in docstrings
-        and (text[line - 1].strip()[:1] not in (b"", b"#") or line in strings)
-    }
+
+    def is_code(line: int) -> bool:
+        if line in docstrings:
+            return False
+        looks_like_code = text[line - 1].strip()[:1] not in (b"", b"#")
+        return looks_like_code or line in strings
+
+    return {owner_of.get(line, _FILE_ONLY) for line in side.changed if is_code(line)}
+
+
+def _has_docstring(definition: python.Function | ast.ClassDef) -> bool:
+    return ast.get_docstring(definition, clean=False) is not None
 
 
 def _around(tree: ast.AST, lines: set[int]) -> Iterator[ast.AST]:

@@ -8,10 +8,14 @@ from unidiff import Hunk, PatchedFile, PatchSet, UnidiffParseError
 
 
 class UnusablePatchError(Exception):
-    """`reason` is the same for all patches with this fault, so that they can be counted."""
+    """A patch, or a commit, that can't become a task.
+
+    `reason` is the same for all patches with this fault, so that they can be counted.
+    """
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        self.reason, self.detail = reason, f"({detail})" if detail else ""
+        self.reason = reason
+        self.detail = f"({detail})" if detail else ""
         super().__init__(f"{reason} {self.detail}".strip())
 
 
@@ -36,7 +40,10 @@ def patched_paths(patch: str) -> list[str]:
 def patch_files(
     patch: str, read: Callable[[str], bytes | None], wanted: Callable[[str], bool]
 ) -> dict[str, tuple[Side, Side]]:
-    """Each wanted file that the patch edits, before and after. `read` gives a file as it is before, or None."""
+    """Each wanted file that the patch edits, before and after.
+
+    `read` gives a file as it is before the patch, or None if it is missing.
+    """
     sides = {}
     for file in _parse(patch):
         path = _unquoted(file.path)
@@ -66,7 +73,9 @@ def _parse(patch: str) -> PatchSet:
 def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
     old = split_lines(source.decode(errors="surrogateescape"))
     new: list[str] = []
-    removed, added, position = [], [], 0
+    removed = []
+    added = []
+    position = 0
     for hunk in file:
         start = _find(hunk, old, position)
         if start is None:
@@ -76,25 +85,24 @@ def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
         new += old[position:start]
         position = start
         for line in hunk:
-            position += line.is_context or line.is_removed
+            if line.is_context or line.is_removed:
+                position += 1
             if line.is_removed:
                 removed.append(position)
             elif line.is_context or line.is_added:
                 new.append(line.value)
                 if line.is_added:
                     added.append(len(new))
-    return Side(source, removed), Side(
-        "".join(new + old[position:]).encode(errors="surrogateescape"), added
-    )
+    patched = "".join(new + old[position:]).encode(errors="surrogateescape")
+    return Side(source, removed), Side(patched, added)
 
 
 def _find(hunk: Hunk, lines: list[str], earliest: int) -> int | None:
-    """Where the hunk's old lines stand: as in `git apply`, the match that is nearest to where it says."""
+    """Where the hunk's old lines stand. As in `git apply`, the match nearest its header wins."""
     wanted = [line.value.rstrip("\r\n") for line in hunk.source_lines()]
     stated = hunk.source_start - bool(wanted)
-    for start in sorted(
-        range(earliest, len(lines) - len(wanted) + 1), key=lambda start: abs(start - stated)
-    ):
+    starts = range(earliest, len(lines) - len(wanted) + 1)
+    for start in sorted(starts, key=lambda start: abs(start - stated)):
         if all(lines[start + offset].rstrip("\r\n") == line for offset, line in enumerate(wanted)):
             return start
     return None

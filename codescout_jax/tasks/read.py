@@ -32,9 +32,8 @@ class RowModel(BaseModel):
 
 
 class _Changes(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid"
-    )  # A misspelt list would silently leave the task without gold.
+    # A misspelt list would silently leave the task without gold.
+    model_config = ConfigDict(extra="forbid")
 
     edited_modules: list[str] | None = None
     edited_entities: list[str] | None = None
@@ -60,7 +59,8 @@ class _TaskRow(RowModel):
 def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
     """The tasks of a file, folder or hub data set (see `read_rows`), in their order.
 
-    Rows with a repeated id are dropped, and so are rows without an issue if `need_issue`. A warning counts them.
+    Rows with a repeated id are dropped, and so are rows without an issue if `need_issue`.
+    A warning counts them.
     """
     tasks: dict[str, Task] = {}
     dropped: dict[str, list[str]] = defaultdict(list)
@@ -84,6 +84,7 @@ def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
 
 
 def parse_task(row: Row) -> Task:
+    """Check a row's columns. Without `use_patch`, only a SWE-smith patch is taken to be the bug."""
     try:
         fields = _TaskRow.model_validate(row.values)
     except ValidationError as error:
@@ -107,13 +108,11 @@ def explain(error: ValidationError) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         present = [str(key) for key in problem["input"]]
-        return f"'{where}' is missing" + (
-            f" (found: {', '.join(present[:12])})." if present else "."
-        )
+        found = f" (found: {', '.join(present[:12])})" if present else ""
+        return f"'{where}' is missing{found}."
     if problem["type"] == "extra_forbidden":
-        return (
-            f"'{where}' is unknown; {suggest(str(problem['loc'][-1]), list(_Changes.model_fields))}"
-        )
+        hint = suggest(str(problem["loc"][-1]), list(_Changes.model_fields))
+        return f"'{where}' is unknown; {hint}"
     message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
     return f"'{where}': {message}, got {ascii(problem['input'])[:60]}."
 

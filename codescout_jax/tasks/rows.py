@@ -1,4 +1,4 @@
-"""Users' row files, read as a stream: parquet, JSON Lines or JSON, in a file, a folder or a hub data set."""
+"""Users' row files, read as a stream: parquet, JSON Lines or JSON."""
 
 import gzip
 import io
@@ -14,21 +14,24 @@ from codescout_jax.files import replacing
 from codescout_jax.tasks.shards import find_files
 
 MAX_JSON_CHARS = 256 * 2**20
-"""The longest JSON text that is held at once: one line, or a whole file that is not one row a line."""
+"""The longest JSON text that is held at once: a line, or a file that is not one row a line."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One record of a user's file."""
+
     values: dict[str, Any]
     place: str
     """Where it stands, for messages: `tasks.jsonl, line 3`."""
 
     def error(self, problem: str) -> CodeScoutError:
+        """An error to raise, whose message begins with the row's place."""
         return CodeScoutError(f"{self.place}: {problem}")
 
 
 def read_rows(source: str | Path) -> Iterator[Row]:
-    """The rows of a file, of `FOLDER[:SPLIT]`, or of the hub data set `OWNER/NAME[@REVISION][:SPLIT]`.
+    """The rows of a file, of `FOLDER[:SPLIT]`, or of a hub's `OWNER/NAME[@REVISION][:SPLIT]`.
 
     A file's format is told from its content, not from its name.
     """
@@ -76,9 +79,8 @@ def _read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(
-            path, pre_buffer=False, buffer_size=2**20
-        ) as file:  # or it holds whole row groups
+        # With pyarrow's default buffering, whole row groups would be held in memory.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, values in enumerate(rows, 1):
                 yield Row(values, f"{path}, row {number}")
@@ -100,18 +102,19 @@ def _read_json(text: TextIO, path: Path) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             if not first:
                 raise _not_json(path, number, error) from error
-            yield from _read_documents(
-                "\n" * (number - 1) + line + text.read(MAX_JSON_CHARS + 1), path
-            )
+            skipped = "\n" * (number - 1)  # Keeps the line numbers in messages right.
+            yield from _read_documents(skipped + line + text.read(MAX_JSON_CHARS + 1), path)
             return
         yield from _rows_in(value, f"{path}, line {number}", may_be_list=first)
         first = False
 
 
 def _read_documents(text: str, path: Path) -> Iterator[Row]:
-    """JSON that spans lines: an indented list, or indented objects one after another, as `jq` prints them."""
+    """JSON that spans lines: an indented list, or a series of objects as `jq` prints them."""
     _check_size(text, str(path))
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
     while True:
         start = position
         while start < len(text) and text[start].isspace():
@@ -142,16 +145,15 @@ def _rows_in(value: Any, place: str, may_be_list: bool) -> Iterator[Row]:
 def _check_size(text: str, place: str) -> None:
     if len(text) > MAX_JSON_CHARS:
         raise CodeScoutError(
-            f"{place}: over {MAX_JSON_CHARS:,} characters of JSON in one piece. Write one row a line."
+            f"{place}: over {MAX_JSON_CHARS:,} characters of JSON in one piece. "
+            "Write one row a line."
         )
 
 
 def _not_json(path: Path, line: int, error: Exception) -> CodeScoutError:
-    detail = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        if isinstance(error, json.JSONDecodeError)
-        else error
-    )
+    detail = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        detail = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return CodeScoutError(
         f"{path}, line {line}: not valid JSON ({detail}). Give parquet, JSON Lines or a JSON list."
     )

@@ -1,4 +1,8 @@
-"""From the name of a data source to its files."""
+"""From the name of a data source to its files.
+
+Splits are told from file names here, because `datasets` takes seconds to import, and joins files
+that must stay apart: `python/train` with `java/train`, and `dev` with `validation`.
+"""
 
 import re
 from collections import defaultdict
@@ -17,7 +21,10 @@ _SPLIT_IN_FILE_NAME = re.compile(
 
 
 def find_files(source: str) -> list[Path]:
-    """The files of a path, of `FOLDER:SPLIT`, or of `OWNER/NAME[@REVISION][:SPLIT]`. A local path wins."""
+    """The files of a path, of `FOLDER:SPLIT`, or of `OWNER/NAME[@REVISION][:SPLIT]`.
+
+    A local path wins over a hub data set of the same name.
+    """
     if not source.strip():
         raise CodeScoutError(
             "The name of the data is empty. Give a file, a folder or a hub data set."
@@ -33,9 +40,8 @@ def find_files(source: str) -> list[Path]:
         raise CodeScoutError(
             f"{source} does not exist. Give a file, a folder, or a hub data set as OWNER/NAME."
         )
-    return _files_of_split(
-        _download(hub["name"], hub["revision"], hub["split"]), hub["split"], hub["name"]
-    )
+    snapshot = _download(hub["name"], hub["revision"], hub["split"])
+    return _files_of_split(snapshot, hub["split"], hub["name"])
 
 
 def _download(name: str, revision: str | None, split: str | None) -> Path:
@@ -48,9 +54,10 @@ def _download(name: str, revision: str | None, split: str | None) -> Path:
             name, repo_type="dataset", revision=revision, allow_patterns=patterns
         )
     except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
         raise CodeScoutError(
             f"{name} is not a local path, and the hub did not give a data set of that name: "
-            f"{str(error).strip().splitlines()[0]} Check the name and the network, and HF_TOKEN if it is private."
+            f"{cause} Check the name and the network, and HF_TOKEN if it is private."
         ) from error
     return Path(str(folder))
 
@@ -59,23 +66,16 @@ def _files_of_split(folder: Path, split: str | None, name: str) -> list[Path]:
     splits: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(folder.rglob("*"), key=_numbers_in_order):
         relative = path.relative_to(folder)
-        hidden = any(part.startswith(".") for part in relative.parts)
-        if (
-            path.name.endswith(_SUFFIXES)
-            and path.name not in _METADATA
-            and not hidden
-            and path.is_file()
-        ):
+        is_hidden = any(part.startswith(".") for part in relative.parts)
+        holds_rows = path.name.endswith(_SUFFIXES) and path.name not in _METADATA
+        if holds_rows and not is_hidden and path.is_file():
             splits[_split_of(relative)].append(path)
     if not splits:
-        raise CodeScoutError(
-            f"{name} has no parquet or JSON files{f' of a split {split!r}' if split else ''}."
-        )
-    chosen = (
-        [split]
-        if split in splits
-        else [key for key in splits if not split or key.endswith(f"/{split}")]
-    )
+        of_split = f" of a split {split!r}" if split else ""
+        raise CodeScoutError(f"{name} has no parquet or JSON files{of_split}.")
+    if split in splits:
+        return splits[split]
+    chosen = [key for key in splits if not split or key.endswith(f"/{split}")]
     if len(chosen) != 1:
         problem = "has several splits" if chosen else f"has no split '{split}'"
         raise CodeScoutError(
@@ -85,11 +85,13 @@ def _files_of_split(folder: Path, split: str | None, name: str) -> list[Path]:
 
 
 def _split_of(path: Path) -> str:
-    """`data/test-00000-of-00002.parquet` is in `test`, and `python/train/0.parquet` in `python/train`."""
-    match = _SPLIT_IN_FILE_NAME.match(path.name)
+    """`data/test-00000-of-00002.parquet` is in `test`; `py/train/0.parquet` is in `py/train`."""
     parts = [part for part in path.parent.parts if part != "data"]
-    if match and [match[1] or match[2]] != parts[-1:]:
-        parts.append(match[1] or match[2])
+    match = _SPLIT_IN_FILE_NAME.match(path.name)
+    if match:
+        in_name = match[1] or match[2]
+        if parts[-1:] != [in_name]:
+            parts.append(in_name)
     return "/".join(parts) or "default"
 
 

@@ -55,25 +55,28 @@ def shorten(issue: str, budget: int, count_tokens: Callable[[str], int]) -> str:
     frames = _traceback(body.splitlines())
     names = code_names(body)[:budget]
 
-    def most(size: int, share: float, grown: Callable[[int], _Parts]) -> _Parts:
+    def largest(size: int, share: float, grown: Callable[[int], _Parts]) -> _Parts:
         """The largest of `grown(0)` to `grown(size)` that fits this share of the budget."""
-        fitting = bisect_right(
-            range(size + 1), share * budget, key=lambda n: count_tokens(grown(n).text())
-        )
+
+        def tokens(count: int) -> int:
+            return count_tokens(grown(count).text())
+
+        fitting = bisect_right(range(size + 1), share * budget, key=tokens)
         return grown(max(fitting - 1, 0))
 
     # Each part leaves room for those after it. An issue on one line is all title.
-    titled = most(len(title), 0.5, lambda n: _Parts(_whole_words(title, n)))
+    titled = largest(len(title), 0.5, lambda n: _Parts(_whole_words(title, n)))
     if titled.title != title:
         names = code_names(issue)[:budget]
-    traced = most(len(frames), 0.7, lambda n: replace(titled, traceback=_in_order(frames[:n])))
-    named = most(len(names), 0.85, lambda n: replace(traced, names=tuple(names[:n])))
+    traced = largest(len(frames), 0.7, lambda n: replace(titled, traceback=_in_order(frames[:n])))
+    named = largest(len(names), 0.85, lambda n: replace(traced, names=tuple(names[:n])))
     rest = f"{title[len(titled.title) :]}\n{body[:max_chars]}".strip()
-    return most(len(rest), 1, lambda n: replace(named, beginning=_whole_words(rest, n))).text()
+    filled = largest(len(rest), 1, lambda n: replace(named, beginning=_whole_words(rest, n)))
+    return filled.text()
 
 
 def code_names(text: str) -> list[str]:
-    """Words in backticks, then paths, calls and dotted, snake-case or camel-case names, as they come."""
+    """Words in backticks, then paths, calls and dotted, snake-case or camel-case names."""
     text = _URL.sub(" ", text)
     quoted = [name for span in _IN_BACKTICKS.findall(text) for name in _NAME.findall(span)]
     bare = filter(_LOOKS_LIKE_CODE.search, dict.fromkeys(_NAME.findall(text)))
@@ -116,7 +119,7 @@ def _in_order(numbered: Sequence[tuple[int, str]]) -> tuple[str, ...]:
 
 
 def _whole_words(text: str, length: int) -> str:
-    """Half a name would be a name that the code does not have."""
+    """At most `length` characters, cut between words: half a name would mislead a search."""
     if length >= len(text):
         return text
     head = text[: length + 1]

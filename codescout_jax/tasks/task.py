@@ -6,7 +6,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Locations:
-    """Code at CodeScout's three levels: `path`, `path:Class` or `path:function`, and `path:Class.method`."""
+    """Code at CodeScout's three levels.
+
+    A file is `path`. A module is `path:Class` or `path:function`. A function is
+    `path:Class.method` or `path:function`.
+    """
 
     files: frozenset[str] = frozenset()
     modules: frozenset[str] = frozenset()
@@ -15,13 +19,15 @@ class Locations:
 
 @dataclass(frozen=True)
 class Task:
+    """One problem for an agent, as read from a row in CodeScout's schema."""
+
     instance_id: str
     problem_statement: str
     repo: str = ""
     base_commit: str | None = None
     patch: str = ""
     use_patch: bool = False
-    """The patch puts the bug in, so the agent's copy has it applied. Otherwise the patch is the fix."""
+    """True if the patch is the bug, which the agent's copy gets. False if it is the fix."""
     gold: Locations | None = None
     """None for a row without labels."""
     row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)

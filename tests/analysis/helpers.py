@@ -14,7 +14,10 @@ from codescout_jax.episodes.store import write_groups
 from codescout_jax.runs.claim import claim
 from codescout_jax.runs.folder import RunFolder
 
-HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1><!-- $data \u2028 é"
+HOSTILE = (
+    "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
+    "<!-- $data \u2028 é"
+)
 EXAMPLE = Path(__file__).parents[2] / "notebooks" / "example_run"
 
 
@@ -23,7 +26,7 @@ def rising(steps, start=0.9, end=1.7, pace=60):
 
 
 def noisy(skill, seed, groups=8):
-    """Rewards from 0 to 3 whose mean is `skill`, with tasks that differ widely in difficulty, and 8 rollouts each."""
+    """Rewards from 0 to 3 with mean `skill`, on tasks of very mixed difficulty, 8 rollouts each."""
     random = np.random.default_rng(seed)
     chance = np.clip(np.asarray(skill) / 3, 1e-3, 1 - 1e-3)[:, None]
     tasks = random.beta(2 * chance, 2 * (1 - chance), (len(chance), groups))
@@ -35,9 +38,8 @@ def noisy(skill, seed, groups=8):
 def healthy_lines(rewards, seed=0):
     random, lines = np.random.default_rng(seed), []
     for step, reward in enumerate(rewards, 1):
-        flat, cut, missing, wrong = (
-            int(n) for n in random.binomial([8, 64, 64, 50], [0.4, 0.12, 0.05, 0.15])
-        )
+        counts = random.binomial([8, 64, 64, 50], [0.4, 0.12, 0.05, 0.15])
+        flat, cut, missing, wrong = counts.tolist()
         dropped = {"no_advantage": flat * 8 * 400, "turn_limit": cut * (8 - flat) * 60}
         lines.append(
             {
@@ -79,11 +81,9 @@ def write_run(folder, lines, overrides=(), episodes=None):
 
 
 def episode(reward=1.0, replies=("search", "answer"), output="found", task="task", **fields):
-    prompt, calls, messages = (
-        np.arange(5, dtype=np.int32),
-        [],
-        [{"role": "user", "content": "the issue"}],
-    )
+    prompt = np.arange(5, dtype=np.int32)
+    calls = []
+    messages = [{"role": "user", "content": "the issue"}]
     for reply in replies:
         calls.append(Call.demonstration(prompt, np.arange(3, dtype=np.int32), reply))
         prompt = np.concatenate([prompt, calls[-1].sampled, np.ones(4, np.int32)])

@@ -100,7 +100,8 @@ def test_sft_rows_that_are_mostly_cut_off():
 
 
 def turn_reward(fewest, most):
-    return f"rewards=[{{fn: multiturn_reward, args: {{minimal_turns: {fewest}, maximal_turns: {most}}}}}]"
+    args = f"{{minimal_turns: {fewest}, maximal_turns: {most}}}"
+    return f"rewards=[{{fn: multiturn_reward, args: {args}}}]"
 
 
 @pytest.mark.parametrize(

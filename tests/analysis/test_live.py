@@ -14,21 +14,20 @@ from codescout_jax.training.train import train
 def test_a_collapse_is_said_once_stops_the_run_and_keeps_its_checkpoint_across_a_resume(
     tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr(
-        logging.getLogger("codescout_jax"), "propagate", True
-    )  # a command may have turned it off
-    reward = f"{{fn: 'tests.analysis.helpers:fading_reward', args: {{run_dir: {tmp_path}, last_good: 7}}}}"
+    # A command may have turned this off.
+    monkeypatch.setattr(logging.getLogger("codescout_jax"), "propagate", True)
+    args = f"{{run_dir: {tmp_path}, last_good: 7}}"
+    reward = f"{{fn: 'tests.analysis.helpers:fading_reward', args: {args}}}"
+    rollout = "{group_size: 2, groups_per_step: 1, max_turns: 1, max_new_tokens: 2, context: 1280}"
     overrides = [
         f"run_dir={tmp_path}",
         f"rewards=[{reward}]",
         "steps=18",
         "sft=null",
         "data.validation=null",
+        f"rollout={rollout}",
+        "checkpoint={every: 2, keep: 1}",
     ]
-    overrides += [
-        "rollout={group_size: 2, groups_per_step: 1, max_turns: 1, max_new_tokens: 2, context: 1280}"
-    ]
-    overrides += ["checkpoint={every: 2, keep: 1}"]
 
     with pytest.raises(
         CodeScoutError, match=r"Stopped at step 12, on a collapse.* last good checkpoint is 6\."

@@ -13,7 +13,11 @@ LIKE_COLAB = """
 import sys, types
 from pathlib import Path
 sys.modules["jax"] = None
-sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in str(getattr(finder, "__module__", ""))]
+sys.meta_path[:] = [
+    finder
+    for finder in sys.meta_path
+    if "__editable__" not in str(getattr(finder, "__module__", ""))
+]
 sys.path[:] = [folder for folder in sys.path if not (Path(folder) / "codescout_jax").exists()]
 files = types.SimpleNamespace(upload=lambda: {"project.zip": b""})
 sys.modules["google.colab"] = types.SimpleNamespace(files=files)

@@ -27,7 +27,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens the report of some runs. Afterwards the page must have raised no error and asked for nothing."""
+    """Opens the report of some runs. The page must raise no error, and ask for nothing."""
     page, path, errors, requests = browser.new_page(), tmp_path / "report.html", [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: errors.append(message.text))
@@ -56,11 +56,8 @@ def test_hostile_text_is_shown_as_text(show, tmp_path):
     assert page.locator("pre.context").all_text_contents()[:2] == ["the issue", HOSTILE]
     assert page.locator("#transcript h3").text_content() == HOSTILE
     assert '"<b>bold</b>"' in page.locator("td").all_text_contents()
-    assert (
-        page.locator("img").count(),
-        page.locator("script").count(),
-        page.evaluate("window.hacked"),
-    ) == (0, 2, None)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    assert page.evaluate("window.hacked") is None
 
     page.get_by_label("Search").fill("turn 99")
     assert page.locator("#transcript").text_content() == "No episode matches."

@@ -58,11 +58,8 @@ def test_a_run_in_progress(tmp_path):
     (tmp_path / "episodes" / ".rl-000002.parquet.draft").write_text("half")
     (tmp_path / "checkpoints" / "2.orbax-checkpoint-tmp").mkdir(parents=True)
     run = load_run(tmp_path)
-    assert (run.curve().to_dict(), len(run.episodes()), run.checkpoints) == (
-        {1: 1.0, 2: 2.0},
-        1,
-        (),
-    )
+    assert run.curve().to_dict() == {1: 1.0, 2: 2.0}
+    assert (len(run.episodes()), run.checkpoints) == (1, ())
 
 
 @pytest.mark.parametrize(
@@ -113,10 +110,8 @@ def test_runs_are_compared_under_distinct_names(tmp_path):
 
 
 def test_runs_of_any_length_get_one_smoothing_with_the_raw_values_behind():
-    short, long = (
-        in_memory(healthy_lines([0.0, 3.0, 6.0, 0.0])),
-        in_memory(healthy_lines([1.0] * 15)),
-    )
+    short = in_memory(healthy_lines([0.0, 3.0, 6.0, 0.0]))
+    long = in_memory(healthy_lines([1.0] * 15))
     smooth, raw, *_ = plot_curves([short, long]).lines
     assert (list(smooth.get_ydata()), list(raw.get_ydata())) == ([0, 1.5, 3, 3], [0, 3, 6, 0])
     with pytest.raises(CodeScoutError, match="did you mean 'reward/mean'"):
@@ -163,10 +158,9 @@ def test_calls_of_a_rewritten_history_are_not_passed_off_as_its_messages(tmp_pat
     ]
     assert [block["text"] for block in shown["blocks"]].count("as parsed") == 2
 
-    forked.messages[1]["content"], forked.messages[3]["content"] = (
-        "search",
-        "answer",
-    )  # as the proxy writes them
+    # As the proxy writes them.
+    forked.messages[1]["content"] = "search"
+    forked.messages[3]["content"] = "answer"
     (shown,) = sample_episodes(
         load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000
     )
@@ -193,14 +187,11 @@ def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tm
 def test_the_command_prints_json_or_writes_the_page(tmp_path):
     folder = write_run(tmp_path, healthy_lines([0.5] * 60))
     (result,) = json.loads(CliRunner().invoke(main, ["report", str(folder), "--json"]).stdout)
-    assert (result["run"], [finding["code"] for finding in result["findings"]]) == (
-        str(folder),
-        ["flat_reward"],
-    )
+    assert result["run"] == str(folder)
+    assert [finding["code"] for finding in result["findings"]] == ["flat_reward"]
     assert not (folder / "report.html").exists()
-    assert (
-        result["findings"][0]["message"] in CliRunner().invoke(main, ["report", str(folder)]).stdout
-    )
+    printed = CliRunner().invoke(main, ["report", str(folder)]).stdout
+    assert result["findings"][0]["message"] in printed
     assert (folder / "report.html").exists()
 
 

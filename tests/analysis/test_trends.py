@@ -61,9 +61,8 @@ def test_a_run_that_recovered_is_not_collapsed():
 def test_a_checkpoint_is_judged_by_the_rewards_that_it_earned():
     curve = pd.Series([2.0] * 41 + [0.0] * 19, index=range(1, 61))
     assert last_good_checkpoint(curve, [30, 40, 41, 50]) == 40
-    assert (
-        last_good_checkpoint(curve, [30, 40, 41, 50], lag=4) == 30
-    )  # step 41 may have been sampled by step 36
+    # Step 41 may have been sampled by step 36.
+    assert last_good_checkpoint(curve, [30, 40, 41, 50], lag=4) == 30
     assert last_good_checkpoint(curve, [50, 60]) is None
 
 

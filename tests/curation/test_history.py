@@ -10,15 +10,15 @@ from tests.tasks.helpers import read_jsonl, write_jsonl
 
 
 def code(a, b):
-    return {
-        "pkg/core.py": f"def a():\n    return {a}\n\n\nclass B:\n    def b(self):\n        return {b}\n"
-    }
+    source = f"def a():\n    return {a}\n\n\nclass B:\n    def b(self):\n        return {b}\n"
+    return {"pkg/core.py": source}
 
 
 HISTORY = [
     ("Fix everything from the start", code(0, 0)),
     (
-        "Fix the wrong first value\n\nIt was zero instead of one in an empty cart.\n\nSigned-off-by: t",
+        "Fix the wrong first value\n\nIt was zero instead of one in an empty cart.\n\n"
+        "Signed-off-by: t",
         code(1, 0) | {"tests/test_core.py": "x = 1\n"},
     ),
     ("Add a prefix to the fixture", code(1, 1)),
@@ -54,25 +54,19 @@ def test_fixes_become_labelled_tasks_split_by_date(repository, tmp_path):
     train, validation = read_tasks(f"{tmp_path}:train"), read_tasks(f"{tmp_path}:validation")
     assert [task.gold.functions for task in train] == [{"pkg/core.py:a"}, {"pkg/core.py:B.b"}]
     assert [task.gold.modules for task in validation] == [{"pkg/core.py:a", "pkg/core.py:B"}]
-    assert (
-        train[0].problem_statement
-        == "Fix the wrong first value\n\nIt was zero instead of one in an empty cart."
-    )
-    assert (train[0].repo, train[0].gold.files, train[0].use_patch) == (
-        "team/app",
-        {"pkg/core.py"},
-        False,
-    )
+    issue = "Fix the wrong first value\n\nIt was zero instead of one in an empty cart."
+    assert train[0].problem_statement == issue
+    assert train[0].repo == "team/app"
+    assert train[0].gold.files == {"pkg/core.py"}
+    assert train[0].use_patch is False
     assert train[0].base_commit == git(repository, "rev-parse", "HEAD~8")
 
 
 def test_the_date_of_the_split_can_be_chosen(repository, tmp_path):
     by_name = ["from-git", "team/app", "--repos", repository.parent.parent, "--out", tmp_path]
     assert tasks_command(*by_name, "--validation-from=2024-08-01").exit_code == 0
-    assert [row["created_at"][:7] for row in read_jsonl(tmp_path / "validation.jsonl")] == [
-        "2024-08",
-        "2024-09",
-    ]
+    months = [row["created_at"][:7] for row in read_jsonl(tmp_path / "validation.jsonl")]
+    assert months == ["2024-08", "2024-09"]
     for option, message in {
         "--validation-from=2030-01-01": "one side",
         "--pattern=(": "regular",
@@ -84,10 +78,8 @@ def test_the_date_of_the_split_can_be_chosen(repository, tmp_path):
 
 def test_a_folder_of_any_name_can_be_mined(repository, tmp_path):
     git(tmp_path, "clone", "-q", repository, "My Projects/app")
-    assert (
-        tasks_command("from-git", tmp_path / "My Projects/app", "--out", tmp_path / "out").exit_code
-        == 0
-    )
+    mined = tasks_command("from-git", tmp_path / "My Projects/app", "--out", tmp_path / "out")
+    assert mined.exit_code == 0
     source = tmp_path / "out" / "repos"
     result = tasks_command(
         "label",

@@ -149,9 +149,8 @@ def test_the_command_handles_odd_files_and_leaves_the_source_alone(tmp_path):
     assert contents(tmp_path / "src") == before
     for task in read_tasks(str(out)):
         (path,) = task.gold.files
-        with Repositories(str(store), tmp_path / "cache", 2**30).snapshot(
-            task.repo, task.base_commit, task.patch
-        ) as tree:
+        repositories = Repositories(str(store), tmp_path / "cache", 2**30)
+        with repositories.snapshot(task.repo, task.base_commit, task.patch) as tree:
             assert (tree / path).read_bytes() == before[path].replace(b"return x", b"return x_")
 
 
@@ -193,9 +192,5 @@ def test_overlaps():
     train = [Task("a", "issue", "swesmith/Pallets__jinja.ada0a9a6", patch="p")]
     assert overlaps(train, [Task("b", "issue", "pallets/click")]) == []
     assert "pallets/jinja" in overlaps(train, [Task("b", "issue", "pallets/jinja")])[0]
-    assert (
-        "2 of 3"
-        in overlaps(train, [Task("a", "issue"), Task("b", "issue", patch="p"), Task("c", "issue")])[
-            0
-        ]
-    )
+    validation = [Task("a", "issue"), Task("b", "issue", patch="p"), Task("c", "issue")]
+    assert "2 of 3" in overlaps(train, validation)[0]

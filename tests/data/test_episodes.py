@@ -26,10 +26,8 @@ def played(chat, name, f1, turn_bonus=0.0, error=None):
         Reply(f"{name} is in a.py.").message(),
     ]
     episode = demonstration(chat, name, messages, TOOLS)
-    episode.reward, episode.reward_parts = (
-        f1 + turn_bonus,
-        {PART: f1, "multiturn_reward": turn_bonus},
-    )
+    episode.reward = f1 + turn_bonus
+    episode.reward_parts = {PART: f1, "multiturn_reward": turn_bonus}
     return episode
 
 
@@ -53,16 +51,15 @@ def store(run_dir, chat):
 def test_a_student_with_another_tokenizer_learns_from_the_right_episodes(
     tmp_path, shared_data, caplog
 ):
-    teacher, tokenizer = (
-        store(tmp_path / "teacher", tiny_chat()),
-        qwen_tokenizer(shared_data, "Qwen3-1.7B"),
-    )
+    teacher = store(tmp_path / "teacher", tiny_chat())
+    tokenizer = qwen_tokenizer(shared_data, "Qwen3-1.7B")
     config = recipe(tmp_path, teacher, "sft.max_tokens=1024", name="codescout_1_7b_rft")
     with caplog.at_level("INFO", "codescout_jax"):
         rows, _, _ = rows_of(config, Chat(tokenizer, {"enable_thinking": False}))
     assert [[tokenizer.decode(call.sampled) for call in row.calls] for row in rows] == [
         [
-            f'<tool_call>\n{{"name": "terminal", "arguments": {{"command": "rg {name}"}}}}\n</tool_call><|im_end|>\n',
+            f'<tool_call>\n{{"name": "terminal", "arguments": {{"command": "rg {name}"}}}}\n'
+            "</tool_call><|im_end|>\n",
             f"{name} is in a.py.<|im_end|>\n",
         ]
         for name in ("right", "both")
@@ -92,10 +89,8 @@ def test_validation_and_proxy_episodes_are_not_trained_on(tmp_path):
 
 def test_the_reward_filter(tmp_path):
     teacher = store(tmp_path / "teacher", tiny_chat())
-    assert (
-        len(encoded(tmp_path, teacher / "episodes", "sft.min_reward=3", "sft.max_tokens=1024")[0])
-        == 3
-    )
+    kept, _, _ = encoded(tmp_path, teacher / "episodes", "sft.min_reward=3", "sft.max_tokens=1024")
+    assert len(kept) == 3
     with pytest.raises(CodeScoutError, match="no conversation to use.*Left out 3: reward under"):
         encoded(tmp_path, teacher, "sft.min_reward=5")
     with pytest.raises(CodeScoutError, match=f"under `f1`. There are: {PART}"):
@@ -103,10 +98,9 @@ def test_the_reward_filter(tmp_path):
     rows = [
         row | {"reward": reward} for row, reward in zip(chats(4), (0, 1, 0.5, None), strict=True)
     ]
-    assert (
-        len(encoded(tmp_path, write_jsonl(tmp_path / "a.jsonl", rows[:3]), "sft.min_reward=0.5")[0])
-        == 2
-    )
+    path = write_jsonl(tmp_path / "a.jsonl", rows[:3])
+    kept, _, _ = encoded(tmp_path, path, "sft.min_reward=0.5")
+    assert len(kept) == 2
     with pytest.raises(CodeScoutError, match="line 4: sft.min_reward needs a number"):
         encoded(tmp_path, write_jsonl(tmp_path / "a.jsonl", rows), "sft.min_reward=0.5")
 
@@ -126,10 +120,23 @@ def test_inspect_shows_what_was_trained_and_why_not(tmp_path):
     )
 
 
-def test_inspect_refuses_ids_of_another_tokenizer(tmp_path, shared_data):
-    path = RunFolder(store(tmp_path, Chat(qwen_tokenizer(shared_data, "Qwen3-14B")))).episode_file(
-        "rl", 1
+def test_inspect_shows_the_rows_that_training_would_use(tmp_path):
+    rows = [row | {"reward": reward} for row, reward in zip(chats(3), (1, 0, 1), strict=True)]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        "{run_dir: unused, model: {path: tiny-random}, sft: {min_reward: 0.5, max_tokens: 64}}"
     )
+    first, low, last = json.loads(cli("inspect", path, "--config", config, "--json"))
+    assert (low["trained_tokens"], low["untrained"]) == (0, "reward under sft.min_reward")
+    trained, _, _ = encoded(tmp_path, path, "sft.min_reward=0.5")
+    expected = [row.cut(64).sampled_tokens for row in trained]
+    assert [first["trained_tokens"], last["trained_tokens"]] == expected
+
+
+def test_inspect_refuses_ids_of_another_tokenizer(tmp_path, shared_data):
+    run_dir = store(tmp_path, Chat(qwen_tokenizer(shared_data, "Qwen3-14B")))
+    path = RunFolder(run_dir).episode_file("rl", 1)
     assert "another tokenizer" in cli("inspect", path, "--model", "tiny-random", succeeds=False)
     again = json.loads(cli("inspect", path, "--model", "tiny-random", "--as-sft", "--json"))
     assert again[1]["turns"][1]["trained_text"] == "bonus is in a.py.<|im_end|>\n"

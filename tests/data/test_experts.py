@@ -31,9 +31,8 @@ def reference(tmp_path_factory):
         logits = model(row[None]).logits[0, PROMPT - 1 : -1]
         logprobs.append(logits.log_softmax(-1).gather(1, row[PROMPT:, None])[:, 0])
     (-torch.cat(logprobs).mean()).backward()
-    for weight in (
-        model.parameters()
-    ):  # saved as weights, the gradients get the checkpoint's names, one an expert
+    # Saved as weights, the gradients get the checkpoint's names, one an expert.
+    for weight in model.parameters():
         weight.data = weight.grad
     model.save_pretrained(folder / "gradients")
     return (

@@ -47,7 +47,10 @@ def exporter(path, *overrides):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """For each kind: the base model, which transformers 5 saved; the export; and our logits with bf16 weights."""
+    """For each kind: the base model as transformers 5 saved it, the export, and our logits.
+
+    The logits are those of weights rounded to bf16.
+    """
     made = {}
     for kind, (family, options, settings) in KINDS.items():
         base, out = (tmp_path_factory.mktemp(name) for name in ("base", "export"))
@@ -152,7 +155,7 @@ for number, folder in enumerate(sys.argv[2:]):
 
 
 def transformers_4():
-    """Installed once, beside the environment, with the two packages of which it needs older releases."""
+    """Installed once, beside the environment, with the older releases of two packages it needs."""
     folder = (
         platformdirs.user_cache_path("codescout-jax", ensure_exists=True)
         / f"transformers-4.57-{sys.version[:4]}"
@@ -202,9 +205,8 @@ def test_sglang_serves_an_export_and_then_takes_merged_adapters(tmp_path, monkey
     )
     command = Launch.command
 
-    def as_a_user_would(
-        launch, folder, port
-    ):  # the folder as it is, with its own config and tokenizer
+    def as_a_user_would(launch, folder, port):
+        """Serve the folder as it is, with its own config and tokenizer."""
         return [part for part in command(launch, out, port) if part != "--skip-tokenizer-init"]
 
     monkeypatch.setattr(Launch, "command", as_a_user_would)
@@ -234,17 +236,13 @@ def test_sglang_serves_an_export_and_then_takes_merged_adapters(tmp_path, monkey
 
     answer, scores, generation = asyncio.run(scenario())
     assert answer["usage"]["prompt_tokens"] == 21  # ChatML, a byte a token
-    for model, tolerance in (
-        (load(out), 1e-4),
-        (trained, 0.02),
-    ):  # the second is not rounded to bf16
-        expected = jax.nn.log_softmax(our_logits(model, TOKENS))[
-            np.arange(len(TOKENS) - 1), TOKENS[1:]
-        ]
+    # The second model is not rounded to bf16.
+    for model, tolerance in ((load(out), 1e-4), (trained, 0.02)):
+        logprobs = jax.nn.log_softmax(our_logits(model, TOKENS))
+        expected = logprobs[np.arange(len(TOKENS) - 1), TOKENS[1:]]
         np.testing.assert_allclose(scores, expected, atol=tolerance)
     np.testing.assert_allclose(
         generation.logprobs, expected_logprobs([adapted], asked, generation), atol=1e-4
     )
-    assert (
-        np.abs(generation.logprobs - expected_logprobs([load(out)], asked, generation)).max() > 0.05
-    )
+    unadapted = expected_logprobs([load(out)], asked, generation)
+    assert np.abs(generation.logprobs - unadapted).max() > 0.05

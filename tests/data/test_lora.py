@@ -1,4 +1,4 @@
-"""LoRA through a whole run, which is stopped and resumed, and out again as an adapter or a merged model."""
+"""LoRA through a run that is stopped and resumed, and out again as an adapter or a merged model."""
 
 import json
 
@@ -50,15 +50,12 @@ def test_the_engine_samples_from_the_adapted_model_and_kl_is_to_the_base(run):
     for line in lines[1:]:  # before the resume, and after
         groups = read_groups(RunFolder(config.run_dir).episode_file("rl", line["step"]))
         gaps = []
-        for call in (
-            call for group in groups for episode in group.episodes for call in episode.calls
-        ):
-            logits = reference_logits(base, [*call.prompt, *call.sampled[:-1]])[
-                len(call.prompt) - 1 :
-            ]
-            logprobs = torch.log_softmax(
-                torch.tensor(logits) / config.rollout.temperature, -1
-            ).numpy()
+        calls = [call for group in groups for episode in group.episodes for call in episode.calls]
+        for call in calls:
+            every_logit = reference_logits(base, [*call.prompt, *call.sampled[:-1]])
+            logits = every_logit[len(call.prompt) - 1 :]
+            scaled = torch.tensor(logits) / config.rollout.temperature
+            logprobs = torch.log_softmax(scaled, -1).numpy()
             gaps += list(logprobs[np.arange(len(logits)), call.sampled] - call.logprobs)
         assert line["policy/kl"] == pytest.approx(np.mean(np.expm1(gaps) - gaps), rel=1e-2)
         assert line["policy/kl"] > 1e-3

@@ -84,17 +84,15 @@ def text(content, encoding="utf-8"):
             )
         ),
         parquet({"messages": json.dumps(OPENAI), "tools": json.dumps(TOOLS)}),
-        parquet(
-            {"messages": CLEAN, "tools": TOOLS}
-        ),  # each call's arguments gain the other's key, as null
+        # Each call's arguments gain the other's key, as null.
+        parquet({"messages": CLEAN, "tools": TOOLS}),
     ],
 )
 def test_every_spelling_gives_the_same_tokens_and_fingerprint(tmp_path, write):
     (tmp_path / "clean").write_text(f"{LINE}\n{LINE}\n")
     write(tmp_path / "other")
-    (clean, _, fingerprint), (other, _, own) = (
-        encoded(tmp_path, tmp_path / name, "sft.max_tokens=512") for name in ("clean", "other")
-    )
+    clean, _, fingerprint = encoded(tmp_path, tmp_path / "clean", "sft.max_tokens=512")
+    other, _, own = encoded(tmp_path, tmp_path / "other", "sft.max_tokens=512")
     assert [as_lists(row) for row in other] == [as_lists(row) for row in clean]
     assert own == fingerprint
     assert [tiny_chat().encoder.decode(own.sampled) for own in other[1].calls] == [
@@ -140,7 +138,10 @@ def test_a_bad_row_is_named_by_file_line_and_cause(tmp_path, row, cause):
         encoded(tmp_path, write_jsonl(tmp_path / "rows.jsonl", [*chats(2), row]))
 
 
-WORDS = "role from content value tool_calls function name arguments parameters properties type text reasoning"
+WORDS = (
+    "role from content value tool_calls function name arguments parameters properties type text "
+    "reasoning"
+)
 ATOMS = st.sampled_from([None, 0, "", "{}", "[1]", "assistant", "function_call", "user", "text"])
 VALUES = st.recursive(
     ATOMS, lambda v: st.lists(v, max_size=2) | st.dictionaries(st.sampled_from(WORDS.split()), v)
@@ -171,6 +172,9 @@ def test_any_value_is_refused_clearly_or_reaches_a_fixed_point(fields):
         "\ufeffidx\r\n7\r\n\r\n0\r\n3\r\n",
         ",row_index,score\n0,7,0.5\n1,0,0.1\n2,3,0.2\n",
         'name;Index\n"a, b";7\nc;0\nd;3\n;\n',
+        "index\ttags\n7\ta,b,c\n0\td,e,f\n3\tg,h,i\n",
+        "index;score, mean\n7;1\n0;2\n3;3\n",
+        "index;score;note\n7;0,5\n0;0,1;late\n3;0,2\n",
     ],
 )
 def test_index_files(tmp_path, content):
@@ -248,10 +252,8 @@ def test_cut_rows_are_counted_and_a_mask_with_nothing_in_it_is_an_error(tmp_path
     path = write_jsonl(tmp_path / "rows.jsonl", [row(1, 8), row(1, 18), row(20, 3)])
     with caplog.at_level(logging.WARNING):
         encoded(tmp_path, path, "sft.max_tokens=30")
-    assert (
-        "2 of them are cut at 30 tokens (sft.max_tokens), which loses 15 assistant tokens; 1 keep none"
-        in caplog.text
-    )
+    cut = "2 of them are cut at 30 tokens (sft.max_tokens)"
+    assert f"{cut}, which loses 15 assistant tokens; 1 keep none" in caplog.text
     with pytest.raises(CodeScoutError, match="Raise sft.max_tokens"):
         encoded(tmp_path, path, "sft.max_tokens=20")
 
@@ -270,7 +272,7 @@ def test_ten_times_the_rows_take_no_more_memory(tmp_path):
             tracemalloc.stop()
 
     held_and_peak(1)
-    # Python's own caches move by some 40 kB between runs, so it takes many rows to see what one costs.
+    # Python's own caches vary by some 40 kB a run, so it takes many rows to see what one costs.
     held, peak = (held_and_peak(1000) - held_and_peak(100)) / 900
     assert held < 400  # a row's ids alone are 880 bytes
     assert peak < 5000  # and its text 50,000

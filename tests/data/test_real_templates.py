@@ -35,7 +35,7 @@ def whole_and_mask(row):
 
 
 def reference(shared_data, messages, tools=None):
-    """Instruct-2507's template is the hybrid one without the stripping of thoughts, so it shows each turn verbatim."""
+    """Instruct-2507's template is the hybrid one, but it keeps thoughts: each turn is verbatim."""
     tokenizer = qwen_tokenizer(shared_data, INSTRUCT)
     text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     spans = [match.span() for match in TURN.finditer(text)]
@@ -65,12 +65,13 @@ def test_coder_turns_hold_their_text_and_calls_and_no_tool_output(shared_data, c
     turns = [message for message in messages if message["role"] == "assistant"]
     for turn, call in zip(turns, demonstration(chat, "row", messages).calls, strict=True):
         commands = [own["function"]["arguments"]["command"] for own in turn.get("tool_calls", ())]
-        block = "<tool_call>\n<function=bash>\n<parameter=command>\n{}\n</parameter>\n</function>\n</tool_call>"
-        assert call.text.startswith(turn["content"])
-        assert (
-            call.text.removeprefix(turn["content"]).lstrip()
-            == "\n".join(map(block.format, commands)) + "<|im_end|>\n"
+        block = (
+            "<tool_call>\n<function=bash>\n<parameter=command>\n{}\n"
+            "</parameter>\n</function>\n</tool_call>"
         )
+        expected = "\n".join(map(block.format, commands)) + "<|im_end|>\n"
+        assert call.text.startswith(turn["content"])
+        assert call.text.removeprefix(turn["content"]).lstrip() == expected
 
 
 def terminal_session(*answers):

@@ -121,10 +121,8 @@ def test_each_of_28_updates_matches_the_hugging_face_trainer_across_a_resume(run
         ("train/grad_norm", "grad_norm"),
         ("train/lr", "learning_rate"),
     ):
-        found, wanted = (
-            np.array([line[own] for line in ours]),
-            np.array([line[other] for line in theirs]),
-        )
+        found = np.array([line[own] for line in ours])
+        wanted = np.array([line[other] for line in theirs])
         np.testing.assert_allclose(found, wanted, rtol=1e-3)
 
 

@@ -108,7 +108,6 @@ def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(mode
 
 
 def test_an_update_loses_no_request_and_leaves_no_old_keys(models):
-    """Pitfalls 12 and 13."""
     prompt = prompt_of(40)
 
     async def main():

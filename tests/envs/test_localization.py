@@ -59,7 +59,7 @@ def turn(*calls, **text):
 
 
 def play(env, *replies, task=TASK, otherwise=Ending.TURN_LIMIT):
-    """The conversation, the ending and the outcome. A reply may be a function of the conversation."""
+    """The conversation, ending and outcome. A reply may be a function of the conversation."""
 
     async def main():
         async with env.session(task) as session:
@@ -175,9 +175,8 @@ def test_missing_programs_and_timeouts_are_counted(make):
         assert (stats["tools/not_found"], stats["tools/timeout"]) == (command in missing, 0), (
             command
         )
-    stats = play(make(sandbox=SandboxSettings(timeout_seconds=0.2)), turn(terminal("sleep 60")))[
-        2
-    ].stats
+    impatient = make(sandbox=SandboxSettings(timeout_seconds=0.2))
+    stats = play(impatient, turn(terminal("sleep 60")))[2].stats
     assert (stats["tools/not_found"], stats["tools/timeout"]) == (0, 1)
 
 
@@ -206,9 +205,8 @@ def test_f1_is_the_harmonic_mean(found, gold):
     precision = sum(name in gold for name in found) / max(len(found), 1)
     recall = sum(name in found for name in gold) / max(len(gold), 1)
     f1 = 2 / (1 / precision + 1 / recall) if precision else 0
-    assert score_levels(Locations(modules=found), Locations(modules=gold))[
-        "module"
-    ] == pytest.approx((precision, recall, f1))
+    scores = score_levels(Locations(modules=found), Locations(modules=gold))
+    assert scores["module"] == pytest.approx((precision, recall, f1))
 
 
 def test_rewards_are_weighted_and_summed(make):

@@ -20,7 +20,9 @@ from tests.envs.test_localization import finish, play, terminal, tool_output, tu
 from tests.sandboxes.helpers import commit, patch, write
 
 FILES = {
-    "shop/cart.py": "class Basket:\n    def subtotal(self):\n        return self.prices - self.coupon\n",
+    "shop/cart.py": (
+        "class Basket:\n    def subtotal(self):\n        return self.prices - self.coupon\n"
+    ),
     "shop/mail.py": "def notify(buyer):\n    return 'order receipt for the buyer'\n",
     "shop/hidden.py": "def zq_alone():\n    return 7\n",
     "shop/one.py": "def first(): ...\n",
@@ -148,7 +150,7 @@ def demonstrate(env, own, turns=4, **settings):
 
 
 def unseen_words(episode):
-    """What the teacher wrote before it had read it, apart from the shell's and the languages' own syntax."""
+    """What the teacher wrote before it had read it, apart from shell and language syntax."""
     known = {"rg", "xargs", "li", "ni", "n", "i", "B1", "s", "w", "b", "0", "4"}
     known |= {"async", "def", "class", "func", "type", "struct", "interface"}
     known |= {"file", "class_name", "function_name"}
@@ -185,10 +187,8 @@ def test_the_teacher_reaches_the_labels_with_seen_words_only(make, with_search, 
 @pytest.mark.parametrize("with_search", [True, False])
 def test_the_teacher_names_nothing_that_it_could_not_have_found(make, with_search):
     env = make(prompts="brief", search=with_search, search_hits=1)
-    assert (
-        demonstrate(env, task("Numbers look odd", "shop/hidden.py", "zq_alone")).info["locations"]
-        == []
-    )
+    hidden = task("Numbers look odd", "shop/hidden.py", "zq_alone")
+    assert demonstrate(env, hidden).info["locations"] == []
     assert demonstrate(env, task("A coupon", "../../etc/passwd", "")).info["locations"] == []
     cut_off = task("Numbers look odd\n" + "Very odd indeed. " * 50 + "It is the coupon.")
     assert demonstrate(env, cut_off).reward == 3

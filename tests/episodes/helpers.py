@@ -14,7 +14,10 @@ def make_call(prompt, sampled, logprobs=None):
 
 
 def random_episodes(random, count, vocabulary=3, longest=12):
-    """Calls that extend, fork from, repeat or ignore earlier ones. A small vocabulary makes many chance overlaps."""
+    """Calls that extend, fork from, repeat or ignore earlier ones.
+
+    A small vocabulary makes many chance overlaps.
+    """
     earlier, episodes = [[]], []
     for index in range(count):
         episode = Episode(f"task-{index}", reward=float(random.integers(4)))

@@ -21,14 +21,10 @@ def plain(group):
 
 @given(seed=st.integers(0, 10**6))
 def test_episodes_come_back_whole(tmp_path_factory, seed):
-    path, episodes = (
-        tmp_path_factory.mktemp("store") / "episodes.parquet",
-        random_episodes(np.random.default_rng(seed), 4),
-    )
-    episodes[0].messages, episodes[0].untrained = (
-        [{"role": "tool", "content": "\0\ud800é"}],
-        "turn_limit",
-    )
+    path = tmp_path_factory.mktemp("store") / "episodes.parquet"
+    episodes = random_episodes(np.random.default_rng(seed), 4)
+    episodes[0].messages = [{"role": "tool", "content": "\0\ud800é"}]
+    episodes[0].untrained = "turn_limit"
     failed = Episode("lost", ending=Ending.FAILED, info={"error": "No disk."})
     groups = [Group("same", episodes[:2]), Group("same", [*episodes[2:], failed])]
     write_groups(path, groups)

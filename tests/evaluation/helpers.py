@@ -40,7 +40,10 @@ def issue_of(request):
 
 @contextmanager
 def stand_in(script):
-    """A chat endpoint. `server.script` maps a request to (status, body[, headers]), or to None to hang up."""
+    """A chat endpoint.
+
+    `server.script` maps a request to (status, body[, headers]), or to None to hang up.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

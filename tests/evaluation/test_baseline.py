@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from codescout_jax.config.load import load_config, recipes
-from codescout_jax.evaluation.settings import Subject, playing_settings
-from codescout_jax.evaluation.subjects import find_subjects
+from codescout_jax.evaluation.settings import playing_settings
+from codescout_jax.evaluation.subjects import Subject, find_subjects
 from tests.evaluation.helpers import (
     RIGHT,
     answer,
@@ -62,10 +62,8 @@ def test_bm25_is_evaluated_without_jax_and_stands_beside_a_model(config):
     assert model["metrics"]["f1/function"]["mean"] == 1
     assert model["metrics"]["bm25/f1/function"] == own["metrics"]["f1/function"]
     assert "F1 of bm25" in printed and "0.750" in printed
-    assert (
-        cli_json("eval", "--compare", own["folder"], model["folder"])["metrics"]["f1/file"]["mean"]
-        == 0.25
-    )
+    comparison = cli_json("eval", "--compare", own["folder"], model["folder"])
+    assert comparison["metrics"]["f1/file"]["mean"] == 0.25
 
 
 def test_bm25_locates_without_jax_in_what_git_does_not_ignore(tmp_path):
@@ -106,11 +104,9 @@ def test_a_long_issue_is_shortened_counted_and_announced(tmp_path):
         )
     short, shortened = sorted(map(issue_of, server.requests), key=len)
     assert short == "issue 1" and result["metrics"]["issue/shortened"]["mean"] == 0.5
-    assert (
-        shortened.startswith("Refunds vanish\n")
-        and shortened.endswith("\nsettle_up")
-        and len(shortened) < 1500
-    )
+    assert shortened.startswith("Refunds vanish\n")
+    assert shortened.endswith("\nsettle_up")
+    assert len(shortened) < 1500
 
     options = [
         "--model=tiny-random",
@@ -131,10 +127,8 @@ def test_an_evaluation_stored_without_the_search_settings_resumes(config, tmp_pa
     for key in ("env.search", "env.search_hits", "rollout.max_issue_tokens"):
         del stored["settings"][key]
     (folder / "settings.json").write_text(json.dumps(stored))
-    assert (
-        "env.search: False -> True"
-        in cli("eval", "--config", config, "model.path=bm25", "env.search=true").stderr
-    )
+    refused = cli("eval", "--config", config, "model.path=bm25", "env.search=true")
+    assert "env.search: False -> True" in refused.stderr
     assert cli_json("eval", "--config", config, "model.path=bm25")["tasks"] == 4
 
 
@@ -148,12 +142,8 @@ def test_the_presets_play_a_released_model_as_it_was_trained(preset):
         return playing_settings(config, subject)
 
     config, warnings = played()
-    assert (config.env.prompts, config.env.search, config.rollout.max_turns, warnings) == (
-        "codescout",
-        False,
-        15,
-        [],
-    )
+    assert (config.env.prompts, config.env.search) == ("codescout", False)
+    assert (config.rollout.max_turns, warnings) == (15, [])
     assert config.rollout.context > 57_000 and config.data.validation.endswith("-code-search:test")
     assert "other tools" in played("env.prompts=full")[1][0]
     assert "other tools" in played("env.search=true", "model.path=/models/CodeScout-1.7B")[1][0]
@@ -179,10 +169,8 @@ def test_a_model_with_a_shorter_context_plays_at_its_own_limit_if_asked(config):
     ]
     assert "the model has 32768 positions" in cli("eval", "--config", config, *options).stderr
     result = cli_json("eval", "--config", config, *options, "eval.fit_context=true", "eval.limit=1")
-    assert (
-        result["settings"]["rollout.context"] == 32768
-        and "the model's limit" in result["warnings"][0]
-    )
+    assert result["settings"]["rollout.context"] == 32768
+    assert "the model's limit" in result["warnings"][0]
 
 
 def test_search_is_off_in_the_codescout_recipes():

@@ -77,17 +77,13 @@ def test_each_checkpoint_plays_with_its_own_weights_and_the_run_is_untouched(run
         assert_played_by(run.models[result["step"]], result)
     assert "2 of 2 held-out tasks are also training tasks" in results[0]["warnings"][0]
     assert cli_json(*command) == results[1], "by default, the latest"
-    assert (
-        cli_json("eval", "--config", tmp_path / "c.yaml", f"model.path={run.folder}") == results[1]
-    )
+    by_model_path = cli_json("eval", "--config", tmp_path / "c.yaml", f"model.path={run.folder}")
+    assert by_model_path == results[1]
     _, (start,), _ = subjects.find_subjects(
         load_config("smoke", [f"model.path={run.folder}", "eval.checkpoint=0"])
     )
-    assert (start.label, start.restore, start.files) == (
-        "run-step-0",
-        None,
-        (run.source.folder / "model.safetensors",),
-    )
+    assert (start.label, start.restore) == ("run-step-0", None)
+    assert start.files == (run.source.folder / "model.safetensors",)
     assert "step   tasks" in cli(*command, "eval.checkpoint=all").stdout
     assert "It has 2, 4" in cli(*command, "eval.checkpoint=3").stderr
     assert "needs a run" in cli(*command, "eval.checkpoint=2", f"run_dir={tmp_path}").stderr
@@ -125,10 +121,8 @@ def test_an_export_brings_its_settings_and_new_weights_are_noticed(run, tmp_path
         "rollout={}",
     ]
     result = cli_json(*command)
-    assert (result["settings"]["env.prompts"], result["settings"]["rollout.context"]) == (
-        "brief",
-        240,
-    )
+    assert result["settings"]["env.prompts"] == "brief"
+    assert result["settings"]["rollout.context"] == 240
     assert_played_by(run.models[2], result)
 
     (tmp_path / "issue").write_text("It breaks.")
@@ -160,7 +154,7 @@ def test_the_servers_of_a_run_are_not_given_other_weights(run):
 
 @pytest.fixture(scope="module")
 def sglang(tmp_path_factory):
-    """A real server's URL. Unlike the trainer's own servers, it has a tokenizer, for the chat route."""
+    """A real server's URL. Unlike the trainer's servers, it has a tokenizer for the chat route."""
     engine = make_engine(
         tmp_path_factory.mktemp("sglang"), training=False, servers=1, python=sglang_python()
     )
@@ -187,14 +181,11 @@ def sglang(tmp_path_factory):
 def test_sglang_as_an_endpoint(sglang, tmp_path):
     config = write_config(tmp_path, task_rows(1), rollout={"max_new_tokens": 4096, "attempts": 1})
     command = ["eval", "--config", config, f"eval.endpoint={sglang}/v1"]
-    metrics = cli_json(*command)[
-        "metrics"
-    ]  # the prompt fits the server's context, though max_tokens does not
-    special_tokens = 5  # all else is a token a byte
-    assert (
-        metrics["tokens/prompt"]["mean"]
-        == len("system\nFind the bug.\nuser\nissue 0\nassistant\n") + special_tokens
-    )
+    # The prompt fits the server's context, though max_tokens does not.
+    metrics = cli_json(*command)["metrics"]
+    special_tokens = 5
+    text = "system\nFind the bug.\nuser\nissue 0\nassistant\n"  # A token a byte.
+    assert metrics["tokens/prompt"]["mean"] == len(text) + special_tokens
     assert metrics["tokens/sampled"]["mean"] > 0
     metrics = cli_json(*command, "env.prompts=full", f"eval.dir={tmp_path / 'long'}")["metrics"]
     assert metrics["endings/context_limit"]["mean"] == 1

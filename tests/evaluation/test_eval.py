@@ -12,7 +12,8 @@ from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.evaluation.folder import claim
-from codescout_jax.evaluation.settings import Subject, playing_settings
+from codescout_jax.evaluation.settings import playing_settings
+from codescout_jax.evaluation.subjects import Subject
 from tests.envs.repair.helpers import (
     ADD,
     CALC,
@@ -88,10 +89,8 @@ def test_scores_costs_files_and_published_figures(tmp_path, server, monkeypatch)
     assert {name: means[name] for name in expected} == pytest.approx(expected)
     assert (result["tasks"], result["tasks_given"], result["left_out"]) == (4, 5, {"no labels": 1})
     assert result == json.loads((folder / "result.json").read_text())
-    assert (
-        "a.py"
-        in read_groups(folder / "episodes/000000-000.parquet")[0].episodes[0].messages[3]["content"]
-    )
+    (group,) = read_groups(folder / "episodes/000000-000.parquet")
+    assert "a.py" in group.episodes[0].messages[3]["content"]
     assert not any(b"s3cret" in content for content in contents(tmp_path / "run").values())
 
     tasks = write_jsonl(tmp_path / "labelled.jsonl", rows[:4])
@@ -118,28 +117,17 @@ def test_failures_stand_apart_and_are_played_again(tmp_path, server, command):
         (400, "refused") if issue_of(request) == "issue 1" else answer(RIGHT)
     )
     result = cli_json(*command)
-    assert (result["tasks"], result["unscored"], result["metrics"]["f1/file"]["mean"]) == (
-        3,
-        ["t1"],
-        1,
-    )
+    assert (result["tasks"], result["unscored"]) == (3, ["t1"])
+    assert result["metrics"]["f1/file"]["mean"] == 1
     assert "refused" in result["failures"][0]["error"]
-    assert [
-        row["instance_id"] for row in read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")
-    ] == [
-        "t0",
-        "t2",
-        "t3",
-    ]
+    predictions = read_jsonl(tmp_path / "run/eval/served/predictions.jsonl")
+    assert [row["instance_id"] for row in predictions] == ["t0", "t2", "t3"]
     assert "3 of 4 tasks, 1 episode(s) each; 1 lost to the infrastructure" in cli(*command).stdout
 
     server.script, server.requests = mixed, []
     result = cli_json(*command)
-    assert (result["tasks"], result["failures"], list(map(issue_of, server.requests))) == (
-        4,
-        [],
-        ["issue 1"],
-    )
+    assert (result["tasks"], result["failures"]) == (4, [])
+    assert list(map(issue_of, server.requests)) == ["issue 1"]
 
 
 @pytest.mark.parametrize(("rate", "message"), [(0.25, "max_failure_rate"), (1, "no score")])
@@ -185,11 +173,8 @@ def test_a_sample_can_grow_but_other_settings_are_refused(tmp_path, server, comm
     server.script = lambda _: answer(RIGHT)
     assert cli_json(*command, "eval.limit=2")["left_out"] == {"eval.limit": 2}
     result = cli_json(*command, "eval.limit=3", "eval.rollouts=2", "rollout.concurrency=2")
-    assert (
-        result["tasks"],
-        result["episodes"],
-        len({request["seed"] for request in server.requests}),
-    ) == (3, 6, 6)
+    assert (result["tasks"], result["episodes"]) == (3, 6)
+    assert len({request["seed"] for request in server.requests}) == 6
     assert len(server.requests) == 6
 
     folder = tmp_path / "run/eval/served"
@@ -233,10 +218,8 @@ def test_paired_comparison(tmp_path, server, command):
     third = cli_json(*command, "model.path=third", f"data.validation={other}")["folder"]
     assert "another issue" in cli("eval", "--compare", first, third).stderr
     assert first in cli("eval", "--compare", tmp_path / "run/eval", second).stderr
-    assert (
-        "what `codescout eval` wrote"
-        in cli("eval", "--compare", first, f"{second}/settings.json").stderr
-    )
+    wrong_file = cli("eval", "--compare", first, f"{second}/settings.json")
+    assert "what `codescout eval` wrote" in wrong_file.stderr
 
 
 def test_a_custom_environment_gets_its_reward_and_stats(tmp_path, server, command):
@@ -272,11 +255,8 @@ def test_training_settings_fill_in_what_the_config_leaves_open():
     trained["sandbox"] = {"max_output_bytes": 600, "isolation": "none"}
     subject = Subject("m", trained_with=trained)
     config, differences = playing_settings(load_config("eval_swe_bench_verified"), subject)
-    assert (config.env.prompts, config.sandbox.max_output_bytes, config.rollout.max_turns) == (
-        "brief",
-        600,
-        15,
-    )
+    assert (config.env.prompts, config.sandbox.max_output_bytes) == ("brief", 600)
+    assert config.rollout.max_turns == 15
     assert config.sandbox.isolation == "bubblewrap"
     assert differences == ["rollout.max_turns is 15, but was 2 in training"]
     _, differences = playing_settings(

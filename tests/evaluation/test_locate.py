@@ -69,7 +69,8 @@ def test_it_sees_the_working_tree_and_leaves_nothing_behind(repo, tmp_path, monk
             {"file": "a.py", "class_name": "D"},
         )
 
-    (scratch := tmp_path / "tmp").mkdir()
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setenv("XDG_CACHE_HOME", str(scratch))
     before = stamps(repo)

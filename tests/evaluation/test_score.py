@@ -65,22 +65,14 @@ def test_both_forms_and_ids_that_do_not_pair_up(score):
         "unlabelled": [],
     }
     assert len(result.stderr.splitlines()) == 3
-    assert score(predictions).stdout.splitlines()[1].split() == [
-        "file",
-        "0.500000",
-        "0.666667",
-        "0.555556",
-    ]
+    file_row = score(predictions).stdout.splitlines()[1]
+    assert file_row.split() == ["file", "0.500000", "0.666667", "0.555556"]
 
 
 def test_a_task_without_an_issue_stays_in_the_denominator(score):
     tasks = [TASKS[0], TASKS[1] | {"problem_statement": ""}]
-    assert (
-        json.loads(
-            score([{"instance_id": "a", "locations": [RIGHT]}], "--json", tasks=tasks).stdout
-        )["file"]["f1"]
-        == 0.5
-    )
+    result = score([{"instance_id": "a", "locations": [RIGHT]}], "--json", tasks=tasks)
+    assert json.loads(result.stdout)["file"]["f1"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_smollm2_logits_match_transformers():
     tokens = transformers.AutoTokenizer.from_pretrained(name).encode(
         "def add(a, b):\n    return a + b  # the sum\n"
     )
-    # Ours is float32. In float32, transformers' own rounding would spend 7e-5 of the bound, more or less by CPU.
+    # Ours is float32. In float32, transformers' own rounding would spend 7e-5 of the bound, more
+    # or less by CPU.
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     np.testing.assert_allclose(
         our_logits(load(name), tokens), reference_logits(reference, tokens), atol=1e-4, rtol=0

@@ -78,11 +78,14 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
     packed = packed_for(learner, update_of(sequences=2, length=10))
     list(learner.train([packed, packed], [1e-3, 1e-3]))
 
-    held = sum(
-        samplers.engine_memory(
-            config, source.config, jax.devices()[:2], learner.compute.dtype
-        ).values()
+    engine_memory = samplers.engine_memory(
+        config.engine,
+        config.rollout.context,
+        source.config,
+        jax.devices()[:2],
+        learner.compute.dtype,
     )
+    held = sum(engine_memory.values())
     planned = {
         program.lowered.as_text(): sum(program.resident.values()) + held
         for program in programs_of(config, mesh)
@@ -97,13 +100,10 @@ def test_a_run_that_does_not_fit_fits_after_the_first_advice():
     overrides = ["sft=null", "hardware.count=1", "engine.cache_tokens=1000000000"]
     plan = make_plan(tiny_config(*overrides), jax.devices()[:1])
     assert not plan.fits and not plan.fused_kernel
-    assert (
-        plan.peak_bytes > 10**9 * 2 * 2 * 2 * 16 * 4
-    )  # keys and values, layers, heads, their width, float32
-    assert (
-        "It does not fit" in (text := "\n".join(describe(plan)))
-        and plan.advice[0].overrides[0] in text
-    )
+    # Keys and values, layers, heads, their width, and the bytes of a float32.
+    assert plan.peak_bytes > 10**9 * 2 * 2 * 2 * 16 * 4
+    text = "\n".join(describe(plan))
+    assert "It does not fit" in text and plan.advice[0].overrides[0] in text
 
     plan = make_plan(tiny_config(*overrides, *plan.advice[0].overrides), jax.devices()[:1])
     assert plan.fits and not plan.advice
@@ -127,7 +127,8 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
     for advice in found:
         changed = load_config(recipe, overrides + advice.overrides)
         assert changed != config
-        if (count := hardware.trainer_device_count(changed)) <= 8:
+        count = hardware.trainer_device_count(changed)
+        if count <= 8:
             check_divisible(model, make_mesh(changed.mesh, jax.devices()[:count]))
 
 
@@ -135,11 +136,8 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
     ("overrides", "devices", "on_first_host"),
     [
         ([], 4, 4),
-        (
-            ["engine.first_gpu=2", "engine.servers=2"],
-            2,
-            2,
-        ),  # the launcher leaves the GPUs after the servers' alone
+        # The launcher does not use the GPUs that come after the servers'.
+        (["engine.first_gpu=2", "engine.servers=2"], 2, 2),
         (["engine.urls=[http://127.0.0.1:1]"], 8, 8),
         (["hardware.count=16"], 12, 4),
         (["hardware={device: v6e, count: 16}", "engine.kind=jax"], 16, 4),
@@ -147,10 +145,8 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
 )
 def test_the_trainer_gets_the_devices_that_the_servers_leave(overrides, devices, on_first_host):
     config = load_config("codescout_4b", overrides)
-    assert (hardware.trainer_device_count(config), hardware.first_host_count(config)) == (
-        devices,
-        on_first_host,
-    )
+    assert hardware.trainer_device_count(config) == devices
+    assert hardware.first_host_count(config.hardware, devices) == on_first_host
 
 
 @pytest.mark.parametrize(
@@ -195,7 +191,7 @@ def test_a_32b_server_needs_two_gpus(shared_data):
         )
         model = ModelSource.open(config.model, weights=False).config
         return samplers.server_cache_tokens(
-            config, model, jnp.dtype("bfloat16"), hardware.CAPACITY["h100"]
+            config.engine, model, jnp.dtype("bfloat16"), hardware.CAPACITY["h100"]
         )
 
     assert room(1) < 32_768 < room(2) / 8
@@ -208,8 +204,10 @@ def test_collectives_and_kernels_are_read_from_the_text():
   %c = f32[4]{0:T(128)} all-gather(%x), channel_id=4
   %copy_of_c = f32[4]{0:T(128)} all-gather(%y), channel_id=4
   ROOT %d = s32[] all-reduce(%z), to_apply=%add
-  %e = bf16[8] custom-call(%q), custom_call_target="mosaic_gpu_v2", metadata={op_name="jit(f)/flash_attention"}
-  %f = bf16[8] custom-call(%q), custom_call_target="__cublas$gemm", metadata={op_name="jit(f)/attention/dot"}
+  %e = bf16[8] custom-call(%q), custom_call_target="mosaic_gpu_v2", \
+metadata={op_name="jit(f)/flash_attention"}
+  %f = bf16[8] custom-call(%q), custom_call_target="__cublas$gemm", \
+metadata={op_name="jit(f)/attention/dot"}
 """
     assert collectives(text) == [
         Collective("all-gather", 2, "bf16[8,8]", 128),

@@ -49,7 +49,8 @@ def test_the_recipe_fits_at_full_context(
     assert plan["server_cache_tokens"] is None or plan["server_cache_tokens"] >= 4 * context
     assert "involuntary full rematerialization" not in done.stderr.lower()
 
-    # Nothing larger is gathered than the output head in bfloat16, as a stack of layers or a float32 table would be.
+    # Nothing larger is gathered than the output head in bfloat16, as a stack of layers or a
+    # float32 table would be.
     shape = json.loads((tmp_path / "config.json").read_text())
     accumulate = next(phase for phase in plan["phases"] if phase["name"] == "accumulate")
     gathers = next(own for own in accumulate["collectives"] if own["kind"] == "all-gather")

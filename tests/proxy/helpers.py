@@ -30,7 +30,10 @@ def user(text):
 
 
 class ScriptedEngine:
-    """Writes `script(prompt text)`, given as text or ids, and an end token. It can go on from any part of that."""
+    """Writes `script(prompt text)`, given as text or ids, and an end token.
+
+    It can go on from any part of that.
+    """
 
     max_tokens = 2**20
 
@@ -119,12 +122,16 @@ def report_ids(groups):
 
 
 @asynccontextmanager
-async def serving(folder, *overrides, script=lambda prompt: "ok", chat=None, step=0, key=KEY):
+async def serving(
+    folder, *overrides, script=lambda prompt: "ok", chat=None, step=0, key=KEY, task=None
+):
+    """A running proxy and a client of it. With `task`, it launches env.agent on that task."""
+    task_at = None if task is None else lambda place: task
     config = load_config("external_smoke", [f"run_dir={folder}", "proxy.port=0", *overrides])
     engine = ScriptedEngine(chat or tiny_chat(), script)
     engine.version = step
     with mock.patch.dict("os.environ", CODESCOUT_PROXY_KEY=key):
-        proxy = Proxy(ProxySetup.of(config, config.env), engine.chat, engine)
+        proxy = Proxy(ProxySetup.of(config, config.env), engine.chat, engine, task_at)
         try:
             await proxy.serve(step)
             async with aiohttp.ClientSession(proxy.server.url, headers=HEADERS) as session:

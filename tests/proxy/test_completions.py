@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from codescout_jax.chat.template import Chat
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.proxy import responses
-from codescout_jax.proxy.replies import cut_at_stop, settled_reply, whole_reply
+from codescout_jax.proxy.replies import cut_at_stop, partial_reply, whole_reply
 from tests.chat.helpers import TOOLS, qwen_tokenizer, tiny_chat
 from tests.proxy.helpers import KEY, events, joined, serving, sync, until, user
 
@@ -45,10 +45,8 @@ async def test_a_stream_adds_up_to_the_plain_answer(tmp_path):
         async with client.session.post(CHAT, json=body) as response:
             *chunks, usage = [event async for event in events(response)]
         assert {chunk["id"] for chunk in chunks} == {response.headers["X-CodeScout-Receipt"]}
-        assert (joined(chunks, "reasoning_content"), joined(chunks, "content")) == (
-            "Why 日本?",
-            "Look.",
-        )
+        assert joined(chunks, "reasoning_content") == "Why 日本?"
+        assert joined(chunks, "content") == "Look."
         streamed = [
             call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])
         ]
@@ -76,8 +74,9 @@ def test_nothing_that_was_streamed_is_taken_back(parts, thinking, stops):
     data = "".join(parts).encode()
     whole = whole_reply(cut_at_stop(data.decode(), stops)[0], thinking, tiny_chat().parse_text)
     for size in range(len(data) + 1):
-        if not cut_at_stop(text := data[:size].decode(errors="replace"), stops)[1]:
-            early = settled_reply(text, thinking, stops)
+        text = data[:size].decode(errors="replace")
+        if not cut_at_stop(text, stops)[1]:
+            early = partial_reply(text, thinking, stops)
             assert whole.content.startswith(early.content)
             assert (whole.reasoning or "").startswith(early.reasoning or "")
 
@@ -103,10 +102,8 @@ async def test_only_what_the_client_saw_of_a_stopped_reply_is_trained(tmp_path):
     ) as client:
         stopped, cut = await client.chat(stop="STOP"), await client.chat(max_tokens=3)
         assert stopped["choices"][0]["message"]["content"] == "one two "
-        assert (cut["choices"][0]["message"]["content"], cut["choices"][0]["finish_reason"]) == (
-            "one",
-            "length",
-        )
+        assert cut["choices"][0]["message"]["content"] == "one"
+        assert cut["choices"][0]["finish_reason"] == "length"
         await client.report("a", receipts=[stopped["id"]])
         await client.report("b", receipts=[cut["id"]])
         [group] = await client.step(0)
@@ -258,11 +255,8 @@ async def test_refusals_have_openais_shape(tmp_path):
         ]:
             async with client.session.post(CHAT, **options) as response:
                 error = (await response.json())["error"]
-                assert (response.status, error["code"], set(error)) == (
-                    code,
-                    name,
-                    {"message", "type", "param", "code"},
-                )
+                assert (response.status, error["code"]) == (code, name)
+                assert set(error) == {"message", "type", "param", "code"}
                 response.close()
         assert (await client.post("/v1/embeddings", {}))[0] == 404
         assert (await client.post("/v1/status", {}))[0] == 405
@@ -295,9 +289,9 @@ def spoiled(value):
         {},
         {"\ud800": "\ud800"},
     )
-    for key in (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    ):
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         for wrong in spoiled(value[key]):
             changed = copy.copy(value)
             changed[key] = wrong
@@ -356,9 +350,8 @@ async def test_a_passing_engine_failure_is_counted_and_a_lasting_one_stops_the_r
         async with client.session.post(
             CHAT, json={"messages": user("passing"), "stream": True}
         ) as response:
-            assert [event async for event in events(response)][-1]["error"][
-                "message"
-            ] == "server down"
+            received = [event async for event in events(response)]
+            assert received[-1]["error"]["message"] == "server down"
         assert (await client.status())["calls"]["dropped"] == {"infrastructure": 1}
         waiting = asyncio.create_task(client.proxy.take(0))
         assert (await client.post(CHAT, {"messages": user("lasting")}))[0] == 503

@@ -14,7 +14,7 @@ from codescout_jax.tasks.task import Task
 from tests.proxy.helpers import report_ids, serving, sync, until
 
 AGENT = [sys.executable, "-S", str(Path(__file__).with_name("agent.py"))]
-TASKS = [Task("t", "$(touch made); `id` {x} --help\n\0é", row={"answer": 7})]
+TASK = Task("t", "$(touch made); `id` {x} --help\n\0é", row={"answer": 7})
 LEAVES_A_CHILD = [
     "sh",
     "-c",
@@ -30,28 +30,25 @@ def launching(grader, *overrides, agent=AGENT):
 @sync
 async def test_the_task_is_data_and_only_the_grader_sees_its_row(tmp_path):
     grader = 'test -z "$(ls)" && grep -q reply && echo noise && tr -dc 0-9 < "$CODESCOUT_TASK_FILE"'
-    async with serving(tmp_path, *launching(grader)) as client:
-        client.proxy.launcher.schedule(TASKS)
+    async with serving(tmp_path, *launching(grader), task=TASK) as client:
         [group] = await client.step(0)
         assert [episode.reward for episode in group.episodes] == [7, 7]
         seen = json.loads(group.episodes[0].info["agent_output"])
         assert seen == {
-            "issue": TASKS[0].problem_statement,
+            "issue": TASK.problem_statement,
             "reply": "ok",
             "keys": ["[key]", None, None],
         }
         assert (await client.report("own", 99, tags="x"))[0] == 403
 
-        [held_out] = await client.proxy.validate(TASKS)
-        assert (held_out.episodes[0].reward, held_out.episodes[0].calls[0].text) == (
-            7,
-            "ok<|im_end|>",
-        )
+        [held_out] = await client.proxy.validate([TASK])
+        assert held_out.episodes[0].reward == 7
+        assert held_out.episodes[0].calls[0].text == "ok<|im_end|>"
         assert client.engine.requests[-1].sampling.temperature == 0
         assert (await client.status())["calls"]["total"] == 2
 
-    async with serving(tmp_path, *launching(grader)) as client:  # resumed, with no checkpoint
-        client.proxy.launcher.schedule(TASKS)
+    # Resumed, with no checkpoint.
+    async with serving(tmp_path, *launching(grader), task=TASK) as client:
         assert report_ids(await client.step(0)) == report_ids([group])
         assert not client.engine.requests
         assert sorted(report_ids(await client.step(1))) == ["launched-1-0", "launched-1-1"]
@@ -67,8 +64,8 @@ async def test_the_agent_works_in_its_own_copy_of_the_repository(tmp_path):
     )
     subprocess.run(commit, shell=True, cwd=repo, check=True)
     folders = f"repos.source={tmp_path / 'repos'}", f"repos.cache_dir={tmp_path / 'cache'}"
-    async with serving(tmp_path, *launching("cat score; echo 6 > score", *folders)) as client:
-        client.proxy.launcher.schedule([Task("t", "hi", repo="o/n")])
+    overrides = launching("cat score; echo 6 > score", *folders)
+    async with serving(tmp_path, *overrides, task=Task("t", "hi", repo="o/n")) as client:
         assert [episode.reward for episode in (await client.step(0))[0].episodes] == [5, 5]
 
 
@@ -83,8 +80,7 @@ async def test_the_agent_works_in_its_own_copy_of_the_repository(tmp_path):
 )
 @sync
 async def test_a_failure_is_never_a_score(tmp_path, agent, grader, cause):
-    async with serving(tmp_path, *launching(grader, agent=agent)) as client:
-        client.proxy.launcher.schedule(TASKS)
+    async with serving(tmp_path, *launching(grader, agent=agent), task=TASK) as client:
         with pytest.raises(CodeScoutError, match=cause):
             await client.proxy.take(0)
         reports = (await client.status())["reports"]
@@ -95,8 +91,7 @@ async def test_a_failure_is_never_a_score(tmp_path, agent, grader, cause):
 @sync
 async def test_one_bad_attempt_does_not_stop_the_run(tmp_path):
     overrides = launching(f"mkdir {tmp_path}/once && exit 1; echo 1", "rollout.group_size=3")
-    async with serving(tmp_path, *overrides) as client:
-        client.proxy.launcher.schedule(TASKS)
+    async with serving(tmp_path, *overrides, task=TASK) as client:
         [group] = await client.step(0)
         assert sorted(str(episode.reward) for episode in group.episodes) == ["1.0", "1.0", "None"]
         assert group.discarded == {"infrastructure": 3}
@@ -115,7 +110,8 @@ async def test_no_process_is_left_behind(tmp_path, ending):
     rest.write_text("until test -s pid; do sleep 0.05; done" if ending == "exit" else "sleep 600")
     if ending == "kill -9":
         code = (
-            "import asyncio, os, sys, pathlib; from codescout_jax.proxy.commands import run_command; "
+            "import asyncio, os, sys, pathlib; "
+            "from codescout_jax.proxy.commands import run_command; "
             "here = pathlib.Path.cwd(); "
             "asyncio.run(run_command('agent', sys.argv[1:], here, os.environ, here / 'rest', 600))"
         )

@@ -1,4 +1,4 @@
-"""Long sessions that fork in every known way. `pytest -s` prints the figures that docs/proxy.md gives."""
+"""Long sessions that fork in every known way. `pytest -s` prints the figures in docs/proxy.md."""
 
 import asyncio
 import json
@@ -28,11 +28,13 @@ BASH = [
 
 
 def recorded_runs(shared_data, keep):
-    """Each run's opening, and the turns of all the runs from its first on. Texts keep `keep` characters."""
+    """Each run's opening, and the turns of all the runs from its first on.
+
+    Texts keep `keep` characters.
+    """
     runs = []
-    for line in (
-        (shared_data / "conversations" / "mini_swe_agent_qwen3.jsonl").read_text().splitlines()
-    ):
+    path = shared_data / "conversations" / "mini_swe_agent_qwen3.jsonl"
+    for line in path.read_text().splitlines():
         messages, turns = normalize_messages(json.loads(line)["messages"]), []
         for message in messages:
             thought, closing, said = message["content"].rpartition("\n</think>\n\n")
@@ -57,7 +59,7 @@ def recorded_runs(shared_data, keep):
 
 
 async def play_sessions(folder, shared_data, count, keep=None):
-    """The group that the proxy hands over, and each call's prompt as transformers renders it, with its reply."""
+    """The proxy's group, and each call's prompt as transformers renders it, with its reply."""
     tokenizer = qwen_tokenizer(shared_data, "Qwen3-4B")
     chat, expected = Chat(tokenizer), []
     overrides = (
@@ -131,12 +133,11 @@ def test_every_sampled_token_is_a_target_in_its_own_context(tmp_path, shared_dat
             if (later[0] + later[1])[: len(prompt + sampled)] != prompt + sampled:
                 break
             suffix, suffix_calls = suffix + len(sampled), suffix_calls + 1
-    total, apart = (
-        sum(len(sampled) for _, sampled in expected),
-        sum(len(p + s) - 1 for p, s in expected),
-    )
+    total = sum(len(sampled) for _, sampled in expected)
+    apart = sum(len(prompt + sampled) - 1 for prompt, sampled in expected)
     print(
-        f"\n{total} sampled; last call {last_call / total:.1%}; suffix {suffix / total:.1%} in {suffix_calls} calls"
+        f"\n{total} sampled; last call {last_call / total:.1%}; "
+        f"suffix {suffix / total:.1%} in {suffix_calls} calls"
     )
     print(f"{computed} tokens computed, against {apart} with a row for each call")
     assert last_call < suffix < total / 2
@@ -144,7 +145,7 @@ def test_every_sampled_token_is_a_target_in_its_own_context(tmp_path, shared_dat
 
 
 def test_the_gradient_is_that_of_one_row_a_call(tmp_path, shared_data):
-    """Texts are cut short, and ids renumbered without gaps, so that a tiny model can do this in seconds."""
+    """Texts are cut short, and ids renumbered without gaps, so that a tiny model takes seconds."""
     group, expected = asyncio.run(play_sessions(tmp_path, shared_data, 2, keep=24))
     vocabulary = np.unique(np.concatenate([prompt + sampled for prompt, sampled in expected]))
 

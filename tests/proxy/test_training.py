@@ -74,9 +74,8 @@ async def test_kill_9_loses_nothing_and_trains_nothing_twice(tmp_path):
     first, second = read_metrics(tmp_path)
     assert first["train/grad_norm"] == before["train/grad_norm"] > 0
     assert first["tokens/trained"] + second["tokens/trained"] == total
-    assert (
-        max(first["policy/logprob_gap"], second["policy/logprob_gap"]) < 1e-4
-    )  # the lost weights were rebuilt
+    # The lost weights were rebuilt.
+    assert max(first["policy/logprob_gap"], second["policy/logprob_gap"]) < 1e-4
     steps = [read_groups(path) for path in sorted((tmp_path / "episodes").iterdir())]
     assert [report_ids(groups) for groups in steps] == [["a0", "a1"], ["b0", "b1"]]
     trained = [
@@ -150,11 +149,8 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
             await client.report("litellm", 1, tags="client=litellm"),
             await client.report("mini", 3, tags="client=mini"),
         ]
-        assert [body["calls"] for _, body in filed] == [
-            2,
-            2,
-            3,
-        ]  # mini gives up on a random model after three tries
+        # mini gives up on a random model after three tries.
+        assert [body["calls"] for _, body in filed] == [2, 2, 3]
         await asyncio.to_thread(process.finish)
     [line] = read_metrics(tmp_path / "run")
     assert (line["tokens/trained"], line["train/skipped"]) == (total, 0)
@@ -169,7 +165,8 @@ async def test_real_clients_read_tool_calls(tmp_path):
         command = (
             "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT" if "touch made" in prompt else "touch made"
         )
-        return f"Next.\n<tool_call>\n{json.dumps({'name': 'bash', 'arguments': {'command': command}})}\n</tool_call>"
+        call = json.dumps({"name": "bash", "arguments": {"command": command}})
+        return f"Next.\n<tool_call>\n{call}\n</tool_call>"
 
     async with serving(tmp_path, "rollout.max_new_tokens=200", script=script) as client:
         seen = await run_clients(tmp_path, client.proxy.server.url)
@@ -185,13 +182,10 @@ async def test_real_clients_read_tool_calls(tmp_path):
 @pytest.mark.integration
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_launched_agent_is_trained_unless_the_policy_is_frozen(tmp_path, frozen):
-    (tasks := tmp_path / "tasks.jsonl").write_text(
-        '{"instance_id": "t", "problem_statement": "Say hello."}\n'
-    )
-    agent, grader = (
-        [sys.executable, "-S", str(HERE / "agent.py")],
-        ["sh", "-c", "cksum | cut -d ' ' -f 1"],
-    )
+    tasks = tmp_path / "tasks.jsonl"
+    tasks.write_text('{"instance_id": "t", "problem_statement": "Say hello."}\n')
+    agent = [sys.executable, "-S", str(HERE / "agent.py")]
+    grader = ["sh", "-c", "cksum | cut -d ' ' -f 1"]
     overrides = [
         f"env.agent={json.dumps(agent)}",
         f"env.grader={json.dumps(grader)}",

@@ -11,7 +11,7 @@ from codescout_jax.rollout.scheduler import Scheduler
 
 
 class World:
-    """Groups that take a given number of turns of the event loop, and note the weights that they began with."""
+    """Groups that take a given number of event loop turns, and note their starting weights."""
 
     def __init__(self, duration):
         self.duration, self.batch, self.started = duration, 0, []

@@ -89,10 +89,8 @@ C = {"edited_modules": ["C"]}
 def test_the_published_rules(old, new, expected, use_patch):
     fixed = SOURCE.replace(old, new)
     before, after = (fixed, SOURCE) if use_patch else (SOURCE, fixed)
-    assert (
-        names(label_patch(diff(before, after), {"p.py": before.encode()}.get, use_patch))
-        == expected
-    )
+    file_changes = label_patch(diff(before, after), {"p.py": before.encode()}.get, use_patch)
+    assert names(file_changes) == expected
 
 
 @pytest.mark.parametrize(
@@ -124,7 +122,10 @@ def test_patches_that_make_no_task(patch, reason):
 
 
 def test_a_class_under_a_top_level_if():
-    source = "if new:\n    from x import C\nelse:\n    class C:\n        def m(self):\n            return 5\n"
+    source = (
+        "if new:\n    from x import C\n"
+        "else:\n    class C:\n        def m(self):\n            return 5\n"
+    )
     patch = diff(source, source.replace("5", "0"))
     assert names(label_patch(patch, {"p.py": source.encode()}.get)) == C | {
         "edited_entities": ["C.m"]

@@ -59,10 +59,8 @@ def test_gold_is_what_was_edited(read, encode):
 
 
 def test_no_labels_differ_from_empty_labels(read):
-    assert [task.gold for task in read(task_row("a"), task_row("b", file_changes=[]))] == [
-        None,
-        Locations(),
-    ]
+    tasks = read(task_row("a"), task_row("b", file_changes=[]))
+    assert [task.gold for task in tasks] == [None, Locations()]
 
 
 def test_dropped_rows_are_counted(read, warnings_logged):

@@ -12,7 +12,8 @@ from codescout_jax.tasks.shorten import CUT_MARK, code_names, shorten
 PROSE = "I have looked everywhere and it really is most annoying.\n" * 200
 FRAMES = "".join(f'  File "/app/layer{n}.py", line {n}, in step{n}\n    go()\n' for n in range(40))
 ISSUE = (
-    f"Saving fails on Sundays\nFirst I open the editor.\n{PROSE}It may be `flush` or DiskCache.write_all here.\n"
+    "Saving fails on Sundays\nFirst I open the editor.\n"
+    f"{PROSE}It may be `flush` or DiskCache.write_all here.\n"
     f"Traceback (most recent call last):\n{FRAMES}KeyError: 'sunday'\n{PROSE}"
 )
 
@@ -47,7 +48,10 @@ def test_where_the_innermost_frame_comes_first_the_first_are_kept(frame):
 
 
 def test_code_names():
-    text = "See https://x.org/a_b. Call run() or `go`, e.g. on pkg/mod.py with maxSize, os.path and a_b. Done."
+    text = (
+        "See https://x.org/a_b. Call run() or `go`, "
+        "e.g. on pkg/mod.py with maxSize, os.path and a_b. Done."
+    )
     assert code_names(text) == ["go", "run", "pkg/mod.py", "maxSize", "os.path", "a_b"]
 
 

@@ -87,7 +87,8 @@ def clean_message(message: str, paths: list[str]) -> str:
             continue
         for paragraph in piece.split("\n\n"):
             paragraph = paragraph.strip("\n")
-            if heading := _HEADING.match(paragraph):
+            heading = _HEADING.match(paragraph)
+            if heading:
                 skipping = bool(_ABOUT_THE_FIX.match(heading[0]))
                 paragraph = paragraph[heading.end() :].lstrip("\n")
             if not skipping and not (pieces and _ABOUT_THE_WORK.match(paragraph)):

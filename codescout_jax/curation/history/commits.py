@@ -50,7 +50,8 @@ def read_commits(git_dir: Path, revisions: str) -> list[Commit]:
 def pull_request_text(merge: Commit) -> str | None:
     """The title and body of the pull request that was merged. None if it is a plain merge."""
     subject, _, body = merge.message.partition("\n")
-    if header := _MERGE_HEADER.match(subject):
+    header = _MERGE_HEADER.match(subject)
+    if header:
         return merge.message[header.end() :].strip()
     if _GITLAB_FOOTER.search(body):
         return _GITLAB_FOOTER.sub("", body).strip()

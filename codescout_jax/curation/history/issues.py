@@ -87,7 +87,7 @@ def _split_option(option: str, trackers: Mapping[str, Tracker]) -> tuple[Tracker
 
 
 def _issues_in(path: Path) -> Iterator[tuple[Row, _Issue]]:
-    if not path.exists():  # Or the reader would take it for a data set on the hub.
+    if not path.exists():  # Otherwise the reader would take it for a data set on the hub.
         raise CodeScoutError(f"{path} does not exist. {_HOW}")
     for row in read_rows(path):
         try:

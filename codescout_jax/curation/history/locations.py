@@ -31,9 +31,10 @@ def locate(argument: str, source: str | None, revision: str, out: Path) -> Locat
     """Find or clone a folder, a URL, or `OWNER/NAME[@REVISION]` under `source`."""
     name, _, pinned = argument.partition("@")
     is_name = re.fullmatch(_NAME, name, re.ASCII)
+    url = _URL.fullmatch(argument)
     if Path(argument).is_dir() and not (source and is_name):
         source, name = _name_folder(Path(argument), out)
-    elif url := _URL.fullmatch(argument):
+    elif url:
         source, name = _name_url(url, out)
     elif is_name:
         revision = pinned or revision
@@ -67,8 +68,10 @@ def origin_names(git_dir: Path) -> tuple[str, ...]:
     """What the forges of its `origin` and `upstream` remotes call a clone."""
     keys = r"^remote\.(origin|upstream)\.url$"
     names = []
-    for line in git("--git-dir", git_dir, "config", "--get-regexp", keys, also_fine=1).splitlines():
-        if url := _URL.fullmatch(line.partition(" ")[2]):
+    settings = git("--git-dir", git_dir, "config", "--get-regexp", keys, also_fine=1)
+    for line in settings.splitlines():
+        url = _URL.fullmatch(line.partition(" ")[2])
+        if url:
             names.append(url["path"])
     return tuple(names)
 
@@ -92,7 +95,8 @@ def _name_url(url: re.Match[str], out: Path) -> tuple[str, str]:
             "A repository's URL can hold no query or revision, and a password only with https. "
             "Use --revision, and git's credential helper or an ssh key.",
         )
-    if parts := re.fullmatch(rf"(.*/)?({_NAME})", url["path"], re.ASCII):
+    parts = re.fullmatch(rf"(.*/)?({_NAME})", url["path"], re.ASCII)
+    if parts:
         return f"{url['host']}{parts[1] or ''}{{repo}}{url['git'] or ''}", parts[2]
     repo = f"cloned/{_plain(shown.rpartition('://')[2].removesuffix('.git'))[-100:]}"
     git_dir = _links(out) / repo

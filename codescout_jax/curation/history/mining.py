@@ -190,7 +190,8 @@ def _product_files(changed: list[str]) -> list[str]:
 def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     commit = change.commit
     if not rules.will_rewrite:
-        usable_texts(change.texts, rules.min_words, Answer(change.paths))  # Most commits end here.
+        # This raises for most commits, which spares reading their patches.
+        usable_texts(change.texts, rules.min_words, Answer(change.paths))
     patch = log.read_patch(history.git_dir, commit, change.paths)
     if len(patch) > MAX_PATCH_CHARS:
         raise UnusablePatchError(f"the patch has over {MAX_PATCH_CHARS:,} characters")
@@ -204,7 +205,8 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
         raise UnusablePatchError(f"it edits over {MAX_FUNCTIONS} functions")
     text = _text(rules, change.texts, Answer(change.paths, file_changes, patch))
     labelled = [file["file"] for file in file_changes]
-    if reason := idle_change((path, before(path) or b"", after(path) or b"") for path in labelled):
+    reason = idle_change((path, before(path) or b"", after(path) or b"") for path in labelled)
+    if reason:
         raise UnusablePatchError(reason)
     return {
         "instance_id": f"{history.repo.replace('/', '__')}-{commit.id[:12]}",

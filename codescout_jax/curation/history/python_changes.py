@@ -13,7 +13,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def python_difference(path: str, before: bytes, after: bytes) -> Difference:
-    """The weightiest way in which two versions of a Python file differ."""
+    """The most serious way in which two versions of a Python file differ."""
     if _differ_at_a_glance(before, after):
         return "code"
     old = _WithoutProse().visit(parse_python(before))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from codescout_jax.chat.reasoning import began_inside_thinking, split_reasoning
 from codescout_jax.curation.drops import Drops
 from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.selection import TaskRow
@@ -42,7 +43,10 @@ The patch:
 
 
 class Rewriter:
-    """Each reply is kept in `out`, so the same command goes on where it stopped."""
+    """Asks a chat endpoint for each row's report.
+
+    Each reply is kept in `out`, so the same command goes on where it stopped.
+    """
 
     def __init__(self, url: str, model: str, out: Path, min_words: int, drops: Drops) -> None:
         self._endpoint = Endpoint(url, model, {})
@@ -54,12 +58,15 @@ class Rewriter:
 
     def rewrite(self, rows: Iterator[TaskRow]) -> Iterator[TaskRow]:
         """The rows with the model's text, in order. A real issue is left as it is."""
-        while batch := list(islice(rows, AT_ONCE)):
+        while True:
+            batch = list(islice(rows, AT_ONCE))
+            if not batch:
+                return
             try:
                 yield from filter(None, run_coroutine(self._rewrite_batch(batch)))
             except CodeScoutError as error:
                 raise CodeScoutError(
-                    f"{_in_our_words(error)} The replies so far are kept in {self._replies}: "
+                    f"{_with_our_flags(error)} The replies so far are kept in {self._replies}: "
                     "run the same command to go on.",
                 ) from error
 
@@ -70,14 +77,17 @@ class Rewriter:
             outcomes = await asyncio.gather(*map(self._rewrite_row, batch), return_exceptions=True)
         finally:
             await self._endpoint.close()
-        return [self._count(row, outcome) for row, outcome in zip(batch, outcomes, strict=True)]
+        return [
+            self._keep_or_drop(row, outcome) for row, outcome in zip(batch, outcomes, strict=True)
+        ]
 
-    def _count(self, row: TaskRow, outcome: TaskRow | BaseException) -> TaskRow | None:
+    def _keep_or_drop(self, row: TaskRow, outcome: TaskRow | BaseException) -> TaskRow | None:
+        """The rewritten row, or None once the reason for dropping it is counted."""
         if isinstance(outcome, InfrastructureError):
             self._failures_in_a_row += 1
             if self._failures_in_a_row == AT_ONCE:
                 raise outcome
-            self._drops.add(_NO_REPLY, f"{row['instance_id']} ({_in_our_words(outcome)})")
+            self._drops.add(_NO_REPLY, f"{row['instance_id']} ({_with_our_flags(outcome)})")
             return None
         if row["text_source"] != "issue":
             self._failures_in_a_row = 0
@@ -113,12 +123,15 @@ class Rewriter:
         request = {"messages": [{"role": "user", "content": prompt}]}
         try:
             async with asyncio.timeout(_SECONDS):
-                choice = (await self._endpoint.complete(request)).choices[0]
+                completion = await self._endpoint.complete(request)
         except ContextFullError as error:
             raise InfrastructureError("The commit does not fit the model's context.") from error
         except TimeoutError as error:
             raise InfrastructureError(f"The model did not answer in {_SECONDS} s.") from error
-        reply = (choice.message.content or "").rpartition("</think>")[2].strip()
+        choice = completion.choices[0]
+        content = choice.message.content or ""
+        _, answer = split_reasoning(content, began_inside_thinking(content))
+        reply = answer.strip()
         if not reply or choice.finish_reason not in (None, "stop"):
             raise InfrastructureError(
                 f"The reply is empty or cut off (finish_reason: {choice.finish_reason}).",
@@ -126,6 +139,6 @@ class Rewriter:
         return reply
 
 
-def _in_our_words(error: Exception) -> str:
-    """The client names `codescout eval`'s settings."""
+def _with_our_flags(error: Exception) -> str:
+    """The endpoint's errors name `codescout eval`'s settings. Name this command's flags."""
     return str(error).replace("eval.endpoint", "--endpoint").replace("model.path", "--model")

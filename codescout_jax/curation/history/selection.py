@@ -32,7 +32,8 @@ def describe(rows: Sequence[TaskRow], repos: Sequence[str]) -> list[str]:
     if len(repos) > 1:
         made = Counter(row["repo"] for row in rows)
         lines.append(f"Tasks: {', '.join(f'{made[repo]} {repo}' for repo in repos)}.")
-    if note := file_level_note(file["file"] for row in rows for file in row["file_changes"]):
+    note = file_level_note(file["file"] for row in rows for file in row["file_changes"])
+    if note:
         lines.append(note)
     mixed = sum(bool(files_left_out(row["patch"], row["file_changes"])) for row in rows)
     if mixed:

@@ -22,13 +22,17 @@ class Text:
 
 def fault(text: Text, min_words: int, answer: Answer) -> UnusablePatchError | None:
     """Why the text can't be the issue of a task with this answer, if it can't."""
-    if reason := unfit(text.body, min_words):
+    reason = unfit(text.body, min_words)
+    if reason:
         return UnusablePatchError(reason)
-    if name := names_file(text.body, answer.paths):
+    name = names_file(text.body, answer.paths)
+    if name:
         return UnusablePatchError("the text names a changed file or module", name)
-    if name := names_definition(text.body, answer):
+    name = names_definition(text.body, answer)
+    if name:
         return UnusablePatchError("the text names an edited function or class", name)
-    if name := quotes_patch(text.body, answer):
+    name = quotes_patch(text.body, answer)
+    if name:
         return UnusablePatchError("the text quotes a private name from the changed lines", name)
     return None
 

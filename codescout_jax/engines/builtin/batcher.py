@@ -1,4 +1,4 @@
-"""Continuous batching: admit what fits, read its prompt, and draw one token for everything that is running."""
+"""Continuous batching: admit what fits, read its prompt, and draw a token for all that runs."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -27,22 +27,26 @@ class Stream:
     versions: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
-    """Of its full pages."""
+    """The `page_key` of each of its full pages."""
 
     def __post_init__(self) -> None:
         self.tokens: list[int] = self.request.prompt.tolist()
         self.random = np.random.default_rng(self.request.seed)
 
     def result(self) -> Generation | None:
+        """None until it has drawn a stop token or reached its limit."""
         stopped = self.tokens[-1] in self.request.stop_ids
         if not stopped and len(self.logprobs) < self.request.max_new_tokens:
             return None
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
-        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        logprobs = np.array(self.logprobs, np.float32)
+        versions = np.array(self.versions, np.int32)
         return Generation(sampled, logprobs, versions, "stop" if stopped else "length")
 
 
 class Batcher:
+    """Runs streams from `queue` over one KV cache. Only one thread may use it at a time."""
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -58,12 +62,10 @@ class Batcher:
         self._table_width = -(-context // (self._page * PAGES_A_PASS)) * PAGES_A_PASS
         self._max_batch = max_batch
         # The only row counts that are ever compiled.
-        self._row_counts = sorted(
-            {min(2**power, max_batch) for power in range(2, max_batch.bit_length() + 2)}
-        )
-        self._decoder = PagedDecoder(
-            config, sampler_mesh(config, devices), dtype, pages, self._page
-        )
+        powers = range(2, max_batch.bit_length() + 2)
+        self._row_counts = sorted({min(2**power, max_batch) for power in powers})
+        mesh = sampler_mesh(config, devices)
+        self._decoder = PagedDecoder(config, mesh, dtype, pages, self._page)
         self._pool = PagePool(pages)
         self._running: list[Stream] = []
         self.queue: deque[Stream] = deque()
@@ -72,10 +74,11 @@ class Batcher:
 
     @property
     def busy(self) -> bool:
+        """Whether any stream runs or waits."""
         return bool(self._running or self.queue)
 
     def load(self, model: Decoder, version: int) -> None:
-        """Keys and values from the old weights are thrown away; running streams read their tokens again."""
+        """Take new weights. The cache is emptied, and running streams read their tokens again."""
         while self._running:
             self._retract()
         self.forget()
@@ -83,9 +86,11 @@ class Batcher:
         self.version = version
 
     def forget(self) -> None:
+        """Stop reusing what is in the cache now."""
         self._pool.forget()
 
     def step(self) -> list[tuple[Stream, Generation]]:
+        """Draw one token for each stream that fits, and return those that finished."""
         for stream in [stream for stream in self._running if stream.cancelled]:
             self._stop(stream)
         self._make_room()
@@ -93,16 +98,19 @@ class Batcher:
         if not self._running:
             return []
         self._decode()
-        finished = [(stream, result) for stream in self._running if (result := stream.result())]
-        for stream, _ in finished:
-            self._stop(stream)
+        finished = []
+        for stream in list(self._running):
+            result = stream.result()
+            if result:
+                finished.append((stream, result))
+                self._stop(stream)
         return finished
 
     def _missing_pages(self, stream: Stream) -> int:
         return -(-len(stream.tokens) // self._page) - len(stream.pages)
 
     def _make_room(self) -> None:
-        """Give each running stream a place for its next token. When the cache is full, the newest steps back."""
+        """Give each running stream a place for its next token, retracting some if need be."""
         while sum(map(self._missing_pages, self._running)) > self._pool.available:
             self._retract()
             self.counts["engine/retracted"] += 1
@@ -110,6 +118,7 @@ class Batcher:
             stream.pages += [self._pool.allocate() for _ in range(self._missing_pages(stream))]
 
     def _admit(self) -> None:
+        """Start queued streams while they fit, and read what the cache lacks of their prompts."""
         unread: list[tuple[Stream, int]] = []
         while self.queue and len(self._running) < self._max_batch:
             stream = self.queue[0]
@@ -118,7 +127,8 @@ class Batcher:
                 continue
             self._hash_full_pages(stream, len(stream.tokens) - 1)
             for key in stream.keys:
-                if (page := self._pool.find(key)) is None:
+                page = self._pool.find(key)
+                if page is None:
                     break
                 stream.pages.append(page)
             # A spare page for each running stream, so that the newcomer is not retracted at once.
@@ -127,38 +137,29 @@ class Batcher:
                 break
             cached = len(stream.pages)
             stream.pages += [self._pool.allocate() for _ in range(self._missing_pages(stream))]
+            # Pages are published before they are filled, so that the rest of the group shares them.
             for page, key in zip(stream.pages[cached:], stream.keys[cached:], strict=False):
-                self._pool.publish(
-                    page, key
-                )  # before it is read, so that the rest of its group shares it
-            unread += [
-                (stream, start)
-                for start in range(cached * self._page, len(stream.tokens) - 1, self._page)
-            ]
+                self._pool.publish(page, key)
+            starts = range(cached * self._page, len(stream.tokens) - 1, self._page)
+            unread += [(stream, start) for start in starts]
             self.counts["engine/prompt_tokens"] += len(stream.tokens)
             self.counts["engine/cached_tokens"] += cached * self._page
             self._running.append(self.queue.popleft())
         while unread:
-            take = max(
-                (count for count in self._row_counts if count <= len(unread)), default=len(unread)
-            )
+            full_batches = [count for count in self._row_counts if count <= len(unread)]
+            take = max(full_batches, default=len(unread))
             self._decoder.read(*self._batch(unread[:take], self._page))
             unread = unread[take:]
 
     def _decode(self) -> None:
         streams = self._running
-        tokens, positions, tables = self._batch(
-            [(stream, len(stream.tokens) - 1) for stream in streams], 1
-        )
+        last_tokens = [(stream, len(stream.tokens) - 1) for stream in streams]
+        tokens, positions, tables = self._batch(last_tokens, 1)
         settings = [stream.request.sampling for stream in streams]
         draws = np.ones((len(Draws._fields), len(tokens)), np.float32)
         for row, (stream, own) in enumerate(zip(streams, settings, strict=True)):
-            draws[:, row] = (
-                stream.random.random(dtype=np.float32),
-                own.temperature,
-                own.top_k or np.inf,
-                own.top_p,
-            )
+            uniform = stream.random.random(dtype=np.float32)
+            draws[:, row] = (uniform, own.temperature, own.top_k or np.inf, own.top_p)
         truncate = any(own.temperature and (own.top_k or own.top_p < 1) for own in settings)
         drawn, logprobs = self._decoder.decode(tokens, positions, tables, Draws(*draws), truncate)
         if not np.isfinite(logprobs[: len(streams)]).all():
@@ -179,26 +180,23 @@ class Batcher:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Tokens, positions and page tables for `width` tokens from each (stream, start)."""
         count = next(count for count in self._row_counts if count >= len(rows))
-        tokens, starts = np.zeros((count, width), np.int32), np.zeros((count, 1), np.int32)
+        tokens = np.zeros((count, width), np.int32)
+        starts = np.zeros((count, 1), np.int32)
         tables = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
         for row, (stream, start) in enumerate(rows):
             own = stream.tokens[start : start + width]
-            tokens[row, : len(own)], starts[row], tables[row, : len(stream.pages)] = (
-                own,
-                start,
-                stream.pages,
-            )
+            tokens[row, : len(own)] = own
+            starts[row] = start
+            tables[row, : len(stream.pages)] = stream.pages
         return tokens, starts + np.arange(width, dtype=np.int32), tables
 
     def _hash_full_pages(self, stream: Stream, length: int) -> None:
         for start in range(len(stream.keys) * self._page, length - self._page + 1, self._page):
-            stream.keys.append(
-                page_key(
-                    stream.keys[-1] if start else b"", stream.tokens[start : start + self._page]
-                )
-            )
+            previous = stream.keys[-1] if start else b""
+            stream.keys.append(page_key(previous, stream.tokens[start : start + self._page]))
 
     def _retract(self) -> None:
+        """Free the newest stream's pages, and put it back at the front of the queue."""
         self.queue.appendleft(self._running[-1])
         self._stop(self._running[-1])
 

@@ -19,6 +19,12 @@ from codescout_jax.models.decoder import Decoder
 
 
 class BuiltinEngine:
+    """An `Engine` that samples in this process, on the trainer's devices.
+
+    In lock step, a batch starts only when every caller is waiting, so what it holds never depends
+    on timing.
+    """
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -29,14 +35,14 @@ class BuiltinEngine:
         context: int,
         lock_step: bool = False,
     ) -> None:
-        """In lock step, a batch starts only when every caller is waiting, so its make-up never depends on timing."""
         cache_tokens = settings.cache_tokens or settings.max_batch * context
         if cache_tokens < context:
             raise CodeScoutError(
                 f"engine.cache_tokens ({cache_tokens}) must hold one whole context ({context})."
             )
         self.max_tokens = context
-        self._vocab_size, self._lock_step = config.vocab_size, lock_step
+        self._vocab_size = config.vocab_size
+        self._lock_step = lock_step
         self._batcher = Batcher(
             config,
             devices,
@@ -46,7 +52,7 @@ class BuiltinEngine:
             cache_tokens=cache_tokens,
         )
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sampler")
-        self._turn = asyncio.Lock()  # held while the batcher is in that thread's hands
+        self._batcher_lock = asyncio.Lock()  # Held while that thread uses the batcher.
         self._changed = asyncio.Event()
         self._arrivals: list[Stream] = []
         self._replies: dict[Stream, asyncio.Future[Generation]] = {}
@@ -55,24 +61,25 @@ class BuiltinEngine:
         self._counts: Counter[str] = Counter()
 
     async def start(self) -> None:
+        """Start the task that feeds the batcher."""
         self._server = asyncio.create_task(self._serve())
 
     async def generate(self, request: Request) -> Generation:
+        """Queue the request and wait for it. Cancelling the call frees its pages."""
         prompt = request.prompt
-        if (
-            not len(prompt)
-            or request.max_new_tokens < 1
-            or len(prompt) + request.max_new_tokens > self.max_tokens
-        ):
+        new_tokens = request.max_new_tokens
+        if not len(prompt) or new_tokens < 1 or len(prompt) + new_tokens > self.max_tokens:
             raise ValueError(
-                f"{len(prompt)} + {request.max_new_tokens} tokens do not suit {self.max_tokens} of context"
+                f"{len(prompt)} + {new_tokens} tokens do not suit {self.max_tokens} of context"
             )
         if prompt.min() < 0 or prompt.max() >= self._vocab_size:
             raise CodeScoutError(
-                "The prompt has ids outside the model's vocabulary: the tokenizer is another model's."
+                "The prompt has ids outside the model's vocabulary: "
+                "the tokenizer is another model's."
             )
         stream = Stream(request)
-        reply = self._replies[stream] = asyncio.get_running_loop().create_future()
+        reply = asyncio.get_running_loop().create_future()
+        self._replies[stream] = reply
         self._arrivals.append(stream)
         self._changed.set()
         try:
@@ -85,13 +92,16 @@ class BuiltinEngine:
             del self._replies[stream]
 
     async def update_weights(self, model: Decoder, version: int) -> None:
-        async with self._turn:
+        """Copy the weights in, between two steps of the batcher."""
+        async with self._batcher_lock:
             await self._in_thread(self._batcher.load, model, version)
         self._changed.set()
 
     @contextmanager
     def caller(self) -> Iterator[None]:
-        # A resumed run has an empty cache, and reuse changes the last bits of a result.
+        """Count an episode among those that lock step waits for."""
+        # Reusing the cache changes the last bits of a result, and a resumed run has an empty one.
+        # So in lock step the first caller empties it, and a resumed run repeats exactly.
         self._start_cold |= self._lock_step and not self._callers
         self._callers += 1
         try:
@@ -101,20 +111,22 @@ class BuiltinEngine:
             self._changed.set()
 
     def drain_metrics(self) -> dict[str, float]:
-        counts, self._counts = self._counts, Counter()
+        """The batcher's counts since the last call."""
+        counts = self._counts
+        self._counts = Counter()
         return dict(counts)
 
     async def close(self) -> None:
+        """Stop serving, and wait for the batcher's thread to end."""
         self._server.cancel()
-        await asyncio.gather(
-            self._server, return_exceptions=True
-        )  # a failure has been raised in its requests
+        # If the task failed, its requests have already raised the error.
+        await asyncio.gather(self._server, return_exceptions=True)
         await asyncio.to_thread(self._thread.shutdown)
 
     async def _serve(self) -> None:
         while True:
             await self._changed.wait()
-            async with self._turn:
+            async with self._batcher_lock:
                 self._take_arrivals()
                 if self._batcher.version is None or not self._batcher.busy:
                     self._changed.clear()

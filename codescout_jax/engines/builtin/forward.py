@@ -1,8 +1,9 @@
 """The decoder run over a paged KV cache.
 
-A batch is [rows, 1] when decoding and [rows, page] when reading prompts; each row has its own page table. Attention
-loops over as many pages as the longest row has, so no shape depends on a length. One layer is compiled and called for
-each in turn: scanning the stack would copy every weight at every token.
+A batch is [rows, 1] when decoding and [rows, page] when reading prompts; each row has its own page
+table. Attention loops over as many pages as the longest row has, so no shape depends on a length.
+One layer is compiled and called for each in turn: scanning the stack would copy every weight at
+every token.
 """
 
 import math
@@ -36,40 +37,48 @@ def sampler_mesh(config: DecoderConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 
 class PagedDecoder:
+    """The sampler's own copy of the weights, its KV cache, and the programs that use them."""
+
     def __init__(
         self, config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, pages: int, page_size: int
     ) -> None:
-        self._shapes, self._mesh, self._dtype = Decoder(config), mesh, dtype
+        self._shapes = Decoder(config)
+        self._mesh = mesh
+        self._dtype = dtype
         shape = (config.kv_heads, pages, page_size, config.head_dim)
         zeros = partial(jnp.zeros, shape, dtype, device=sharding(mesh, "heads"))
         self._caches = [(zeros(), zeros()) for _ in range(config.layers)]
         self._layers: list[Weights] = []
-        self._ends: Weights = {}
+        self._unstacked: Weights = {}  # The embeddings, the final norm and the head.
         self._embed = jax.jit(self._embed_tokens)
         self._apply_layer = jax.jit(self._run_layer, donate_argnames=("cache", "x"))
         self._sample = jax.jit(self._sample_next, static_argnames="truncate")
 
     def load(self, model: Decoder) -> None:
         """Take a copy of the weights, adapters merged."""
-        self._layers, self._ends = (
-            [{} for _ in self._caches],
-            {},
-        )  # the old copy goes first, to make room
+        # The old copy is dropped first, to make room.
+        self._layers = [{} for _ in self._caches]
+        self._unstacked = {}
         weights = model.weights()
         for name, parameter in self._shapes.parameters().items():
             stacked = parameter.axes[0] == "layers"
-            placement = sharding(self._mesh, *parameter.axes[stacked:])
-            for layer, home in enumerate(self._layers) if stacked else [(None, self._ends)]:
-                weight = jax.device_put(
-                    merged_weight(model, weights, name, layer, self._dtype), placement
-                )
+            axes = parameter.axes[1:] if stacked else parameter.axes
+            placement = sharding(self._mesh, *axes)
+            homes = enumerate(self._layers) if stacked else [(None, self._unstacked)]
+            for layer, home in homes:
+                weight = merged_weight(model, weights, name, layer, self._dtype)
+                weight = jax.device_put(weight, placement)
                 home[name] = _flipped(weight) if stacked else weight
-        jax.block_until_ready((self._layers, self._ends))
+        jax.block_until_ready((self._layers, self._unstacked))
 
     def read(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> jax.Array:
-        """Put tokens [rows, width] in the cache. A row sees what earlier rows of the same batch wrote."""
+        """Put tokens in the cache, and return the last layer's output for each.
+
+        `tokens` and `positions` are [rows, width], and `tables` is [rows, pages]. A row sees what
+        earlier rows of the same batch wrote.
+        """
         with jax.set_mesh(self._mesh):
-            x, rotation, *where = self._embed(self._ends, tokens, positions, tables)
+            x, rotation, *where = self._embed(self._unstacked, tokens, positions, tables)
             for index, layer in enumerate(self._layers):
                 x, self._caches[index] = self._apply_layer(
                     layer, self._caches[index], x, rotation, *where
@@ -84,23 +93,21 @@ class PagedDecoder:
         draws: Draws,
         truncate: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
+        """`read` tokens [rows, 1], and return the next ones and their log-probabilities, [rows]."""
         x = self.read(tokens, positions, tables)
         with jax.set_mesh(self._mesh):
-            return jax.device_get(self._sample(self._ends, x, draws, truncate=truncate))
+            return jax.device_get(self._sample(self._unstacked, x, draws, truncate=truncate))
 
     def _holding(self, weights: Weights) -> Decoder:
         return self._shapes.with_weights(self._shapes.weights() | weights)
 
     def _embed_tokens(
-        self, ends: Weights, tokens: jax.Array, positions: jax.Array, tables: jax.Array
+        self, unstacked: Weights, tokens: jax.Array, positions: jax.Array, tables: jax.Array
     ) -> Any:
+        x = unstacked["embed_tokens.weight"][tokens]
+        rotation = rotation_at(self._shapes.config, positions)
         # The tables pass through, so that they reach the devices once and not once a layer.
-        return (
-            ends["embed_tokens.weight"][tokens],
-            rotation_at(self._shapes.config, positions),
-            positions,
-            tables,
-        )
+        return x, rotation, positions, tables
 
     def _run_layer(
         self,
@@ -113,29 +120,28 @@ class PagedDecoder:
     ) -> tuple[jax.Array, Cache]:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             nonlocal cache
-            page, slot = jnp.divmod(positions, cache[0].shape[2])
-            at = (
-                jnp.arange(k.shape[2]),
-                jnp.take_along_axis(tables, page, axis=1)[..., None],
-                slot[..., None],
-            )
+            column, slot = jnp.divmod(positions, cache[0].shape[2])
+            kv_head = jnp.arange(k.shape[2])
+            page = jnp.take_along_axis(tables, column, axis=1)
+            at = (kv_head, page[..., None], slot[..., None])
             cache = cache[0].at[at].set(k), cache[1].at[at].set(v)
             return _paged_attention(q, cache, positions, tables)
 
-        return self._holding(jax.tree.map(_flipped, weights)).layers(x, rotation, attend), cache
+        layer = self._holding(jax.tree.map(_flipped, weights)).layers
+        x = layer(x, rotation, attend)
+        return x, cache
 
     def _sample_next(
-        self, ends: Weights, x: jax.Array, draws: Draws, truncate: bool
+        self, unstacked: Weights, x: jax.Array, draws: Draws, truncate: bool
     ) -> tuple[jax.Array, jax.Array]:
-        model = self._holding(ends)
-        logits = jnp.einsum(
-            "rw,vw->rv", model.norm(x[:, 0]), model.head, preferred_element_type=jnp.float32
-        )
+        model = self._holding(unstacked)
+        hidden = model.norm(x[:, 0])
+        logits = jnp.einsum("rw,vw->rv", hidden, model.head, preferred_element_type=jnp.float32)
         return sample(logits, draws, truncate)
 
 
 def _flipped(weight: jax.Array) -> jax.Array:
-    """Layers keep their matrices as [in, out], which a CPU multiplies by a few rows much faster."""
+    """Layers keep matrices as [in, out], which a CPU multiplies by a few rows much faster."""
     return weight.T if weight.ndim == 2 else weight
 
 
@@ -148,9 +154,8 @@ def _paged_attention(
     rows, width, _, head_dim = q.shape
     kv_heads, _, page_size, _ = cache[0].shape
     span = PAGES_A_PASS * page_size
-    queries = jnp.moveaxis(q.reshape(rows, width, kv_heads, -1, head_dim), 2, 0).reshape(
-        kv_heads, rows, -1, head_dim
-    )
+    queries = jnp.moveaxis(q.reshape(rows, width, kv_heads, -1, head_dim), 2, 0)
+    queries = queries.reshape(kv_heads, rows, -1, head_dim)
     query_positions = jnp.repeat(positions, queries.shape[2] // width, axis=1)[..., None]
     dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -158,19 +163,18 @@ def _paged_attention(
         out, peak, total = state
         pages = jax.lax.dynamic_slice_in_dim(tables, n * PAGES_A_PASS, PAGES_A_PASS, axis=1)
         at = (jnp.arange(kv_heads)[:, None, None], pages)
-        k, v = (half[at].reshape(kv_heads, rows, span, head_dim) for half in cache)
+        k = cache[0][at].reshape(kv_heads, rows, span, head_dim)
+        v = cache[1][at].reshape(kv_heads, rows, span, head_dim)
         visible = n * span + jnp.arange(span) <= query_positions
         scores = jnp.where(visible, dot("hrqd,hrkd->hrqk", queries, k) * head_dim**-0.5, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        fade = jnp.exp(peak - new_peak)
         out = out * fade + dot("hrqk,hrkd->hrqd", weights.astype(v.dtype), v)
         return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
     start = jnp.zeros(queries.shape, jnp.float32), zeros - jnp.inf, zeros
     out, _, total = jax.lax.fori_loop(0, positions.max() // span + 1, add_pages, start)
-    return (
-        jnp.moveaxis((out / total).reshape(kv_heads, rows, width, -1), 0, 2)
-        .reshape(q.shape)
-        .astype(q.dtype)
-    )
+    mixed = (out / total).reshape(kv_heads, rows, width, -1)
+    return jnp.moveaxis(mixed, 0, 2).reshape(q.shape).astype(q.dtype)

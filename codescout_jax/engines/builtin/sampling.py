@@ -8,44 +8,51 @@ from jax.typing import ArrayLike
 
 
 class Draws(NamedTuple):
-    """Each array is [rows]."""
+    """How to draw each row's token. Each array is [rows]."""
 
     uniform: ArrayLike
-    """In [0, 1), from the request's own generator, so a draw does not depend on its neighbours in the batch."""
+    """In [0, 1), from the request's own generator, so that the rest of the batch has no effect."""
     temperature: ArrayLike
     top_k: ArrayLike
     top_p: ArrayLike
 
 
 def sample(logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, jax.Array]:
-    """Tokens and their log-probabilities, from logits [rows, vocab]. `truncate` turns on top-k and top-p."""
-    uniform, temperature, top_k, top_p = (jnp.asarray(array)[:, None] for array in draws)
+    """Tokens and their log-probabilities, each [rows], from logits [rows, vocab].
+
+    `truncate` turns on top-k and top-p.
+    """
+    columns = [jnp.asarray(array)[:, None] for array in draws]
+    uniform, temperature, top_k, top_p = columns
     logprobs = jax.nn.log_softmax(logits / jnp.where(temperature > 0, temperature, 1))
     weights = jnp.exp(logprobs)
     if truncate:
         ranked = jnp.sort(weights, descending=True)
         ranked = jnp.where(jnp.arange(ranked.shape[1]) < top_k, ranked, 0)
-        kept = (ranked > 0) & (
-            jnp.cumsum(ranked, axis=1) - ranked < top_p * ranked.sum(1, keepdims=True)
-        )
-        weights = jnp.where(weights >= jnp.where(kept, ranked, 1).min(1, keepdims=True), weights, 0)
+        kept = ranked > 0
+        mass_before = jnp.cumsum(ranked, axis=1) - ranked
+        kept &= mass_before < top_p * ranked.sum(1, keepdims=True)
+        lightest_kept = jnp.where(kept, ranked, 1).min(1, keepdims=True)
+        weights = jnp.where(weights >= lightest_kept, weights, 0)
     tokens = jnp.where(temperature[:, 0] > 0, _inverse_cdf(weights, uniform), logits.argmax(-1))
     return tokens, jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
 
 
 def _inverse_cdf(weights: jax.Array, uniform: jax.Array, block: int = 256) -> jax.Array:
-    """A block first, then a token in it: far cheaper than noise or a running sum over the whole vocabulary."""
+    """Draw from weights [rows, vocab] with uniform [rows, 1]: a block first, then a token in it.
+
+    That is far cheaper than noise, or a running sum, over the whole vocabulary.
+    """
     rows = jnp.arange(len(weights))
-    blocks = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % block))).reshape(
-        len(weights), -1, block
-    )
+    padded = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % block)))
+    blocks = padded.reshape(len(weights), -1, block)
     totals = blocks.sum(-1)
     which, rest = _locate(totals, uniform * totals.sum(-1, keepdims=True))
     return which * block + _locate(blocks[rows, which], rest)[0]
 
 
 def _locate(weights: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The last entry with any weight that starts at or before `mass`, and how far into it `mass` lies."""
+    """The last entry with any weight that starts at or before `mass`, and `mass` less its start."""
     starts = jnp.cumsum(jnp.pad(weights[:, :-1], ((0, 0), (1, 0))), axis=1)
     index = jnp.where((weights > 0) & (starts <= mass), jnp.arange(weights.shape[1]), 0).max(axis=1)
     return index, mass - jnp.take_along_axis(starts, index[:, None], axis=1)

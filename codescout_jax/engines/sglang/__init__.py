@@ -1,1 +1,1 @@
-"""Rollouts from SGLang servers, which run as separate processes and are only ever reached over HTTP."""
+"""Rollouts from SGLang servers, which run as separate processes and are reached only over HTTP."""

@@ -32,6 +32,8 @@ class RefusedError(InfrastructureError):
 
 @dataclass(frozen=True)
 class Reply:
+    """What one call of /generate drew."""
+
     tokens: list[int]
     logprobs: list[float]
     labels: list[str | None]
@@ -40,9 +42,13 @@ class Reply:
 
     @classmethod
     def parse(cls, body: Any) -> "Reply":
-        """An abort is an ordinary reply that holds the tokens so far. Raises ValueError for one that can't be right."""
+        """Raises ValueError for a reply that can't be right.
+
+        An abort is an ordinary reply that holds the tokens so far.
+        """
         try:
-            tokens, meta = body["output_ids"], body["meta_info"]
+            tokens = body["output_ids"]
+            meta = body["meta_info"]
             scored = meta.get("output_token_logprobs") or []
             if meta["finish_reason"].get("matched") == "NaN happened":
                 raise ValueError("the model's output was NaN")
@@ -61,18 +67,21 @@ class Reply:
 
 
 class Client:
-    """Closing it fails every call in flight, which is how requests get away from a server that hangs."""
+    """The connection to one server.
+
+    Closing it fails every call in flight, which is how requests leave a server that hangs.
+    """
 
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url
         self._is_jax = False  # Known after `describe`.
         self._admin = {"Authorization": f"Bearer {key}"} if key else {}
-        # The server drops a connection that has been idle for 5 s. Letting go sooner avoids racing it.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        )
+        # The server drops a connection that has been idle for 5 s. Closing sooner avoids a race.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        self._session = aiohttp.ClientSession(connector=connector)
 
     async def generate(self, rid: str, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+        """Continue the prompt. `rid` is the request's id, by which `abort` finds it."""
         request = {
             "rid": rid,
             "input_ids": prompt,
@@ -96,9 +105,8 @@ class Client:
             "return_logprob": True,
             "logprob_start_len": 0,
         }
-        scored = (await self._call("/generate", request, seconds=seconds))["meta_info"][
-            "input_token_logprobs"
-        ]
+        body = await self._call("/generate", request, seconds=seconds)
+        scored = body["meta_info"]["input_token_logprobs"]
         return [math.nan if entry[0] is None else entry[0] for entry in scored[1:]]
 
     async def abort(self, rid: str | None = None) -> None:
@@ -106,6 +114,7 @@ class Client:
         await self._call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, admin=True)
 
     async def load(self, folder: Path, label: str, seconds: float) -> None:
+        """Have the server read the weights in `folder` as version `label`, and empty its cache."""
         request = {
             "model_path": str(folder),
             "weight_version": label,
@@ -113,34 +122,37 @@ class Client:
             "flush_cache": False,
         }
         await self._call("/update_weights_from_disk", request, admin=True, seconds=seconds)
-        # The update's own flush fails if so much as a health check is running. This one waits for the server to idle.
+        # The update's own flush fails if anything is running, even a health check.
+        # This one waits for the server to be idle.
         await self._call(f"/flush_cache?timeout={_QUICK_SECONDS / 2:g}", {}, admin=True)
 
     async def resume(self) -> None:
+        """End a pause, if the server is in one."""
         await self._call("/continue_generation", {}, admin=True)
 
     async def check_health(self, seconds: float) -> None:
-        """Returns once the server has produced a token, for anyone; for sglang-jax, once its scheduler answers."""
-        # sglang-jax dies when its own health request shares a batch with one that asks for log-probabilities.
-        await self._call(
-            "/get_server_info" if self._is_jax else "/health_generate", seconds=seconds
-        )
+        """Returns once the server has made a token for anyone.
+
+        For sglang-jax, it returns once the scheduler answers.
+        """
+        # sglang-jax dies when its own health request shares a batch with one that asks for
+        # log-probabilities.
+        route = "/get_server_info" if self._is_jax else "/health_generate"
+        await self._call(route, seconds=seconds)
 
     async def describe(self) -> dict[str, Any]:
-        """The flags that the server was started with, its limits, and what it holds now under `model`."""
+        """The server's flags and limits, and under `model` what it holds now."""
         try:
-            model, server = await self._call("/model_info"), await self._call("/server_info")
+            model = await self._call("/model_info")
+            server = await self._call("/server_info")
         except RefusedError as error:
             if error.status != 404:
                 raise
-            model, server = (
-                await self._call("/get_model_info"),
-                await self._call("/get_server_info"),
-            )
+            model = await self._call("/get_model_info")
+            server = await self._call("/get_server_info")
             self._is_jax = True
-        if not (
-            isinstance(model, dict) and isinstance(server, dict) and "max_req_input_len" in server
-        ):
+        are_objects = isinstance(model, dict) and isinstance(server, dict)
+        if not are_objects or "max_req_input_len" not in server:
             raise RefusedError(
                 f"{self.url} is not an SGLang server. Name each server itself, not a router.", 200
             )
@@ -169,27 +181,25 @@ class Client:
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_QUICK_SECONDS),
                 allow_redirects=False,
             ) as response:
-                status, text = response.status, await response.text(errors="replace")
+                status = response.status
+                text = await response.text(errors="replace")
         except aiohttp.ClientConnectorError as error:
-            raise UnreachableError(
-                f"{where} can't be reached: {error.strerror or error}."
-            ) from error
+            reason = error.strerror or error
+            raise UnreachableError(f"{where} can't be reached: {reason}.") from error
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(
-                f"{where} did not answer {route}: {str(error) or 'timed out'}."
-            ) from error
+            reason = str(error) or "timed out"
+            raise ServerError(f"{where} did not answer {route}: {reason}.") from error
         if status in (401, 403):
             raise RefusedError(
-                f"{where} refused {route} ({status}). Set {KEY_VARIABLE} to the same key for it and for this command.",
+                f"{where} refused {route} ({status}). "
+                f"Set {KEY_VARIABLE} to the same key for it and for this command.",
                 status,
             )
         if status != 200:
             message = f"{where} answered {route} with {status}: {text[:500] or 'no reason given'}"
-            raise (
-                ServerError(message)
-                if status >= 500 or status == 429
-                else RefusedError(message, status)
-            )
+            if status >= 500 or status == 429:
+                raise ServerError(message)
+            raise RefusedError(message, status)
         try:
             return json.loads(text)
         except ValueError:

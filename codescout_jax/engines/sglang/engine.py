@@ -58,7 +58,11 @@ class _Progress:
 
 
 class SGLangEngine:
-    """With `training`, it serves the weights that it is sent. Without, what the servers hold is version 0."""
+    """An `Engine` over SGLang servers: its own, or those in `engine.urls`.
+
+    With `training`, it serves the weights that it is sent. Without, what the servers hold is
+    version 0.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,9 @@ class SGLangEngine:
         training: bool,
     ) -> None:
         self.max_tokens = context
-        self._settings, self._dtype, self._training = settings, dtype, training
+        self._settings = settings
+        self._dtype = dtype
+        self._training = training
         self._vocabulary = source.config.vocab_size
         self._manifest = hf_shapes(source.config)
         config = source.hf_config(dtype)
@@ -82,13 +88,11 @@ class SGLangEngine:
             check_gpus(settings)
             source.config.check_context(context)
             key = secrets.token_hex(32)
-            launch = Launch(
-                settings, find_python(settings), source.folder, config, context, dtype, log_dir, key
-            )
+            python = find_python(settings)
+            launch = Launch(settings, python, source.folder, config, context, dtype, log_dir, key)
             self._shared = Shared(settings, training, key, check, launch)
-        self.servers = [
-            Server(index, self._shared) for index in range(len(settings.urls) or settings.servers)
-        ]
+        count = len(settings.urls) or settings.servers
+        self.servers = [Server(index, self._shared) for index in range(count)]
         self._pool = Pool(self.servers, settings.start_timeout_seconds)
         self._store: WeightStore | None = None
         self._versions: dict[str | None, int] = {}
@@ -97,6 +101,7 @@ class SGLangEngine:
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     async def start(self) -> None:
+        """Connect to every server. `max_tokens` falls to the lowest of their limits."""
         try:
             if self._training:
                 self._store = WeightStore(self._settings.weights_dir, self._manifest, self._dtype)
@@ -106,13 +111,13 @@ class SGLangEngine:
         except BaseException:
             await self.close()
             raise
-        self.max_tokens = min(
-            self.max_tokens, *(server.description["max_req_input_len"] for server in self.servers)
-        )
+        limits = [server.description["max_req_input_len"] for server in self.servers]
+        self.max_tokens = min(self.max_tokens, *limits)
         if not self._training:
             self._open_for_traffic()
 
     async def generate(self, request: Request) -> Generation:
+        """After a server's failure, the request goes on from the tokens that it has."""
         self._check(request)
         self._shared.counts["requests"] += 1
         progress = _Progress()
@@ -132,13 +137,13 @@ class SGLangEngine:
         )
 
     async def update_weights(self, model: "Decoder", version: int) -> None:
+        """Write the weights, and have the servers load them. The first call proves that they do."""
         if self._store is None:
             raise RuntimeError("Only an engine that was started for training takes weights.")
         async with self._updating:
             began = time.monotonic()
-            snapshot = await asyncio.to_thread(
-                self._store.write, hf_tensors(model, self._dtype), f"v{version}"
-            )
+            tensors = hf_tensors(model, self._dtype)
+            snapshot = await asyncio.to_thread(self._store.write, tensors, f"v{version}")
             written = time.monotonic()
             self._versions[snapshot.label] = version
             if self._shared.current is None:
@@ -153,9 +158,11 @@ class SGLangEngine:
             self._seconds["sync_load_seconds"] += time.monotonic() - written
 
     def caller(self) -> contextlib.AbstractContextManager[None]:
+        """Does nothing, since servers never batch in lock step."""
         return contextlib.nullcontext()
 
     def drain_metrics(self) -> dict[str, float]:
+        """Counts and seconds since the last call, and how many servers are up now."""
         counts: dict[str, float] = {
             **dict.fromkeys(_COUNTS, 0),
             **self._shared.counts,
@@ -167,14 +174,18 @@ class SGLangEngine:
         return {f"engine/{name}": float(count) for name, count in counts.items()}
 
     async def close(self) -> None:
-        supervisors, self._supervisors = self._supervisors, []
+        """Stop its own servers, disconnect from others, and remove the weights' folder."""
+        supervisors = self._supervisors
+        self._supervisors = []
         for supervisor in supervisors:
             supervisor.cancel()
         for server in self.servers:
-            server.given_up, server.problem = True, "The engine was closed."
+            server.given_up = True
+            server.problem = "The engine was closed."
         endings = await asyncio.gather(*supervisors, return_exceptions=True)
         await asyncio.gather(*(server.disconnect() for server in self.servers))
-        if store := self._store:
+        store = self._store
+        if store:
             self._store = None
             await asyncio.to_thread(store.close)
         for ending in endings:
@@ -187,24 +198,27 @@ class SGLangEngine:
             self._supervisors.append(asyncio.create_task(server.supervise()))
 
     def _check(self, request: Request) -> None:
-        if (
-            not len(request.prompt)
-            or len(request.prompt) + request.max_new_tokens > self.max_tokens
-        ):
+        length = len(request.prompt)
+        if not length or length + request.max_new_tokens > self.max_tokens:
             raise CodeScoutError(
                 f"A request needs a prompt, and must fit in {self.max_tokens} tokens. "
-                f"This one has {len(request.prompt)} and asks for {request.max_new_tokens} more."
+                f"This one has {length} and asks for {request.max_new_tokens} more."
             )
         ids = np.concatenate([request.prompt, np.array(request.stop_ids, np.int64)])
-        if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):  # One would kill the server.
+        outside = ids[(ids < 0) | (ids >= self._vocabulary)]
+        if len(outside):  # Such an id would kill the server.
             raise CodeScoutError(
                 f"Token id {outside[0]} is outside the model's vocabulary of {self._vocabulary}. "
                 "Check that the tokenizer is this model's own."
             )
 
     async def _complete(self, request: Request, progress: _Progress) -> None:
-        """Goes on after an abort, and after an end token that the server knows but the request does not stop at."""
-        while len(progress.tokens) < request.max_new_tokens and not _has_stopped(request, progress):
+        """Ask again until the request is finished.
+
+        A server also ends a reply at an abort, and at an end token of its own that the request
+        does not stop at.
+        """
+        while _is_unfinished(request, progress):
             server = await self._pool.choose(request.affinity, avoid=progress.failed_on)
             try:
                 await self._extend(server, request, progress)
@@ -213,36 +227,32 @@ class SGLangEngine:
                 raise
 
     async def _extend(self, server: Server, request: Request, progress: _Progress) -> None:
-        prompt, loads = request.prompt.tolist() + progress.tokens, server.loads
-        sampling = _sampling_params(
-            request, request.max_new_tokens - len(progress.tokens), server.description
-        )
+        prompt = request.prompt.tolist() + progress.tokens
+        loads_before = server.loads
+        tokens_left = request.max_new_tokens - len(progress.tokens)
+        sampling = _sampling_params(request, tokens_left, server.description)
         reply = await server.generate(prompt, sampling)
         where = f"The SGLang server at {server.client.url}"
-        if not reply.tokens and server.loads == loads:
+        if not reply.tokens and server.loads == loads_before:
             raise ServerError(f"{where} gave up a request before its first token.")
-        if len(reply.tokens) > sampling["max_new_tokens"] or not all(
-            0 <= t < self._vocabulary for t in reply.tokens
-        ):
+        too_many = len(reply.tokens) > tokens_left
+        if too_many or not all(0 <= token < self._vocabulary for token in reply.tokens):
             raise ServerError(
                 f"{where} sent too many tokens, or one outside the model's vocabulary."
             )
         if self._training and not self._versions.keys() >= set(reply.labels):
-            server.fail(
-                problem
-                := f"{where} used weights from outside this run: it restarted, or has another trainer."
+            problem = (
+                f"{where} used weights from outside this run: it restarted, or has another trainer."
             )
+            server.fail(problem)
             raise ServerError(problem)
         progress.tokens += reply.tokens
         progress.logprobs += reply.logprobs
         progress.versions += [
             self._versions[label] if self._training else 0 for label in reply.labels
         ]
-        unfinished = len(progress.tokens) < request.max_new_tokens and not _has_stopped(
-            request, progress
-        )
         self._shared.counts.update(
-            continuations=int(unfinished),
+            continuations=int(_is_unfinished(request, progress)),
             prompt_tokens=len(prompt),
             cached_tokens=reply.cached_tokens,
         )
@@ -264,7 +274,7 @@ class SGLangEngine:
         )
 
     async def _send(self, snapshot: Snapshot) -> None:
-        """A server that fails here serves nothing more until its supervisor has given it the current weights."""
+        """A server that fails here is out of service until its supervisor has loaded the weights."""
         self._shared.current = snapshot
         loads = [server.load(snapshot) for server in self.servers if server.up]
         errors = await asyncio.gather(*loads, return_exceptions=True)
@@ -279,13 +289,17 @@ def _has_stopped(request: Request, progress: _Progress) -> bool:
     return bool(progress.tokens) and progress.tokens[-1] in request.stop_ids
 
 
+def _is_unfinished(request: Request, progress: _Progress) -> bool:
+    return len(progress.tokens) < request.max_new_tokens and not _has_stopped(request, progress)
+
+
 def _sampling_params(
     request: Request, max_new_tokens: int, description: dict[str, Any]
 ) -> dict[str, Any]:
-    # A deterministic server gives every unseeded request one seed, so a group would be identical. A seed kills others.
-    seeded = description.get("enable_deterministic_inference") or description.get(
-        "enable_deterministic_sampling"
-    )
+    # A deterministic server gives every request without a seed the same one, so a group's episodes
+    # would be identical. Any other server crashes when it is sent a seed.
+    flags = ("enable_deterministic_inference", "enable_deterministic_sampling")
+    seeded = any(description.get(flag) for flag in flags)
     return {
         "max_new_tokens": max_new_tokens,
         "temperature": request.sampling.temperature,

@@ -31,20 +31,27 @@ _CPU_FLAGS = (
 
 
 def find_python(settings: EngineSettings) -> Path:
-    """An interpreter that has SGLang. Links are not followed, since that would leave its virtual environment."""
+    """An interpreter that has SGLang.
+
+    Links are not followed, since that would leave its virtual environment.
+    """
     if settings.python:
-        if found := shutil.which(Path(settings.python).expanduser()):
+        found = shutil.which(Path(settings.python).expanduser())
+        if found:
             return Path(found).absolute()
         raise CodeScoutError(
-            f"engine.python is '{settings.python}', which is not a program. Name SGLang's interpreter."
+            f"engine.python is '{settings.python}', which is not a program. "
+            "Name SGLang's interpreter."
         )
     for folder in (Path.cwd(), Path(__file__).parents[3]):
-        if (python := folder / ".venv-sglang" / "bin" / "python").exists():
+        python = folder / ".venv-sglang" / "bin" / "python"
+        if python.exists():
             return python
     if importlib.util.find_spec("sglang"):
         return Path(sys.executable)
     raise CodeScoutError(
-        "SGLang is not installed. Run launch/install_sglang.sh, or set engine.python to an interpreter that has it."
+        "SGLang is not installed. Run launch/install_sglang.sh, "
+        "or set engine.python to an interpreter that has it."
     )
 
 
@@ -56,24 +63,24 @@ class Launch:
     python: Path
     weights: Path
     config: dict[str, Any]
-    """Stands in for the config.json beside the weights. An update never reads it again, so RoPE is settled here."""
+    """Replaces the weights' own config.json. No update reads it again, so this fixes RoPE."""
     context: int
     dtype: str
     log_dir: Path
     key: str = field(repr=False)
 
     def command(self, model: Path, port: int) -> list[str]:
-        on_cpu = self.settings.device == "cpu"
+        """The command line of a server for the model in this folder."""
+        defaults = ["--skip-tokenizer-init", "--grammar-backend=none", "--log-level-http=warning"]
+        if self.settings.device == "cpu":
+            defaults += [*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}"]
+        # The last flag wins, so the user's override the defaults, and never those that follow.
         return [
             str(self.python),
-            *("-m", "sglang.launch_server", "--skip-tokenizer-init", "--grammar-backend=none"),
-            "--log-level-http=warning",
-            *(
-                (*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}")
-                if on_cpu
-                else ()
-            ),
-            *self.settings.server_args,  # The last flag wins: these override those above, and never those below.
+            "-m",
+            "sglang.launch_server",
+            *defaults,
+            *self.settings.server_args,
             f"--model-path={model}",
             "--host=127.0.0.1",
             f"--port={port}",
@@ -84,29 +91,31 @@ class Launch:
         ]
 
     def environment(self, index: int, scratch: Path) -> dict[str, str]:
+        """The variables of server number `index`, which give it its GPUs and its key."""
         width = self.settings.tensor_parallel
         gpus = self.settings.server_gpus[index * width : (index + 1) * width]
-        on_cpu = (
-            {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-            if self.settings.device == "cpu"
-            else {}
-        )
-        # The first would take log-probabilities before the temperature; the second makes each start compile torch.
+        on_cpu = {}
+        if self.settings.device == "cpu":
+            on_cpu = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
         unwanted = (
-            "SGLANG_RETURN_ORIGINAL_LOGPROB",
-            "PYTHONDONTWRITEBYTECODE",
+            "SGLANG_RETURN_ORIGINAL_LOGPROB",  # It takes log-probabilities before the temperature.
+            "PYTHONDONTWRITEBYTECODE",  # It makes each start compile torch.
             "CODESCOUT_PROXY_KEY",
         )
         return {
             **{name: value for name, value in os.environ.items() if name not in unwanted},
             **on_cpu,
-            KEY_VARIABLE: self.key,  # Never a flag: other users can read those, and SGLang logs them.
+            # Not a flag, since other users can read those, and SGLang logs them.
+            KEY_VARIABLE: self.key,
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
-            "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",  # For its kernel builds.
+            # Its kernel builds need the programs of its own environment.
+            "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
             "TMPDIR": str(scratch),
-            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # Only the margin is past the model's limit.
-            # The rest keeps it on loopback. By default it opens a socket to a public address to learn its own.
+            # Only the margin is past the model's limit.
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+            # The rest keeps it on loopback. By default it opens a socket to a public address to
+            # learn its own.
             "SGLANG_HOST_IP": "127.0.0.1",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -117,7 +126,10 @@ class Launch:
 
 
 class ServerProcess:
-    """The server and all that it forks live in a watchdog's process group, so none of them outlives the trainer."""
+    """A server that the trainer started.
+
+    It and all that it forks are in a watchdog's process group, so none outlives the trainer.
+    """
 
     def __init__(self, launch: Launch, index: int) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="codescout-"))
@@ -145,9 +157,10 @@ class ServerProcess:
         self.pid = self._process.pid
         self._scratch = scratch
 
-    def epitaph(self) -> str | None:
-        """How it ended, or None while it runs."""
-        if (status := self._process.poll()) is None:
+    def exit_report(self) -> str | None:
+        """How it ended, with the last lines of its log. None while it runs."""
+        status = self._process.poll()
+        if status is None:
             return None
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         with self.log.open("rb") as log:
@@ -157,7 +170,7 @@ class ServerProcess:
         return f"The SGLang server at {self.url} {ending}. {self.log} ends:{quoted}"
 
     def kill(self) -> None:
-        """A server holds nothing that is worth a graceful exit, and one that hangs would not make it."""
+        """With SIGKILL: a server has nothing to save, and one that hangs would not exit."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._watchdog.group, signal.SIGKILL)
         self._process.wait()

@@ -1,10 +1,11 @@
 """Proof that the weights which are sent are the weights which a server uses.
 
-SGLang skips a tensor whose name it does not know, and reports success. At the start of a run that would go unseen,
-since the server already holds the same values. So it first gets a *disguise*: the same model with its signs flipped in
-ways that cancel out, and with every token id moved up by one. If all of that arrives, it scores the moved ids just as
-the true weights score the true ids. If any tensor keeps its old value, the signs no longer cancel. Flipping a sign
-rounds nothing, so this holds in bfloat16 too.
+SGLang skips a tensor whose name it does not know, and reports success. At the start of a run that
+would go unseen, since the server already holds the same values. So it first gets a *disguise*: the
+same model with its signs flipped in ways that cancel out, and with every token id moved up by one.
+If all of that arrives, it scores the moved ids just as the true weights score the true ids. If any
+tensor keeps its old value, the signs no longer cancel. Flipping a sign rounds nothing, so this
+holds in bfloat16 too.
 """
 
 from collections.abc import Iterator
@@ -22,21 +23,23 @@ _TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
 
 
 def disguise(tensors: Tensors, manifest: Manifest) -> Iterator[tuple[str, np.ndarray]]:
-    """Every tensor changes, but for the final norm of a model with a tied head, which nothing could cancel."""
-    stream = np.random.default_rng(0).choice(
-        [-1.0, 1.0], manifest[_EMBEDDING][1]
-    )  # A sign for each residual channel.
+    """The same model in other numbers.
+
+    Every tensor changes but the final norm of a model with a tied head, which nothing could cancel.
+    """
+    width = manifest[_EMBEDDING][1]
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], width)  # One for each residual channel.
     has_head_norms = any(name.endswith("q_norm.weight") for name in manifest)
     factors = {
-        "embed_tokens": stream,
+        "embed_tokens": signs,
         **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), -1.0),
-        **dict.fromkeys(("k_proj", "v_proj", "gate_proj", "up_proj", "gate"), -stream),
-        "q_proj": stream if has_head_norms else -stream,
+        **dict.fromkeys(("k_proj", "v_proj", "gate_proj", "up_proj", "gate"), -signs),
+        "q_proj": signs if has_head_norms else -signs,
         "q_norm": -2.0,
         "k_norm": 0.5,
-        **dict.fromkeys(("o_proj", "down_proj"), stream[:, None]),
+        **dict.fromkeys(("o_proj", "down_proj"), signs[:, None]),
         "norm": -1.0 if "lm_head.weight" in manifest else 1.0,
-        "lm_head": -stream,
+        "lm_head": -signs,
     }
     for name, tensor in tensors:
         part = name.split(".")[-2]
@@ -54,17 +57,20 @@ async def prove(
     dtype: str,
     seconds: float,
 ) -> float:
-    """Leaves the server with the true weights, and returns the mean difference between the two sets of scores."""
+    """Raise unless the server scores both snapshots alike. Returns the mean difference.
+
+    The server is left with the true weights.
+    """
     probe = np.random.default_rng(0).integers(vocabulary, size=min(_PROBE_TOKENS, context - 1))
     await server.load(disguised)
     moved_scores = await server.client.score(((probe + 1) % vocabulary).tolist(), seconds)
     await server.load(true)
-    gap = float(
-        np.abs(np.subtract(moved_scores, await server.client.score(probe.tolist(), seconds))).mean()
-    )
+    true_scores = await server.client.score(probe.tolist(), seconds)
+    gap = float(np.abs(np.subtract(moved_scores, true_scores)).mean())
     if not gap <= _TOLERANCE[dtype]:
         raise CodeScoutError(
-            f"The SGLang server at {server.client.url} says that it loads new weights, but does not use all of them: "
-            f"two forms of one model scored {gap:.2g} apart. Check that it runs this model, without quantization."
+            f"The SGLang server at {server.client.url} says that it loads new weights, "
+            f"but does not use all of them: two forms of one model scored {gap:.2g} apart. "
+            "Check that it runs this model, without quantization."
         )
     return gap

@@ -53,8 +53,12 @@ class Shared:
 
 
 class Server:
+    """One server of the pool. After a failure it is started, or connected to, again."""
+
     def __init__(self, index: int, shared: Shared) -> None:
-        self._index, self._shared, self._settings = index, shared, shared.settings
+        self._index = index
+        self._shared = shared
+        self._settings = shared.settings
         self.client: Client
         self.process: ServerProcess | None = None
         self.description: dict[str, Any] = {}
@@ -65,17 +69,18 @@ class Server:
         self.requests = 0
         """Those sent, and those waiting for an update to end."""
         self.loads = 0
+        """How many loads of weights have begun. Each aborts the requests in flight."""
         self.needs: list[Snapshot] = []
-        """The weights that it holds, which a failed load reads again, and any that it is loading."""
-        self._sent = 0
-        self._open = asyncio.Event()
-        self._open.set()
+        """The weights that it holds, which a failed load reads again, and any being loaded."""
+        self._in_flight = 0
+        self._not_loading = asyncio.Event()
+        self._not_loading.set()
         self._last_alive = 0.0
         self._resources = contextlib.AsyncExitStack()
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def connect(self) -> None:
-        """Starts the process if it is ours, and waits until the server answers. It gets no traffic yet."""
+        """Start the process if it is ours, and wait for an answer. It gets no traffic yet."""
         if self._shared.launch:
             self.process = ServerProcess(self._shared.launch, self._index)
             self._resources.push_async_callback(asyncio.to_thread, self.process.kill)
@@ -87,24 +92,27 @@ class Server:
         self.description = await self.client.describe()
         self._shared.check(url, self.description)
         if self._shared.training:
-            await (
-                self.client.resume()
-            )  # Another trainer may have left it paused. This also tries the key, early.
+            # Another trainer may have left it paused. This also finds a wrong key early.
+            await self.client.resume()
 
     async def disconnect(self) -> None:
-        self.up, self.needs = False, []
+        """Fail its calls in flight, and kill its process if it is ours."""
+        self.up = False
+        self.needs = []
         await self._resources.aclose()
 
     def fail(self, problem: str) -> None:
         """Takes it out of service at once. `supervise` does the rest."""
         if self.up:
-            self.up, self.problem = False, problem
+            self.up = False
+            self.problem = problem
 
     async def generate(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+        """Waits while weights are being loaded. Raises ServerError if the server is down."""
         self.requests += 1
         try:
-            while not self._open.is_set():
-                await self._open.wait()
+            while not self._not_loading.is_set():
+                await self._not_loading.wait()
             if not self.up:
                 raise ServerError(self.problem)
             return await self._send(prompt, sampling)
@@ -112,18 +120,19 @@ class Server:
             self.requests -= 1
 
     async def load(self, snapshot: Snapshot) -> None:
-        """Requests in flight return with what they have, and new ones wait here.
+        """Load weights. Requests in flight return with what they have, and new ones wait.
 
-        The server is never paused, so no error and no crash of the trainer can leave it paused. Its cache is flushed
-        with nothing running or queued, and no reply mixes two sets of weights.
+        The server is never paused, so no error and no crash of the trainer can leave it paused.
+        Its cache is flushed with nothing running or queued, and no reply mixes two sets of weights.
         """
         client = self.client
         self.needs.append(snapshot)
         self.loads += 1
-        self._open.clear()
+        self._not_loading.clear()
         try:
             deadline = time.monotonic() + self._settings.hang_timeout_seconds
-            while self._sent:  # Once is not enough: a request may still be on its way there.
+            # One abort is not enough: a request may still be on its way to the server.
+            while self._in_flight:
                 if time.monotonic() > deadline:
                     raise ServerError(
                         f"The SGLang server at {client.url} did not give up its requests."
@@ -132,21 +141,19 @@ class Server:
                 await asyncio.sleep(0.05)
             await client.load(snapshot.folder, snapshot.label, self._settings.start_timeout_seconds)
             self.needs = [snapshot]
-        except (
-            BaseException
-        ) as error:  # Nobody knows now which weights it holds, or what is in its cache.
-            self.fail(
-                str(error) or f"An update of the SGLang server at {client.url} was cancelled."
-            )
+        except BaseException as error:
+            # It is now unknown which weights it holds, and what is in its cache.
+            cancelled = f"An update of the SGLang server at {client.url} was cancelled."
+            self.fail(str(error) or cancelled)
             raise
         finally:
             self._last_alive = time.monotonic()
-            self._open.set()
+            self._not_loading.set()
 
     async def supervise(self) -> None:
-        """Runs from the moment that the server is up until it is cancelled, or the server can't be brought back."""
+        """Bring the server back after each failure, until cancelled or until that fails too."""
         while True:
-            await self._watch()
+            await self._wait_until_down()
             logger.warning(
                 "%s\nIts requests go to the other servers, or wait for it.", self.problem
             )
@@ -173,7 +180,8 @@ class Server:
             await self.connect()
             if not self.process:
                 await self.client.check_health(self._settings.hang_timeout_seconds)
-            # The trainer may move on during a load. Nothing is awaited between the last look and going up.
+            # Newer weights may arrive during a load. Nothing is awaited between the last check
+            # and `up = True`, so none can be missed.
             while self._shared.current and self.needs != [self._shared.current]:
                 await self.load(self._shared.current)
         except CodeScoutError as error:
@@ -182,11 +190,9 @@ class Server:
         self.up = True
 
     async def _send(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
-        client, rid = (
-            self.client,
-            uuid.uuid4().hex,
-        )  # Aborts match by prefix, so ids are random and of one length.
-        self._sent += 1
+        client = self.client
+        rid = uuid.uuid4().hex  # Aborts match by prefix, so ids are random and of one length.
+        self._in_flight += 1
         try:
             return await client.generate(rid, prompt, sampling)
         except UnreachableError as error:
@@ -198,23 +204,27 @@ class Server:
             abort.add_done_callback(self._aborts.discard)
             raise
         finally:
-            self._sent -= 1
+            self._in_flight -= 1
 
     async def _wait_until_started(self, process: ServerProcess) -> None:
         seconds = self._settings.start_timeout_seconds
         deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            if epitaph := process.epitaph():
-                raise InfrastructureError(epitaph)
+        seconds_left = seconds
+        while seconds_left > 0:
+            exit_report = process.exit_report()
+            if exit_report:
+                raise InfrastructureError(exit_report)
             with contextlib.suppress(ServerError):
-                return await self.client.check_health(left)
+                return await self.client.check_health(seconds_left)
             await asyncio.sleep(_POLL_SECONDS)
+            seconds_left = deadline - time.monotonic()
         raise InfrastructureError(
-            f"No SGLang server started in {seconds:g} s. See {process.log}, or raise engine.start_timeout_seconds."
+            f"No SGLang server started in {seconds:g} s. "
+            f"See {process.log}, or raise engine.start_timeout_seconds."
         )
 
-    async def _watch(self) -> None:
-        """Returns when the server is down."""
+    async def _wait_until_down(self) -> None:
+        """Take the server out of service if its process ends, or it is silent for too long."""
         seconds = self._settings.hang_timeout_seconds
         self._last_alive = time.monotonic()
         heartbeat = asyncio.create_task(self._listen_for_life())
@@ -224,11 +234,13 @@ class Server:
                 await asyncio.sleep(_POLL_SECONDS)
                 # Time in which this process stood still says nothing about the server.
                 self._last_alive += max(0.0, time.monotonic() - before - 2 * _POLL_SECONDS)
-                if self.process and (epitaph := self.process.epitaph()):
-                    self.fail(epitaph)
-                elif self._open.is_set() and time.monotonic() - self._last_alive > seconds:
+                exit_report = self.process.exit_report() if self.process else None
+                if exit_report:
+                    self.fail(exit_report)
+                elif self._not_loading.is_set() and time.monotonic() - self._last_alive > seconds:
                     self.fail(
-                        f"The SGLang server at {self.client.url} showed no sign of life for {seconds:g} s."
+                        f"The SGLang server at {self.client.url} "
+                        f"showed no sign of life for {seconds:g} s."
                     )
         finally:
             heartbeat.cancel()
@@ -237,13 +249,15 @@ class Server:
         seconds = self._settings.hang_timeout_seconds
         while True:
             await asyncio.sleep(min(_HEALTH_EVERY_SECONDS, seconds / 4))
-            await self._open.wait()
-            with contextlib.suppress(InfrastructureError):  # Silence is what `_watch` acts on.
+            await self._not_loading.wait()
+            # A failed check leaves `_last_alive` as it was, and `_wait_until_down` acts on that.
+            with contextlib.suppress(InfrastructureError):
                 await self.client.check_health(seconds)
                 self._last_alive = time.monotonic()
 
 
 async def _abort(client: Client, rid: str) -> None:
-    # This only saves time: within seconds the server notices the closed connection, and drops the request itself.
+    # This only saves time: within seconds the server notices the closed connection, and drops the
+    # request itself.
     with contextlib.suppress(ServerError, RefusedError):
         await client.abort(rid)

@@ -17,12 +17,17 @@ logger = logging.getLogger(__name__)
 def check_server(
     url: str, description: dict[str, Any], *, config: dict[str, Any], context: int, training: bool
 ) -> None:
-    """`config` is the run's config.json, and `description` is what `Client.describe` gives."""
-    where, model = f"The server at {url}", description["model"]
+    """Raise, with the cure, if the server does not suit the run.
+
+    `config` is the run's config.json, and `description` is what `Client.describe` gives.
+    """
+    where = f"The server at {url}"
+    model = description["model"]
     if training and "weight_version" not in model:
         raise CodeScoutError(
-            f"{where} is sglang-jax, which can't take new weights over HTTP. It can only evaluate the model that it "
-            "was started with. To train on a TPU, or to evaluate a checkpoint there, set engine.kind=jax."
+            f"{where} is sglang-jax, which can't take new weights over HTTP. "
+            "It can only evaluate the model that it was started with. "
+            "To train on a TPU, or to evaluate a checkpoint there, set engine.kind=jax."
         )
     if training and model.get("preferred_sampling_params"):
         raise CodeScoutError(
@@ -33,15 +38,18 @@ def check_server(
         raise CodeScoutError(
             f"{where} holds test weights, from a training run that stopped as it began. Restart it."
         )
-    if (limit := description["max_req_input_len"]) < context - CONTEXT_MARGIN:
+    limit = description["max_req_input_len"]
+    if limit < context - CONTEXT_MARGIN:
         raise CodeScoutError(
-            f"{where} takes {limit} tokens, and rollout.context is {context}. Lower that, or give the server a longer "
-            "--context-length and enough memory for it (--mem-fraction-static, --max-total-tokens)."
+            f"{where} takes {limit} tokens, and rollout.context is {context}. "
+            "Lower that, or give the server a longer --context-length and enough memory for it "
+            "(--mem-fraction-static, --max-total-tokens)."
         )
     theirs = _started_with(description)
     if theirs is None:
         logger.warning(
-            "%s runs '%s', whose config.json can't be read from here. Its size and RoPE settings were not checked.",
+            "%s runs '%s', whose config.json can't be read from here. "
+            "Its size and RoPE settings were not checked.",
             where,
             description.get("model_path"),
         )
@@ -50,20 +58,15 @@ def check_server(
 
 
 def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:
-    """Its config.json, with the overrides of its command line, where this machine has the file."""
+    """The server's config.json with its command line's overrides, if this machine has the file."""
     from huggingface_hub import try_to_load_from_cache
 
     name = str(description.get("model_path"))
     try:
         path = Path(name) / "config.json"
         if not path.is_absolute():  # A hub name, or a path from a folder that we can't know.
-            path = Path(
-                str(
-                    try_to_load_from_cache(
-                        name, "config.json", revision=description.get("revision")
-                    )
-                )
-            )
+            revision = description.get("revision")
+            path = Path(str(try_to_load_from_cache(name, "config.json", revision=revision)))
         overrides = json.loads(description.get("json_model_override_args") or "{}")
         return json.loads(path.read_text(encoding="utf-8-sig")) | overrides
     except (OSError, ValueError):
@@ -71,30 +74,30 @@ def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _compare(where: str, their_config: dict[str, Any], config: dict[str, Any]) -> None:
-    if (family := their_config.get("model_type")) != config["model_type"]:
+    family = their_config.get("model_type")
+    if family != config["model_type"]:
         raise CodeScoutError(
-            f"{where} runs a {family} model, and model.path is a {config['model_type']}. Make them agree."
+            f"{where} runs a {family} model, and model.path is a {config['model_type']}. "
+            "Make them agree."
         )
-    # Quantized weights have the same shapes, and the start-up proof judges whether they can be trained against.
-    theirs, ours = (
-        DecoderConfig.from_hf(their_config | {"quantization_config": None}),
-        DecoderConfig.from_hf(config),
-    )
-    for name in (
-        field.name
-        for field in dataclasses.fields(ours)
-        if field.name not in ("max_positions", "rope")
-    ):
-        if getattr(theirs, name) != getattr(ours, name):
+    # Quantized weights have the same shapes. The proof at the start of training judges them.
+    theirs = DecoderConfig.from_hf(their_config | {"quantization_config": None})
+    ours = DecoderConfig.from_hf(config)
+    for field in dataclasses.fields(ours):
+        if field.name in ("max_positions", "rope"):
+            continue
+        their_value = getattr(theirs, field.name)
+        our_value = getattr(ours, field.name)
+        if their_value != our_value:
             raise CodeScoutError(
-                f"{where} runs another model than model.path: its {name} is {getattr(theirs, name)}, "
-                f"not {getattr(ours, name)}. Make them agree."
+                f"{where} runs another model than model.path: its {field.name} is {their_value}, "
+                f"not {our_value}. Make them agree."
             )
     if theirs.rope != ours.rope:
-        overrides = {
-            key: config[key] for key in ("rope_theta", "rope_scaling", "max_position_embeddings")
-        }
+        keys = ("rope_theta", "rope_scaling", "max_position_embeddings")
+        overrides = json.dumps({key: config[key] for key in keys})
         raise CodeScoutError(
-            f"{where} has other RoPE settings than this run, and new weights would not change them. "
-            f"Change model.yarn, or start it with --json-model-override-args '{json.dumps(overrides)}'."
+            f"{where} has other RoPE settings than this run, "
+            "and new weights would not change them. "
+            f"Change model.yarn, or start it with --json-model-override-args '{overrides}'."
         )

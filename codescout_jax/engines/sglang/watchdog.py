@@ -3,12 +3,13 @@
 import subprocess
 from pathlib import Path
 
-# `read` returns when the other end of the pipe closes, which the kernel sees to however the trainer ends.
+# `read` returns when the other end of the pipe closes. The kernel closes it however the trainer
+# ends.
 _SCRIPT = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
 class Watchdog:
-    """A shell that leads a process group. When this process ends, it removes a folder and kills the group."""
+    """A shell that removes a folder and kills its own process group when this process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._shell = subprocess.Popen(
@@ -21,5 +22,5 @@ class Watchdog:
         self.group = self._shell.pid
 
     def release(self) -> None:
-        """Has it do its job now, and waits for that."""
+        """Remove the folder and kill the group now, and wait for that."""
         self._shell.communicate()

@@ -27,39 +27,49 @@ _STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2)}
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One set of weights, written where the servers can read it."""
+
     folder: Path
     label: str
     """Its `weight_version`, which no other snapshot of any run shares."""
 
 
 def room_needed(manifest: Manifest, dtype: str) -> int:
-    """Two copies: a server that fails to load the new one goes back to the one before."""
+    """The bytes of two copies: a server that fails to load the new one goes back to the last."""
     return 2 * _STORED_AS[dtype][1] * sum(math.prod(shape) for shape in manifest.values())
 
 
 def check_room(parent: Path, needed: int) -> None:
+    """Raise unless the folder can be written to and has `needed` bytes free."""
     parent = parent.expanduser()
-    cure = "Set engine.weights_dir to another folder, or give shared memory more room (in Docker, --shm-size)."
+    cure = (
+        "Set engine.weights_dir to another folder, "
+        "or give shared memory more room (in Docker, --shm-size)."
+    )
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise CodeScoutError(f"{parent} is not a folder that can be written to. {cure}")
-    if (free := shutil.disk_usage(parent).free) < needed:
+    free = shutil.disk_usage(parent).free
+    if free < needed:
         raise CodeScoutError(
-            f"Two copies of the weights take {needed / 1e9:.2f} GB, and {parent} has {free / 1e9:.2f} GB free. {cure}"
+            f"Two copies of the weights take {needed / 1e9:.2f} GB, "
+            f"and {parent} has {free / 1e9:.2f} GB free. {cure}"
         )
 
 
 def verify(folder: Path, manifest: Manifest, dtype: str) -> None:
-    """Reads the files back as a server would. SGLang loads whatever part of a model it finds, and reports success."""
-    found, index = {}, folder / "model.safetensors.index.json"
+    """Read the files back as a server would, and raise unless they hold the whole model.
+
+    SGLang loads whatever part of a model it finds, and reports success.
+    """
+    found = {}
+    index = folder / "model.safetensors.index.json"
     try:
-        for shard in (
-            {*json.loads(index.read_text())["weight_map"].values()}
-            if index.exists()
-            else {"model.safetensors"}
-        ):
-            with safe_open(
-                folder / shard, framework="numpy"
-            ) as file:  # This fails on a file that was cut short.
+        shards = {"model.safetensors"}
+        if index.exists():
+            shards = set(json.loads(index.read_text())["weight_map"].values())
+        for shard in shards:
+            # Opening fails on a file that was cut short.
+            with safe_open(folder / shard, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     stored = file.get_slice(name)
                     found[name] = (tuple(stored.get_shape()), stored.get_dtype())
@@ -68,26 +78,30 @@ def verify(folder: Path, manifest: Manifest, dtype: str) -> None:
             f"The weights in {folder} can't be read back, so no server got them: {error}"
         ) from error
     wanted = {name: (tuple(shape), _STORED_AS[dtype][0]) for name, shape in manifest.items()}
+    in_both = wanted.keys() & found.keys()
     faults = {
         "missing": wanted.keys() - found.keys(),
         "unknown": found.keys() - wanted.keys(),
-        "of the wrong shape or type": {
-            name for name in wanted.keys() & found.keys() if wanted[name] != found[name]
-        },
+        "of the wrong shape or type": {name for name in in_both if wanted[name] != found[name]},
     }
-    if listed := [
+    listed = [
         f"{len(names)} {fault}, such as {min(names)}" for fault, names in faults.items() if names
-    ]:
+    ]
+    if listed:
         raise CodeScoutError(
             f"The tensors written are not the model's, so no server got them: {'; '.join(listed)}."
         )
 
 
 class WeightStore:
-    """A run's folder. A watchdog removes it if the trainer is killed; if both are, this host's next run does."""
+    """A run's folder of snapshots.
+
+    A watchdog removes it if the trainer is killed. If both are, the next run on this host does.
+    """
 
     def __init__(self, parent: Path, manifest: Manifest, dtype: str) -> None:
-        self._manifest, self._dtype = manifest, dtype
+        self._manifest = manifest
+        self._dtype = dtype
         parent = parent.expanduser().absolute()
         prefix = f"codescout-weights-{socket.gethostname()}-"
         for folder in parent.glob(prefix + "[0-9a-f]" * 12):
@@ -97,20 +111,19 @@ class WeightStore:
         self.folder = parent / (prefix + self._run)
         self.folder.mkdir()
         self._watchdog = Watchdog(self.folder)
-        self._owner = (self.folder / "claim").open("w")
+        # The file is locked before it is named `owner`, so no other run ever finds that unlocked.
+        claim = self.folder / "claim"
+        self._owner = claim.open("w")
         fcntl.flock(self._owner, fcntl.LOCK_EX)
-        (self.folder / "claim").rename(
-            self.folder / "owner"
-        )  # Under this name it is never seen unlocked.
+        claim.rename(self.folder / "owner")
         self._written = 0
         self._busy = threading.Lock()
         self._closed = False
 
     def write(self, tensors: Tensors, name: str) -> Snapshot:
         """Blocks, so call it in a thread. It holds one shard in memory at a time."""
-        from codescout_jax.models.save import (
-            write_weights,  # Here, so that looking at a server imports no JAX.
-        )
+        # Imported here, so that looking at a server imports no JAX.
+        from codescout_jax.models.save import write_weights
 
         with self._busy:
             self._written += 1
@@ -124,19 +137,21 @@ class WeightStore:
                 shutil.rmtree(folder, ignore_errors=True)
                 if isinstance(error, OSError | SafetensorError):
                     raise CodeScoutError(
-                        f"Can't write the weights to {folder}: {error}. Make room there, or set engine.weights_dir."
+                        f"Can't write the weights to {folder}: {error}. "
+                        "Make room there, or set engine.weights_dir."
                     ) from error
                 raise
         return Snapshot(folder, label)
 
     def keep_only(self, snapshots: Collection[Snapshot]) -> None:
+        """Delete every other snapshot."""
         with self._busy:
-            for folder in {*self.folder.glob(f"{self._run}-*")} - {
-                snapshot.folder for snapshot in snapshots
-            }:
+            kept = {snapshot.folder for snapshot in snapshots}
+            for folder in set(self.folder.glob(f"{self._run}-*")) - kept:
                 shutil.rmtree(folder)
 
     def close(self) -> None:
+        """Stop a write that is in progress, and remove the folder."""
         self._closed = True
         with self._busy:
             shutil.rmtree(self.folder, ignore_errors=True)

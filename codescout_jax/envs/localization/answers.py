@@ -20,28 +20,32 @@ class Location(BaseModel):
 
 
 class Score(NamedTuple):
+    """How well an answer matches the labels at one level."""
+
     precision: float
     recall: float
     f1: float
 
 
 def to_levels(answer: Sequence[Location]) -> Locations:
-    """`(p, C, f)` names the file `p`, the module `p:C` and the function `p:C.f`; `(p, f)` names `p`, `p:f` and `p:f`.
+    """The files, modules and functions that an answer names.
 
+    `(p, C, f)` names the file `p`, the module `p:C` and the function `p:C.f`.
+    `(p, f)` names the file `p`, the module `p:f` and the function `p:f`.
     One empty file name voids the whole answer. Nothing is normalised: `./a.py` is not `a.py`.
     """
     if any(not location.file.strip() for location in answer):
         return Locations()
-    modules, functions = set(), set()
+    modules = set()
+    functions = set()
     for location in answer:
         names = [name for name in (location.class_name, location.function_name) if name]
         if names:
             modules.add(f"{location.file}:{names[0]}")
         if location.function_name:
             functions.add(f"{location.file}:{'.'.join(names)}")
-    return Locations(
-        frozenset(location.file for location in answer), frozenset(modules), frozenset(functions)
-    )
+    files = frozenset(location.file for location in answer)
+    return Locations(files, frozenset(modules), frozenset(functions))
 
 
 def score_levels(found: Locations, gold: Locations) -> dict[str, Score]:

@@ -1,7 +1,7 @@
-"""The localization environment: a read-only shell, and one answer that is scored against the task's labels."""
+"""The localization environment: a read-only shell, and one answer that is scored on labels."""
 
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,10 @@ from sandboxes.shell import WORKDIR
 logger = logging.getLogger(__name__)
 
 _DEFAULT_REWARD = "multilevel_localization_f1_reward"
+_BUILT_IN_REWARDS: dict[str, Callable[..., float]] = {
+    _DEFAULT_REWARD: multilevel_localization_f1_reward,
+    "efficient_f1_reward": efficient_f1_reward,
+}
 
 
 class LocalizationEnv:
@@ -48,17 +52,10 @@ class LocalizationEnv:
         self._settings = settings
         self._workspaces = workspaces
         self._indexes = indexes or Indexes(workspaces.cache_root)
-        example = Attempt(
-            Task("example", "An issue."), Ending.FINISHED, 1, Locations(), {"tools/novelty": 0.0}
-        )
-        self._rewards = Rewards(
-            rewards or [RewardSettings(fn=_DEFAULT_REWARD)],
-            {
-                _DEFAULT_REWARD: multilevel_localization_f1_reward,
-                "efficient_f1_reward": efficient_f1_reward,
-            },
-            example,
-        )
+        example_task = Task("example", "An issue.")
+        example = Attempt(example_task, Ending.FINISHED, 1, Locations(), {"tools/novelty": 0.0})
+        entries = rewards or [RewardSettings(fn=_DEFAULT_REWARD)]
+        self._rewards = Rewards(entries, _BUILT_IN_REWARDS, example)
         self._prompts = Prompts(
             Path(__file__).with_name("prompts"),
             settings.prompts,
@@ -72,24 +69,27 @@ class LocalizationEnv:
             "search": settings.search,
         }
         self.last_turn_reminder = self._prompts.render("reminder", **self._variables)
-        if not any(
-            example.task.problem_statement in message["content"]
-            for message in self._opening(example.task)
-        ):
+        opening = self._opening(example_task)
+        if not any(example_task.problem_statement in message["content"] for message in opening):
             raise CodeScoutError(
                 f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}."
             )
 
     def check(self, tasks: Sequence[Task]) -> None:
-        if unlabelled := [task.instance_id for task in tasks if task.gold is None]:
+        """Refuse tasks without labels, and a machine on which no sandbox can search."""
+        unlabelled = [task.instance_id for task in tasks if task.gold is None]
+        if unlabelled:
             raise CodeScoutError(
-                f"{len(unlabelled)} of {len(tasks)} tasks have no `file_changes` (first: {unlabelled[0]}), so no "
-                "answer could be scored. Compute them from the patches with `codescout tasks label`."
+                f"{len(unlabelled)} of {len(tasks)} tasks have no `file_changes` "
+                f"(first: {unlabelled[0]}), so no answer could be scored. "
+                "Compute them from the patches with `codescout tasks label`."
             )
-        if empty := [task.instance_id for task in tasks if task.gold == Locations()]:
+        empty = [task.instance_id for task in tasks if task.gold == Locations()]
+        if empty:
             if len(empty) == len(tasks):
                 raise CodeScoutError(
-                    "Every task's `file_changes` is empty. Compute them with `codescout tasks label`."
+                    "Every task's `file_changes` is empty. "
+                    "Compute them with `codescout tasks label`."
                 )
             logger.warning(
                 "%d task(s) have empty `file_changes` and always score 0 (first: %s).",
@@ -100,6 +100,7 @@ class LocalizationEnv:
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator[LocalizationSession]:
+        """One episode, in a read-only shell that closes with it."""
         kind = OpenHandsTerminal if self._settings.as_codescout else Terminal
         async with kind(partial(self._workspaces.shell, task)) as terminal:
             yield LocalizationSession(
@@ -118,16 +119,18 @@ class LocalizationEnv:
 
     def teacher(self, task: Task, max_turns: int) -> LabelTeacher:
         """A policy that knows the task's labels, for one demonstration."""
-        return LabelTeacher(
-            task, partial(self.session, task), self._indexes, self._settings, max_turns
-        )
+        open_session = partial(self.session, task)
+        return LabelTeacher(task, open_session, self._indexes, self._settings, max_turns)
 
     def _opening(self, task: Task) -> list[Message]:
         return self._prompts.opening(issue=task.problem_statement, **self._variables)
 
 
 async def add_baseline_scores(env: Env, task: Task, episode: Episode) -> None:
-    """Note in a graded episode what the keyword search scores on its task, so both means cover the same tasks."""
+    """Add to a graded episode's stats what the keyword search scores on its task.
+
+    The model's mean and the baseline's then cover the same tasks.
+    """
     if not isinstance(env, LocalizationEnv) or task.gold is None or episode.ending == Ending.FAILED:
         return
     found = to_levels(await env.baseline(task).answer())

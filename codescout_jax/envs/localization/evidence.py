@@ -1,4 +1,4 @@
-"""What a conversation has shown so far: the words that a demonstration may use, and the labels it may name."""
+"""What a conversation has shown: the words and the labels that a demonstration may use."""
 
 import re
 from collections.abc import Iterator
@@ -23,9 +23,8 @@ class Evidence:
     @classmethod
     def of(cls, messages: list[Message], issue: str) -> "Evidence":
         """The prompt's own words, and those that shortening cut from the issue, do not count."""
-        prompts = [
-            message["content"] for message in messages if message["role"] in ("system", "user")
-        ]
+        roles = ("system", "user")
+        prompts = [message["content"] for message in messages if message["role"] in roles]
         shown = set(_WORD.findall("\n".join(prompts)))
         issue_words = tuple(word for word in dict.fromkeys(_WORD.findall(issue)) if word in shown)
         made = [call["function"] for message in messages for call in message.get("tool_calls", ())]
@@ -34,7 +33,7 @@ class Evidence:
         return cls(issue_words, tuple(zip(commands, outputs, strict=True)))
 
     def words(self) -> list[str]:
-        """Those of the issue first."""
+        """Every word shown so far, once each, with those of the issue first."""
         printed = [word for _, output in self.calls for word in _WORD.findall(output)]
         return list(dict.fromkeys([*self.issue_words, *printed]))
 
@@ -50,11 +49,11 @@ class Evidence:
         read = "\n".join(output for command, output in self.calls if path.search(command))
 
         def shown(location: Location) -> bool:
-            """As a hit or a hit's class, or by name in what a command read from the file."""
+            """Whether it was a search hit or a hit's class, or was read from the file by name."""
+            if spelled(location).removesuffix("}") in printed:
+                return True
             names = filter(None, (location.class_name, location.function_name))
-            return spelled(location).removesuffix("}") in printed or all(
-                _holds(read, name) for name in names
-            )
+            return all(_holds(read, name) for name in names)
 
         labelled = [_function(file, name) for name in names_in(file, gold.functions)]
         functions = list(filter(shown, labelled))
@@ -75,9 +74,8 @@ def _function(file: str, name: str) -> Location:
 
 def names_in(file: str, labels: frozenset[str]) -> list[str]:
     """`Class.method` of each label `file:Class.method`."""
-    return sorted(
-        label.removeprefix(f"{file}:") for label in labels if label.startswith(f"{file}:")
-    )
+    prefix = f"{file}:"
+    return sorted(label.removeprefix(prefix) for label in labels if label.startswith(prefix))
 
 
 def _holds(text: str, name: str) -> bool:

@@ -24,6 +24,8 @@ class _LocationRow(RowModel):
 
 @dataclass
 class Predictions:
+    """The answers in a file of predictions."""
+
     answers: dict[str, Locations] = field(default_factory=dict)
     """By instance id."""
     repeated: list[str] = field(default_factory=list)
@@ -31,6 +33,7 @@ class Predictions:
 
 
 def read_predictions(source: str) -> Predictions:
+    """Read a file, folder or hub data set of predictions. One with no rows is an error."""
     answers: dict[str, Locations] = {}
     repeated = set()
     for row in read_rows(source):
@@ -50,15 +53,12 @@ def _parse(row: Row) -> tuple[str, Locations]:
         raise row.error(explain(error)) from error
     if fields.model_fields_set == {"instance_id"}:
         raise row.error(
-            "a prediction needs `locations`, or `found_files`, `found_modules` and `found_entities` "
-            f"(found: {', '.join(row.values)})."
+            "a prediction needs `locations`, or `found_files`, `found_modules` and "
+            f"`found_entities` (found: {', '.join(row.values)})."
         )
-    found = [
-        frozenset(names or ())
-        for names in (fields.found_files, fields.found_modules, fields.found_entities)
-    ]
+    levels = (fields.found_files, fields.found_modules, fields.found_entities)
+    found = [frozenset(names or ()) for names in levels]
     if fields.locations and any(found):
         raise row.error("it has both `locations` and `found_*` lists. Keep one form.")
-    return fields.instance_id.strip(), to_levels(
-        fields.locations
-    ) if fields.locations else Locations(*found)
+    answer = to_levels(fields.locations) if fields.locations else Locations(*found)
+    return fields.instance_id.strip(), answer

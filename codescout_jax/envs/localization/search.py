@@ -32,10 +32,10 @@ class Indexes:
     def __init__(self, cache_root: Path) -> None:
         self._cache = IndexCache(cache_root / "search")
         self._of_snapshot = lru_cache(maxsize=32)(lambda tree: self.of_files(tree, files_in(tree)))
-        self._told: set[str] = set()
+        self._warned_of: set[str] = set()
 
     async def of_snapshot(self, tree: Path) -> Index:
-        """A snapshot is just what its sandbox shows, and never changes."""
+        """Kept in memory, since a snapshot never changes. It holds just what its sandbox shows."""
         return await call_in_thread(partial(self._of_snapshot, tree), "search")
 
     def of_files(self, folder: Path, paths: Iterable[str]) -> Index:
@@ -45,10 +45,11 @@ class Indexes:
         except (OSError, ValueError) as error:  # tantivy reports a full disk as a ValueError.
             raise CodeScoutError(
                 f"Can't make or read a search index: {error}. "
-                "Set repos.cache_dir to a writable folder with space, or delete its `search` folder."
+                "Set repos.cache_dir to a writable folder with space, "
+                "or delete its `search` folder."
             ) from error
-        for reason in sorted(index.skipped.keys() - self._told):
-            self._told.add(reason)
+        for reason in sorted(index.skipped.keys() - self._warned_of):
+            self._warned_of.add(reason)
             logger.warning("Search index: %d source file(s) %s.", index.skipped[reason], reason)
         return index
 
@@ -56,7 +57,8 @@ class Indexes:
 def describe_hits(hits: Sequence[Entry]) -> str:
     """What the agent reads: for each hit its location, its lines and its signature.
 
-    The location is spelled as an answer spells it. A small model that has to respell it mixes the hits up.
+    The location is spelled as an answer spells it, because a small model that has to respell it
+    mixes the hits up.
     """
     lines = []
     for hit in hits:
@@ -91,7 +93,7 @@ def finish_reply(answer: Sequence[Location]) -> Reply:
 
 
 class BaselinePolicy:
-    """Answers in its first turn, so that it is graded, stored and compared as any model is."""
+    """The keyword search as a policy, so that it is graded, stored and compared as any model is."""
 
     def __init__(self, task: Task, workspaces: Workspaces, indexes: Indexes) -> None:
         self._task = task
@@ -102,10 +104,12 @@ class BaselinePolicy:
         """Its one turn reads and writes no tokens."""
 
     async def answer(self) -> list[Location]:
+        """The best guess from the issue's words alone."""
         async with self._workspaces.snapshot(self._task) as tree:
             index = await self._indexes.of_snapshot(tree)
         ranking = partial(baseline_answer, index, self._task.problem_statement)
         return await call_in_thread(ranking, "search")
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
+        """Hand in the answer in the first turn."""
         return finish_reply(await self.answer())

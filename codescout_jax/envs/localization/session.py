@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -71,6 +72,7 @@ class LocalizationSession:
         self._void: str | None = None
 
     async def step(self, reply: Reply) -> list[Message] | Ending:
+        """Run the reply's tool calls. An answer ends the episode, as does a reply with no call."""
         if not reply.tool_calls:
             return Ending.NO_TOOL_CALL
         self._counts["tools/calls"] += len(reply.tool_calls)
@@ -80,19 +82,19 @@ class LocalizationSession:
             self._answer = finish.locations
             self._void = _broken_rule(reply, finish.locations)
             return Ending.FINISHED
-        # One shell, so one after another: a `cd` holds for the next call.
+        # The calls share a shell, so they run in order: a `cd` holds for the next call.
         return [tool_message(await self._run(call)) for call in calls]
 
     async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
+        """Score the answer. One that is missing, or that broke a rule, counts as empty."""
         given = [location.model_dump(exclude_none=True) for location in self._answer or ()]
         found = Locations() if self._void else to_levels(self._answer or ())
+        paths_exist = await self._all_exist({entry["file"] for entry in given})
         stats = self._counts | {
             "tools/novelty": _novelty(self._outputs),
             "answer/given": float(self._answer is not None),
             "answer/void": float(self._void is not None),
-            "answer/wrong_paths": float(
-                not await self._all_exist({entry["file"] for entry in given})
-            ),
+            "answer/wrong_paths": float(not paths_exist),
         }
         if self._settings.search:
             copied = self._first_hit is not None and found == to_levels([self._first_hit])
@@ -100,14 +102,12 @@ class LocalizationSession:
         for level, score in score_levels(found, self._task.gold or Locations()).items():
             stats |= {f"{measure}/{level}": value for measure, value in score._asdict().items()}
         parts = self._rewards.parts(Attempt(self._task, ending, turns, found, stats, messages))
-        # A void answer is kept apart, so that predictions written from `locations` score as the episode did.
-        info = (
-            {"locations": [], "void": {"reason": self._void, "locations": given}}
-            if self._void
-            else {"locations": given}
-        )
+        info: dict[str, Any] = {"locations": given}
+        if self._void:
+            # Kept apart, so that predictions written from `locations` score as the episode did.
+            info = {"locations": [], "void": {"reason": self._void, "locations": given}}
         untrained = "turn_limit" if ending is Ending.TURN_LIMIT else None
-        return Outcome(sum(parts.values()), parts, stats, dict(info), untrained)
+        return Outcome(sum(parts.values()), parts, stats, info, untrained)
 
     def _parse(self, call: ToolCall, index: int) -> BaseModel | str:
         """The call's arguments, or what to tell the agent."""
@@ -138,23 +138,24 @@ class LocalizationSession:
 
     async def _search(self, query: str) -> str:
         if self._ranker is None:
-            self._ranker = Ranker(
-                await self._indexes.of_snapshot(self.tree), self._task.problem_statement
-            )
-        hits = await call_in_thread(
-            partial(self._ranker.search, query, self._settings.search_hits), "search"
-        )
+            index = await self._indexes.of_snapshot(self.tree)
+            self._ranker = Ranker(index, self._task.problem_statement)
+        search = partial(self._ranker.search, query, self._settings.search_hits)
+        hits = await call_in_thread(search, "search")
         self._searches += 1
         if hits and self._first_hit is None:
             self._first_hit = location_of(hits[0])
         return describe_hits(hits)
 
     async def _all_exist(self, paths: set[str]) -> bool:
-        """As labels spell them: `./a.py` and `/testbed/a.py` are not paths of the repository."""
+        """Whether all are files, spelled as labels are: `./a.py` and `/testbed/a.py` are not."""
         if any(part in ("", ".", "..") for path in paths for part in path.split("/")):
             return False
+        if not paths:
+            return True
         tests = " && ".join(f"-f {shlex.quote(f'{WORKDIR}/{path}')}" for path in paths)
-        return not paths or (await self._terminal.shell.run(f"[[ {tests} ]]")).exit_code == 0
+        result = await self._terminal.shell.run(f"[[ {tests} ]]")
+        return result.exit_code == 0
 
 
 def _novelty(outputs: Sequence[str]) -> float:
@@ -162,13 +163,16 @@ def _novelty(outputs: Sequence[str]) -> float:
     seen: set[str] = set()
     shares = []
     for output in outputs:
-        # Bracketed lines are the tool's own notes, such as `[no output]`.
-        lines = {
-            line for line in output.splitlines() if line.strip() and line[0] + line[-1] != "[]"
-        }
+        lines = set(filter(_is_content, output.splitlines()))
         shares.append(len(lines - seen) / len(lines) if lines else 0.0)
         seen |= lines
     return fmean(shares) if shares else 0.0
+
+
+def _is_content(line: str) -> bool:
+    """Bracketed lines are the tool's own notes, such as `[no output]`."""
+    is_note = line.startswith("[") and line.endswith("]")
+    return bool(line.strip()) and not is_note
 
 
 def _broken_rule(reply: Reply, answer: Sequence[Location]) -> str | None:

@@ -39,7 +39,7 @@ _OTHER_HEADERS = (r"^\s{0,4}\w[^;]*\([^;]*$", r"\b(class|struct|interface) ")
 
 
 class LabelTeacher:
-    """The policy of one demonstration. It answers with nothing if no call can show a labelled file."""
+    """The policy of one demonstration. Its answer is empty if no call can show a labelled file."""
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class LabelTeacher:
         self.calls: list[Call] = []
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
+        """More tool calls while they can show more of the labels, and then the answer."""
         self._turns_left -= 1
         evidence = Evidence.of(messages, self._issue)
         turn: Turn = ()
@@ -66,18 +67,17 @@ class LabelTeacher:
         return Reply(tool_calls=turn) if turn else finish_reply(evidence.answer(self._gold))
 
     def _opening_search(self, evidence: Evidence) -> Turn:
-        """The title, whatever the labels say: a model has nothing better to go on at first."""
+        """Search for the title, whatever the labels say: at first a model has nothing better."""
         if evidence.calls or not self._settings.search:
             return ()
         seen = set(evidence.issue_words)
-        pieces = re.sub(
-            r'["\\]', " ", title(self._issue)
-        ).split()  # Small models garble JSON's escapes.
+        # Quotes and backslashes are left out, because small models garble JSON's escapes.
+        pieces = re.sub(r'["\\]', " ", title(self._issue)).split()
         shown = [piece for piece in pieces if seen.issuperset(re.findall(r"\w+", piece))]
         return _search(shown[:_TITLE_WORDS]) if shown else ()
 
     async def _best_turn(self, evidence: Evidence) -> Turn:
-        """The turn that shows the most of the labels; of equals, the first. Empty if none shows more."""
+        """The first turn that shows the most of the labels. Empty if none shows anything new."""
         best: Turn = ()
         best_score = self._score(evidence)
         async with self._open_session() as rehearsal:
@@ -108,26 +108,23 @@ class LabelTeacher:
                 yield from _searches(telling[file])
         for file in files:
             if file in in_view:
-                turns = _outlines(file, telling[file])
-                yield from (
-                    turn for turn in turns if len(turn) <= self._settings.max_calls_per_turn
-                )
+                limit = self._settings.max_calls_per_turn
+                yield from (turn for turn in _outlines(file, telling[file]) if len(turn) <= limit)
             else:
                 yield from _listings(_telling_words(evidence, f"{file}\n{texts[file]}", index))
 
     def _labelled_code(self, file: str, text: str, index: Index) -> str:
         """The labelled functions with their names; or else the labelled classes, or the file."""
         own = [entry for entry in index.entries if entry.file == file]
-        entries = [entry for entry in own if entry.name in names_in(file, self._gold.functions)]
-        entries = entries or [
-            entry for entry in own if entry.class_name in names_in(file, self._gold.modules)
-        ]
+        functions = names_in(file, self._gold.functions)
+        classes = names_in(file, self._gold.modules)
+        entries = [entry for entry in own if entry.name in functions]
+        if not entries:
+            entries = [entry for entry in own if entry.class_name in classes]
         lines = text.split("\n")
-        code = [
-            line
-            for entry in entries
-            for line in (entry.name, *lines[entry.start_line - 1 : entry.end_line])
-        ]
+        code = []
+        for entry in entries:
+            code += [entry.name, *lines[entry.start_line - 1 : entry.end_line]]
         return "\n".join(code) or f"{file}\n{text}"
 
     def _score(self, evidence: Evidence) -> float:
@@ -143,7 +140,7 @@ class LabelTeacher:
 
 
 def _telling_words(evidence: Evidence, code: str, index: Index) -> list[str]:
-    """Seen words that `code` holds too: the issue's before the tools', and then the rarest first."""
+    """Seen words that `code` holds too: the issue's before the tools', and the rarest first."""
     held = set(words(code))
     stems = {word: words(word) for word in evidence.words() if len(word) > 2}
     shared = [word for word, own in stems.items() if own and held.issuperset(own)]

@@ -17,7 +17,7 @@ class Command(BaseModel):
 
 
 class OpenHandsCommand(Command):
-    """With those of the OpenHands SDK. The sandbox's own time limit holds, whatever `timeout` says."""
+    """Adds the OpenHands SDK's arguments. The sandbox's time limit holds, whatever `timeout` is."""
 
     is_input: bool = False
     timeout: NonNegativeFloat | None = None
@@ -25,7 +25,7 @@ class OpenHandsCommand(Command):
 
 
 class Terminal:
-    """One shell at a time, open inside `async with`. It shows bare output, since tokens are dear."""
+    """One shell at a time, open inside `async with`. It shows bare output, to save tokens."""
 
     arguments: type[Command] = Command
     shell: Shell
@@ -52,6 +52,7 @@ class OpenHandsTerminal(Terminal):
     arguments = OpenHandsCommand
 
     async def run(self, call: Command, counts: dict[str, float]) -> str:
+        """As `Terminal.run`. With `reset`, a new shell is opened first."""
         assert isinstance(call, OpenHandsCommand)
         if call.reset:
             await self._stack.aclose()

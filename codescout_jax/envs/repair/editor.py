@@ -1,4 +1,4 @@
-"""The `str_replace_editor` tool. It works on bytes, so whatever it does not edit stays exactly as it was."""
+"""The `str_replace_editor` tool. It works on bytes, so what it does not edit stays as it was."""
 
 import io
 import posixpath
@@ -18,6 +18,8 @@ _MAX_NAMES = 2000
 
 
 class EditorCall(BaseModel):
+    """The arguments of `str_replace_editor`. Each command uses only some of them."""
+
     command: Literal["view", "create", "str_replace", "insert", "undo_edit"]
     path: str = Field(min_length=1)
     view_range: tuple[int, int] | None = None
@@ -28,8 +30,11 @@ class EditorCall(BaseModel):
 
 
 class Editor:
+    """Views and edits the files of one sandbox. The command `x` is the method `_x`."""
+
     def __init__(self, shell: Shell, output_bytes: int) -> None:
-        self._shell, self._output_bytes = shell, output_bytes
+        self._shell = shell
+        self._output_bytes = output_bytes
         self._history: deque[tuple[str, bytes | None]] = deque(maxlen=_UNDO_STEPS)
 
     def run(self, call: EditorCall) -> str:
@@ -47,10 +52,9 @@ class Editor:
             lines = _lines(self._read(call.path))
         except IsADirectoryError:
             names = self._shell.files.names(call.path, _MAX_NAMES)
-            return _encode(
-                "\n".join(names + ["[more are not shown]"] * (len(names) == _MAX_NAMES))
-                or "[empty folder]"
-            )
+            if len(names) == _MAX_NAMES:
+                names = [*names, "[more are not shown]"]
+            return _encode("\n".join(names) or "[empty folder]")
         first, last = call.view_range or (1, -1)
         if call.view_range and not (1 <= first <= len(lines) and (last == -1 or last >= first)):
             raise InvalidCallError(
@@ -76,10 +80,9 @@ class Editor:
             raise InvalidCallError(
                 "old_str is not in the file. It must match exactly, whitespace included."
             )
-        if (second := before.find(old, start + 1)) >= 0:
-            lines = " and ".join(
-                str(before.count(b"\n", 0, place) + 1) for place in (start, second)
-            )
+        second = before.find(old, start + 1)
+        if second >= 0:
+            lines = f"{_line_at(before, start)} and {_line_at(before, second)}"
             raise InvalidCallError(
                 f"old_str occurs more than once, first at lines {lines}. Add lines around it."
             )
@@ -98,14 +101,14 @@ class Editor:
         return self._splice(call.path, before, len(head), 0, _endings_like(before, text))
 
     def _undo_edit(self, call: EditorCall) -> bytes:
-        places = [
-            place for place, (path, _) in enumerate(self._history) if path == _plain(call.path)
-        ]
+        target = _absolute(call.path)
+        places = [place for place, (path, _) in enumerate(self._history) if path == target]
         if not places:
             raise InvalidCallError(
                 f"None of this tool's last {_UNDO_STEPS} edits was to that file."
             )
-        if (content := self._history[places[-1]][1]) is None:
+        _, content = self._history[places[-1]]
+        if content is None:
             self._shell.files.remove(call.path)
         else:
             self._shell.files.write(call.path, content)
@@ -115,18 +118,17 @@ class Editor:
     def _splice(self, path: str, before: bytes, start: int, length: int, text: bytes) -> bytes:
         after = before[:start] + text + before[start + length :]
         self._save(path, before, after)
-        line = before.count(b"\n", 0, start) + 1
-        shown = _numbered(
-            _lines(after), max(1, line - _CONTEXT_LINES), line + text.count(b"\n") + _CONTEXT_LINES
-        )
-        return b"Edited:\n" + shown
+        line = _line_at(before, start)
+        first = max(1, line - _CONTEXT_LINES)
+        last = line + text.count(b"\n") + _CONTEXT_LINES
+        return b"Edited:\n" + _numbered(_lines(after), first, last)
 
     def _read(self, path: str) -> bytes:
         return self._shell.files.read(path, MAX_FILE_BYTES)
 
     def _save(self, path: str, before: bytes | None, after: bytes) -> None:
         self._shell.files.write(path, after)
-        self._history.append((_plain(path), before))
+        self._history.append((_absolute(path), before))
 
 
 def _given(text: str | None, name: str) -> bytes:
@@ -140,7 +142,7 @@ def _encode(text: str) -> bytes:
 
 
 def _endings_like(content: bytes, text: bytes) -> bytes:
-    """Models write bare line feeds, also for a file that has none."""
+    """`text` with CRLF line ends if `content` has only those. Models write bare line feeds."""
     all_crlf = 0 < content.count(b"\n") == content.count(b"\r\n")
     return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") if all_crlf else text
 
@@ -149,10 +151,14 @@ def _lines(content: bytes) -> list[bytes]:
     return io.BytesIO(content).readlines()
 
 
+def _line_at(content: bytes, offset: int) -> int:
+    return content.count(b"\n", 0, offset) + 1
+
+
 def _numbered(lines: list[bytes], first: int, last: int) -> bytes:
     shown = enumerate(lines[first - 1 : last], first)
     return b"\n".join(b"%d\t%b" % (number, line.rstrip(b"\r\n")) for number, line in shown)
 
 
-def _plain(path: str) -> str:
+def _absolute(path: str) -> str:
     return posixpath.normpath(posixpath.join(WORKDIR, path))

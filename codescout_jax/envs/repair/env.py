@@ -1,4 +1,4 @@
-"""The repair environment: a writable shell and an editor. What the agent leaves behind is graded as a patch."""
+"""The repair environment: a writable shell and an editor. The edits are graded as a patch."""
 
 import asyncio
 import logging
@@ -45,13 +45,17 @@ _TOOLS: dict[str, type[BaseModel]] = {"bash": _Bash, "str_replace_editor": Edito
 
 
 class RepairEnv:
+    """Change a repository so that its failing tests pass."""
+
     demonstrate = staticmethod(scripted_repair)
 
     def __init__(
         self, settings: RepairSettings, rewards: Sequence[RewardSettings], workspaces: Workspaces
     ) -> None:
-        self.settings, self.workspaces = settings, workspaces
-        self.grader, self.rewards = Grader(workspaces, settings), repair_rewards(rewards)
+        self.settings = settings
+        self.workspaces = workspaces
+        self.grader = Grader(workspaces, settings)
+        self.rewards = repair_rewards(rewards)
         self.prompts = Prompts(Path(__file__).with_name("prompts"), settings.prompts, _TOOLS)
         self._scouted = read_predictions(settings.scout).answers if settings.scout else {}
         self._variables = {
@@ -61,9 +65,8 @@ class RepairEnv:
             "seconds": f"{workspaces.limits.seconds:g}",
         }
         self.last_turn_reminder = self.prompts.render("reminder", **self._variables)
-        example = str(
-            self.prompts.opening(issue="<the issue>", locations=["<a location>"], **self._variables)
-        )
+        placeholders = {"issue": "<the issue>", "locations": ["<a location>"]}
+        example = str(self.prompts.opening(**placeholders, **self._variables))
         if "<the issue>" not in example:
             raise CodeScoutError(
                 f"The prompts in {settings.prompts} never show the issue. Put in {{{{ issue }}}}."
@@ -74,16 +77,20 @@ class RepairEnv:
             )
 
     def check(self, tasks: Sequence[Task]) -> None:
-        if hopeless := [task.instance_id for task in tasks if not named_tests(task).to_fix]:
+        """Refuse tasks with no test to fix, and a machine that can't run their tests."""
+        hopeless = [task.instance_id for task in tasks if not named_tests(task).to_fix]
+        if hopeless:
             raise CodeScoutError(
-                f"{len(hopeless)} of {len(tasks)} tasks have an empty FAIL_TO_PASS (first: {hopeless[0]}), so they "
-                "can't be resolved. Filter them out with `codescout tasks check`."
+                f"{len(hopeless)} of {len(tasks)} tasks have an empty FAIL_TO_PASS "
+                f"(first: {hopeless[0]}), so they can't be resolved. "
+                "Filter them out with `codescout tasks check`."
             )
         unscouted = [task.instance_id for task in tasks if task.instance_id not in self._scouted]
         if self.settings.scout and unscouted:
             if len(unscouted) == len(tasks):
                 raise CodeScoutError(
-                    f"env.scout: {self.settings.scout} has none of these tasks. Run the scout on them."
+                    f"env.scout: {self.settings.scout} has none of these tasks. "
+                    "Run the scout on them."
                 )
             logger.warning(
                 "%d task(s) have no scout's prediction (first: %s).", len(unscouted), unscouted[0]
@@ -92,6 +99,7 @@ class RepairEnv:
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator["RepairSession"]:
+        """One episode, in a writable sandbox. The prompt has the scout's locations, if any."""
         locations = _most_specific(self._scouted.get(task.instance_id, Locations()))
         messages = self.prompts.opening(
             issue=task.problem_statement, locations=locations, **self._variables
@@ -101,13 +109,19 @@ class RepairEnv:
 
 
 class RepairSession:
+    """One repair episode: run the agent's tool calls, and grade the files that it leaves."""
+
     def __init__(self, env: RepairEnv, task: Task, shell: Shell, messages: list[Message]) -> None:
-        self.messages, self.tools = messages, env.prompts.tools
-        self._env, self._task, self._shell = env, task, shell
+        self.messages = messages
+        self.tools = env.prompts.tools
+        self._env = env
+        self._task = task
+        self._shell = shell
         self._editor = Editor(shell, env.workspaces.limits.output_bytes)
         self._counts = dict.fromkeys(TOOL_COUNTERS, 0.0)
 
     async def step(self, reply: Reply) -> list[Message] | Ending:
+        """Run the reply's tool calls in order. A reply with none ends the episode."""
         if not reply.tool_calls:
             return Ending.FINISHED
         self._counts["tools/calls"] += len(reply.tool_calls)
@@ -131,20 +145,22 @@ class RepairSession:
             "patch/ignored": float(len(verdict.ignored)),
             "patch/left_out": float(len(left_out)),
         }
-        parts = self._env.rewards.parts(
-            Attempt(self._task, ending, turns, verdict, stats, messages)
-        )
-        names = {"not_passed": verdict.not_passed, "ignored": verdict.ignored, "left_out": left_out}
+        attempt = Attempt(self._task, ending, turns, verdict, stats, messages)
+        parts = self._env.rewards.parts(attempt)
         notes = {
-            key: [_printable(name) for name in found[:_NAMES_KEPT]] for key, found in names.items()
+            "not_passed": _first_names(verdict.not_passed),
+            "ignored": _first_names(verdict.ignored),
+            "left_out": _first_names(left_out),
+            "cut_short": verdict.cut_short,
+            "void": _printable(verdict.void),
         }
-        reasons = {"cut_short": verdict.cut_short, "void": _printable(verdict.void)}
-        info = {"patch": patch} | {key: value for key, value in (notes | reasons).items() if value}
+        info = {"patch": patch} | {key: value for key, value in notes.items() if value}
         return Outcome(sum(parts.values()), parts, stats, info)
 
     async def _run(self, call: ToolCall, index: int) -> str:
+        limit = self._env.settings.max_calls_per_turn
         try:
-            if index >= (limit := self._env.settings.max_calls_per_turn):
+            if index >= limit:
                 raise InvalidCallError(f"Not run: a turn can have at most {limit} tool calls.")
             arguments = parse_call(call, _TOOLS)
             if isinstance(arguments, EditorCall):
@@ -157,13 +173,17 @@ class RepairSession:
 
 
 def _most_specific(locations: Locations) -> list[str]:
-    """`a.py:C.f` says all that `a.py:C` and `a.py` do."""
+    """Leaves out `a.py:C` and `a.py` if `a.py:C.f` is there, since it implies them."""
     names = locations.files | locations.modules | locations.functions
-    return sorted(
-        name
-        for name in names
-        if not any(other.startswith((f"{name}:", f"{name}.")) for other in names)
-    )
+
+    def is_implied(name: str) -> bool:
+        return any(other.startswith((f"{name}:", f"{name}.")) for other in names)
+
+    return sorted(name for name in names if not is_implied(name))
+
+
+def _first_names(names: Sequence[str]) -> list[str]:
+    return [_printable(name) for name in names[:_NAMES_KEPT]]
 
 
 def _printable(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Grading a patch: a fresh sandbox, the tests as the task has them, and one signed result for each test."""
+"""Grading a patch: a fresh sandbox, the task's own tests, and a signed result for each test."""
 
 import asyncio
 import hashlib
@@ -27,7 +27,9 @@ _PROGRAM = Path(__file__).with_name("run_tests.py").read_bytes()
 _COMMAND = 'env -u PYTHONPATH python3 -s "$TMPDIR/grading/run_tests.py" "$PYTHONPATH"'
 _STARTED = "Running the tests"
 _MAX_REPORT_BYTES = 128 * 2**20
-_REMEMBERED = 1024
+_VERDICTS_KEPT = 1024
+
+_SlotsByLoop = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Report:
     """The end of what pytest printed. It is for people, and never parsed."""
 
     def passing(self, tests: Collection[str], *, or_xfailed: bool = False) -> set[str]:
-        """An id that was cut at its first space stands for all the tests that begin so."""
+        """Those of `tests` that passed.
+
+        An id that was cut at its first space stands for all the tests that begin so.
+        """
         by_id = defaultdict(set)
         for name, outcome in self.outcomes.items():
             by_id[name if name in tests else name.split()[0]].add(outcome)
@@ -52,31 +57,37 @@ class Report:
 
 
 class Grader:
+    """Runs a task's tests on a patch.
+
+    At most `workers` runs go at once, by default one a core, so that load causes no timeouts.
+    """
+
     def __init__(
         self, workspaces: Workspaces, settings: RepairSettings, workers: int | None = None
     ) -> None:
-        """At most `workers` test runs go at once, by default one a core, so that load causes no timeouts."""
-        self.workspaces, self._settings = workspaces, settings
+        self.workspaces = workspaces
+        self._settings = settings
         self.workers = workers or len(os.sched_getaffinity(0))
-        self._slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = (
-            WeakKeyDictionary()
-        )
+        self._slots: _SlotsByLoop = WeakKeyDictionary()
         self._verdicts: dict[tuple[Task, bytes], Verdict] = {}
         self._gradable: set[Task] = set()
 
     async def grade(self, task: Task, patch: str) -> Verdict:
-        """Equal patches, of which most groups have some, share one run."""
+        """The patch's verdict. Equal patches, of which most groups have some, share one run."""
         tests = named_tests(task)
+        names = tests.to_fix | tests.to_keep
         key = task, hashlib.sha256(repr((tests, patch)).encode()).digest()
         async with self._slot():
-            if known := self._verdicts.get(key):
+            known = self._verdicts.get(key)
+            if known:
                 return known
-            report = await self._run(task, patch, tests.to_fix | tests.to_keep, reverse=False)
+            report = await self._run(task, patch, names, reverse=False)
             if not (report.outcomes or report.void or report.cut_short):
-                await self._check_gradable(task, tests.to_fix | tests.to_keep)
+                await self._check_gradable(task, names)
         if report.void:
             return Verdict(ignored=report.ignored, void=report.void)
-        fixed, kept = report.passing(tests.to_fix), report.passing(tests.to_keep, or_xfailed=True)
+        fixed = report.passing(tests.to_fix)
+        kept = report.passing(tests.to_keep, or_xfailed=True)
         verdict = Verdict(
             progress=len(fixed) / len(tests.to_fix) if tests.to_fix else 0.0,
             maintenance=len(kept) / len(tests.to_keep) if tests.to_keep else 1.0,
@@ -85,24 +96,26 @@ class Grader:
             cut_short=report.cut_short,
         )
         if not report.cut_short:
-            self._verdicts = dict([*self._verdicts.items(), (key, verdict)][-_REMEMBERED:])
+            oldest_first = [*self._verdicts.items(), (key, verdict)]
+            self._verdicts = dict(oldest_first[-_VERDICTS_KEPT:])
         return verdict
 
     async def run(
         self, task: Task, patch: str, tests: Collection[str] | None, *, reverse: bool = False
     ) -> Report:
-        """Always a new run. With no `tests`, all that pytest finds."""
+        """Run the tests anew, with no stored verdict. With no `tests`, all that pytest finds."""
         async with self._slot():
             return await self._run(task, patch, tests, reverse)
 
     async def _check_gradable(self, task: Task, tests: Collection[str]) -> None:
-        """No test was found. That is the patch's doing only if they are found with the true fix."""
+        """A patch is to blame for missing tests only if pytest finds them with the true fix."""
         if task.patch and task not in self._gradable:
             report = await self._run(task, task.patch, tests, reverse=task.use_patch)
             if not report.outcomes:
                 raise InfrastructureError(
-                    f"{task.instance_id}: pytest finds none of its tests, even with the true fix. They need pytest's "
-                    f"ids, and their imports in the image or in sandbox.python. {report.void or report.output[-500:]}"
+                    f"{task.instance_id}: pytest finds none of its tests, even with the true fix. "
+                    "They need pytest's ids, and their imports in the image or in sandbox.python. "
+                    f"{report.void or report.output[-500:]}"
                 )
             self._gradable.add(task)
 
@@ -120,29 +133,28 @@ class Grader:
             except PatchError as error:
                 return Report(void=f"the patch does not apply ({error})")
             key = secrets.token_hex(16)
-            request = {"key": key, "own_modules": sorted(own_modules(shell.tree)), "files": files}
+            request = {
+                "key": key,
+                "own_modules": sorted(own_modules(shell.tree)),
+                "files": files,
+                "tests": None if tests is None else sorted(tests),
+            }
             try:
                 shell.files.write("/tmp/grading/run_tests.py", _PROGRAM)
-                names = None if tests is None else sorted(tests)
-                shell.files.write(
-                    "/tmp/grading/request.json", json.dumps(request | {"tests": names}).encode()
-                )
+                shell.files.write("/tmp/grading/request.json", json.dumps(request).encode())
             except OSError as error:
                 raise InfrastructureError(
                     f"Can't set up the tests ({error}). Raise sandbox.scratch_mb."
                 ) from error
             result = await shell.run(_COMMAND)
-            said = list(_signed_lines(shell, key))
+            events = list(_signed_lines(shell, key))
         output = result.render()[-2000:]
-        # It is printed before any of the repository's code runs, so a patch can't pose as a broken machine.
-        if _STARTED not in result.output and not (result.truncated or said):
+        # `_STARTED` is printed before any of the repository's code runs, so a patch can't pose as
+        # a broken machine.
+        if _STARTED not in result.output and not (result.truncated or events):
             raise InfrastructureError(f"{task.instance_id}: the tests can't start: {output}")
-        return _to_report(
-            said,
-            ignored,
-            result.note or f"pytest ended early, with exit code {result.exit_code}",
-            output,
-        )
+        stopped_for = result.note or f"pytest ended early, with exit code {result.exit_code}"
+        return _to_report(events, ignored, stopped_for, output)
 
     def _slot(self) -> asyncio.Semaphore:
         return self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.workers))
@@ -151,7 +163,10 @@ class Grader:
 def _admitted(
     task: Task, tree: Path, patch: str, reverse: bool, files: list[str]
 ) -> tuple[Changes, tuple[str, ...]]:
-    """The patch without its protected files and with the task's `test_patch`, and the paths that were left out."""
+    """The changes to apply, and the protected paths that were left out of them.
+
+    The changes are those of the patch and of the task's `test_patch`.
+    """
     try:
         new_tests = from_patch(tree, str(task.row.get("test_patch") or ""))
     except PatchError as error:
@@ -159,17 +174,15 @@ def _admitted(
             f"{task.instance_id}: its test_patch does not apply ({error})."
         ) from error
     changes = from_patch(tree, patch, reverse=reverse)
-    if ignored := protected_paths(tree, changes, files, ()):
-        with suppress(
-            PatchError
-        ):  # A task can be graded without a true fix. `tasks check` reports it.
-            ignored = protected_paths(
-                tree, changes, files, from_patch(tree, task.patch, reverse=task.use_patch)
-            )
+    ignored = protected_paths(tree, changes, files, ())
+    if ignored:
+        # A task can be graded even if its true fix does not apply. `tasks check` reports that.
+        with suppress(PatchError):
+            true_fix = from_patch(tree, task.patch, reverse=task.use_patch)
+            ignored = protected_paths(tree, changes, files, true_fix)
     ignored |= changes.keys() & new_tests.keys()
-    return {**{path: changes[path] for path in changes.keys() - ignored}, **new_tests}, tuple(
-        sorted(ignored)
-    )
+    allowed = {path: changes[path] for path in changes.keys() - ignored}
+    return {**allowed, **new_tests}, tuple(sorted(ignored))
 
 
 def _signed_lines(shell: Shell, key: str) -> Iterator[tuple[str, Any]]:
@@ -183,10 +196,11 @@ def _signed_lines(shell: Shell, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def _to_report(
-    said: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_for: str, output: str
+    events: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_for: str, output: str
 ) -> Report:
-    outcomes, canaries = {}, []
-    for kind, value in said:
+    outcomes = {}
+    canaries = []
+    for kind, value in events:
         if kind == "collected":
             outcomes = dict.fromkeys(value, "unfinished")
         elif kind == "canary":
@@ -195,6 +209,5 @@ def _to_report(
             outcomes[value] = kind
     rigged = "passed" in canaries or ("passed" in outcomes.values() and not canaries)
     void = "a test that must fail did not, so the results can't be trusted" if rigged else ""
-    return Report(
-        outcomes, ignored, "" if ("finished", None) in said else stopped_for, void, output
-    )
+    cut_short = "" if ("finished", None) in events else stopped_for
+    return Report(outcomes, ignored, cut_short, void, output)

@@ -31,33 +31,37 @@ _PYTEST_NEEDS = {
 
 def own_modules(tree: Path) -> set[str]:
     """The names that the repository offers to `import`."""
-    entries = (entry for folder in source_folders(tree) for entry in (tree / folder).iterdir())
-    return {
-        entry.stem
-        for entry in entries
-        if entry.suffix == ".py" or (entry / "__init__.py").is_file()
-    }
+    names = set()
+    for folder in source_folders(tree):
+        for entry in (tree / folder).iterdir():
+            if entry.suffix == ".py" or (entry / "__init__.py").is_file():
+                names.add(entry.stem)
+    return names
 
 
 def protected_paths(
     tree: Path, changes: Changes, test_files: Collection[str], true_fix: Collection[str]
 ) -> set[str]:
-    """The true fix's own files are source, whatever they are called, as `django/test/client.py` is."""
-    own, prefixes = own_modules(tree), [f"{folder}/" for folder in source_folders(tree)]
+    """The paths in `changes` that must stay as the task has them.
 
-    def shadows(path: str) -> bool:
+    The true fix's own files count as source whatever they are called, like `django/test/client.py`.
+    """
+    own = own_modules(tree)
+    prefixes = [f"{folder}/" for folder in source_folders(tree)]
+    reserved = sys.stdlib_module_names | _PYTEST_NEEDS
+
+    def shadows_a_module(path: str) -> bool:
         names = {re.split(r"[./]", path.removeprefix(prefix))[0] for prefix in prefixes} - own
-        return any(
-            name in sys.stdlib_module_names | _PYTEST_NEEDS or name.startswith("pytest")
-            for name in names
-        )
+        return any(name in reserved or name.startswith("pytest") for name in names)
 
     def is_protected(path: str) -> bool:
-        file, is_test = changes[path], bool(_TESTS.search(path))
+        is_test = bool(_TESTS.search(path))
         if _STEERS_THE_RUN.search(path) or (is_test and path in test_files):
             return True
-        return path not in true_fix and (
-            is_test or path in test_files or shadows(path) or bool(file and file.link)
-        )
+        if path in true_fix:
+            return False
+        file = changes[path]
+        is_link = bool(file and file.link)
+        return is_test or path in test_files or shadows_a_module(path) or is_link
 
     return set(filter(is_protected, changes))

@@ -1,7 +1,9 @@
-"""A program for the task's own Python, 3.6 or later: run pytest and report each test. It imports nothing of ours.
+"""Run pytest and report each test. This program imports nothing of ours, because it runs in the
+task's own Python, 3.6 or later.
 
-Its folder holds `request.json`, which is deleted before any code of the repository runs. Each line of `report` is a
-signature and a JSON pair, so that code which finds the file can't simply write to it.
+Its folder holds `request.json`, which is deleted before any code of the repository runs. Each line
+of `report` is a signature and a JSON pair, so that code which finds the file can't simply write
+to it.
 """
 
 import hmac
@@ -15,52 +17,56 @@ from typing import Any
 
 
 class OwnModulesFirst:
-    """The repository comes last on the path, so that it can shadow nothing but copies of itself."""
+    """An import finder that takes the repository's own modules from the repository.
+
+    The repository comes last on the path, so that it can shadow nothing but copies of itself.
+    """
 
     def __init__(self, names: list, folders: list) -> None:
-        self.names, self.folders = names, folders
+        self.names = names
+        self.folders = folders
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """None leaves the module to the usual finders."""
         if name in self.names and name not in sys.builtin_module_names:
             return importlib.machinery.PathFinder.find_spec(name, self.folders)
         return None
 
 
 def make_plugin(pytest: Any, wanted: Any, say: Any) -> Any:
-    canaries, expected_to_fail, outcomes = set(), set(), {}  # type: (set, set, dict)
+    """A pytest plugin that runs the `wanted` tests between two canaries, and reports by `say`."""
+    canaries = set()  # type: set
+    expected_to_fail = set()  # type: set
+    outcomes = {}  # type: dict
 
     def must_fail() -> None:
         raise AssertionError
 
     def canary(neighbour: Any) -> Any:
-        """If this passes, something makes every test pass."""
-        parent, name = (
-            neighbour.getparent(pytest.Module) or neighbour.session,
-            "test_" + os.urandom(6).hex(),
-        )
-        item = getattr(pytest.Function, "from_parent", pytest.Function)(
-            parent=parent, name=name, callobj=must_fail
-        )
+        """A test that must fail. If it passes, something makes every test pass."""
+        parent = neighbour.getparent(pytest.Module) or neighbour.session
+        name = "test_" + os.urandom(6).hex()
+        make_item = getattr(pytest.Function, "from_parent", pytest.Function)
+        item = make_item(parent=parent, name=name, callobj=must_fail)
         canaries.add(item.nodeid)
         return item
+
+    def is_wanted(name: str) -> bool:
+        # The public data sets cut an id at its first space.
+        return wanted is None or name in wanted or name.split()[0] in wanted
 
     class Plugin:
         @pytest.hookimpl(hookwrapper=True)
         def pytest_cmdline_main(self, config: Any) -> Any:
-            if hasattr(
-                config.option, "numprocesses"
-            ):  # xdist's workers would run without this plugin.
-                config.option.numprocesses, config.option.dist = 0, "no"
+            # xdist is turned off, because its workers would run without this plugin.
+            if hasattr(config.option, "numprocesses"):
+                config.option.numprocesses = 0
+                config.option.dist = "no"
             yield
 
         @pytest.hookimpl(trylast=True)
         def pytest_collection_modifyitems(self, items: list) -> None:
-            # The public data sets cut an id at its first space.
-            chosen = [
-                item
-                for item in items
-                if wanted is None or wanted & {item.nodeid, item.nodeid.split()[0]}
-            ]
+            chosen = [item for item in items if is_wanted(item.nodeid)]
             expected_to_fail.update(item.nodeid for item in chosen if "xfail" in item.keywords)
             say("collected", [item.nodeid for item in chosen])
             items[:] = [canary(chosen[0]), *chosen, canary(chosen[-1])] if chosen else []
@@ -70,37 +76,37 @@ def make_plugin(pytest: Any, wanted: Any, say: Any) -> Any:
             if report.failed:
                 outcomes[name] = "failed"
             elif outcomes.get(name) != "failed" and report.skipped:
-                outcomes[name] = (
-                    "xfailed"
-                    if hasattr(report, "wasxfail") and name in expected_to_fail
-                    else "skipped"
-                )
+                is_expected = hasattr(report, "wasxfail") and name in expected_to_fail
+                outcomes[name] = "xfailed" if is_expected else "skipped"
             elif outcomes.get(name) != "failed" and report.passed and report.when == "call":
                 outcomes[name] = "passed"
             if report.when == "teardown":
                 outcome = outcomes.pop(name, "failed")
-                say("canary", outcome) if name in canaries else say(outcome, name)
+                if name in canaries:
+                    say("canary", outcome)
+                else:
+                    say(outcome, name)
 
     return Plugin()
 
 
 def main(python_path: str) -> None:
+    """`python_path` is the repository's PYTHONPATH, which this process was started without."""
     folder = Path(__file__).parent
     request = json.loads((folder / "request.json").read_text())
     (folder / "request.json").unlink()
-    report, key = (folder / "report").open("wb", buffering=0), request["key"].encode()
+    report = (folder / "report").open("wb", buffering=0)
+    key = request["key"].encode()
 
     def say(kind: str, value: Any) -> None:
         line = json.dumps([kind, value]).encode()
-        report.write(
-            b"\n" + hmac.new(key, line, "sha256").hexdigest().encode() + b" " + line + b"\n"
-        )
+        signature = hmac.new(key, line, "sha256").hexdigest().encode()
+        report.write(b"\n" + signature + b" " + line + b"\n")
 
     if "pytest" not in request["own_modules"] and importlib.util.find_spec("pytest") is None:
         sys.exit(sys.executable + " has no pytest")
-    print(
-        "Running the tests", flush=True
-    )  # From here on, whatever goes wrong may be the patch's doing.
+    # From here on, whatever goes wrong may be the patch's doing.
+    print("Running the tests", flush=True)
 
     os.environ["PYTHONPATH"] = python_path
     sys.path[:] = [*sys.path[1:], *python_path.split(":")]
@@ -109,7 +115,8 @@ def main(python_path: str) -> None:
     pytest = importlib.import_module("pytest")
 
     wanted = None if request["tests"] is None else set(request["tests"])
-    files = [name for name in request["files"] if os.path.isfile(name)]  # noqa: PTH113 - it never raises
+    # Unlike Path.is_file, os.path.isfile never raises.
+    files = [name for name in request["files"] if os.path.isfile(name)]  # noqa: PTH113
     if files or wanted is None:
         options = [
             "--rootdir",
@@ -119,9 +126,8 @@ def main(python_path: str) -> None:
             "--tb=line",
             "-q",
         ]
-        pytest.main(
-            [*options, *("./" + name for name in files)], plugins=[make_plugin(pytest, wanted, say)]
-        )
+        paths = ["./" + name for name in files]
+        pytest.main([*options, *paths], plugins=[make_plugin(pytest, wanted, say)])
     say("finished", None)
     sys.stdout.flush()
     os._exit(0)  # A thread that a test left running must not hold up the verdict.

@@ -23,25 +23,31 @@ class TaskTests(RowModel):
 
     @property
     def to_fix(self) -> frozenset[str]:
+        """The tests that fail with the bug, and must pass after the patch."""
         return frozenset(self.fail_to_pass)
 
     @property
     def to_keep(self) -> frozenset[str]:
+        """The tests that pass with the bug, and must still pass."""
         return frozenset(self.pass_to_pass or ())
 
 
 def named_tests(task: Task) -> TaskTests:
+    """The tests that the task's row lists. A row without FAIL_TO_PASS is an error."""
     try:
         return TaskTests.model_validate(task.row)
     except ValidationError as error:
         raise CodeScoutError(
-            f"{task.instance_id} is not a repair task: {explain(error)} FAIL_TO_PASS and PASS_TO_PASS are lists of "
-            "pytest ids; `codescout tasks inject --find-tests` makes such tasks."
+            f"{task.instance_id} is not a repair task: {explain(error)} "
+            "FAIL_TO_PASS and PASS_TO_PASS are lists of pytest ids; "
+            "`codescout tasks inject --find-tests` makes such tasks."
         ) from error
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a patch fared on a task's tests. Reward functions get it as `attempt.answer`."""
+
     progress: float = 0.0
     """The share of FAIL_TO_PASS that passed; 0 if there are none."""
     maintenance: float = 0.0
@@ -56,14 +62,17 @@ class Verdict:
 
     @property
     def resolved(self) -> bool:
+        """Whether every listed test passed."""
         return self.progress == self.maintenance == 1
 
 
 def maintenance(attempt: Attempt) -> float:
+    """The share of PASS_TO_PASS that passed."""
     return float(attempt.answer.maintenance)
 
 
 def progress(attempt: Attempt, power: float = 1.33) -> float:
+    """The share of FAIL_TO_PASS that passed, raised to `power`."""
     if power <= 0:
         raise CodeScoutError(
             f"progress: power must be above 0, or doing nothing would earn it. Got {power}."
@@ -72,6 +81,7 @@ def progress(attempt: Attempt, power: float = 1.33) -> float:
 
 
 def resolved(attempt: Attempt) -> float:
+    """1 if every listed test passed, else 0."""
     return float(attempt.answer.resolved)
 
 
@@ -83,6 +93,7 @@ DEFAULT_REWARDS = (
 
 
 def repair_rewards(entries: Sequence[RewardSettings] = ()) -> Rewards:
+    """The rewards that `entries` name, or `DEFAULT_REWARDS` if there are none."""
     example = Attempt(Task("example", "An issue."), Ending.FINISHED, 1, Verdict(), {})
     built_in: dict[str, Callable[..., float]] = {
         "maintenance": maintenance,

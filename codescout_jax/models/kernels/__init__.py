@@ -1,1 +1,1 @@
-"""The routes that compute attention and the experts' grouped product on each kind of device."""
+"""Attention and the experts' grouped product, for each kind of device."""

@@ -15,59 +15,59 @@ from codescout_jax.models.kernels.choose import XLA, Kernels
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.05
-"""Of the worst token's error, relative to its size plus a typical token's. Rounding to bfloat16 gives about 0.01."""
+"""The largest error of a token, relative to its size plus a typical token's.
 
-# (Depth at which it forks, length), in tiles. They give a path in pieces, tiles of it that all or only some queries
-# see, forks inside a tile, and a second tree. Padding fills the rest of four tiles.
+Rounding to bfloat16 gives about 0.01.
+"""
+
+# The depth at which each branch forks, and its length, in tiles. They give a path in pieces, tiles
+# of it that all or only some queries see, forks inside a tile, and a second tree. Padding fills
+# the rest of four tiles.
 _BRANCHES = ((0, 1.3), (1.1, 0.9), (1.6, 0.9), (0.3, 0.4), (0, 0.4))
-_GROUP_SIZES = (
-    256,
-    0,
-    3,
-    141,
-    0,
-    77,
-)  # of 512 rows; those left over stand for other devices' experts
+# Out of 512 rows. Those left over stand for the experts of other devices.
+_GROUP_SIZES = (256, 0, 3, 141, 0, 77)
 
 _exact = partial(jnp.einsum, precision="highest")
 
 
 def self_check(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
-    """Stop the run if an output or a gradient is wrong. Returns the errors; XLA's own route is not checked."""
+    """Stop the run if an output or a gradient is wrong, or else return the errors.
+
+    XLA's own kernels are not checked.
+    """
     if kernels == XLA:
         return {}
-    errors = attention_errors(kernels, config, dtype) | (
-        expert_errors(kernels, config, dtype) if config.experts else {}
-    )
-    if wrong := [
-        f"{name} by {error:.0%}" for name, error in errors.items() if not error <= TOLERANCE
-    ]:
+    errors = attention_errors(kernels, config, dtype)
+    if config.experts:
+        errors |= expert_errors(kernels, config, dtype)
+    # Written with `not`, so that a NaN counts as wrong.
+    wrong = [f"{name} by {error:.0%}" for name, error in errors.items() if not error <= TOLERANCE]
+    if wrong:
         raise CodeScoutError(
-            f"The {kernels.name} kernels differ from the reference on this device: {', '.join(wrong)}. "
-            "Set trainer.kernels=xla to train without them, and report this with the output of `codescout doctor`."
+            f"The {kernels.name} kernels differ from the reference on this device: "
+            f"{', '.join(wrong)}. Set trainer.kernels=xla to train without them, "
+            "and report this with the output of `codescout doctor`."
         )
-    logger.info(
-        "The %s kernels agree with the reference to %.1f%%.",
-        kernels.name,
-        100 * max(errors.values()),
-    )
+    worst = 100 * max(errors.values())
+    logger.info("The %s kernels agree with the reference to %.1f%%.", kernels.name, worst)
     return errors
 
 
 def attention_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
+    """The errors of attention's output and gradients, on a small forest with forks."""
     ends, mask = _branching_forest(kernels.tile)
     kv_heads = min(config.kv_heads, 2)
     heads = kv_heads * config.heads // config.kv_heads
-    q, k, v, d_out = _normal(
-        dtype, *((len(ends), n, config.head_dim) for n in (heads, kv_heads, kv_heads, heads))
-    )
-    q *= 2  # sharp attention, in which a few wrong keys show
-    ours = _with_gradients(
-        lambda *inputs: kernels.attend_row(*inputs, kernels.tile), (q, k, v), ends, d_out
-    )
-    dense = _with_gradients(
-        _dense_attention, [x.astype(jnp.float32) for x in (q, k, v)], mask, d_out
-    )
+    shapes = [(len(ends), n, config.head_dim) for n in (heads, kv_heads, kv_heads, heads)]
+    q, k, v, d_out = _normal(dtype, *shapes)
+    q *= 2  # This makes attention sharp, so that a few wrong keys show.
+
+    def attend(*inputs: jax.Array) -> jax.Array:
+        return kernels.attend_row(*inputs, kernels.tile)
+
+    ours = _with_gradients(attend, (q, k, v), ends, d_out)
+    exact_inputs = [x.astype(jnp.float32) for x in (q, k, v)]
+    dense = _with_gradients(_dense_attention, exact_inputs, mask, d_out)
     names = (
         "attention's output",
         "the queries' gradient",
@@ -78,7 +78,9 @@ def attention_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) 
 
 
 def expert_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
-    sizes, used = np.array(_GROUP_SIZES, np.int32), sum(_GROUP_SIZES)
+    """The errors of the grouped product and its gradients, on uneven and empty groups."""
+    sizes = np.array(_GROUP_SIZES, np.int32)
+    used = sum(_GROUP_SIZES)
     shapes = (
         (512, config.width),
         (len(sizes), config.mlp_width, config.width),
@@ -94,14 +96,19 @@ def expert_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> 
 
 
 def _branching_forest(tile: int) -> tuple[np.ndarray, np.ndarray]:
-    """Its ends, and its mask [queries, keys], which is made from the paths and not from the ends."""
+    """Its ends [tokens], and its mask [queries, keys], made from the paths and not the ends."""
     tokens = 4 * tile
-    ends, mask = np.arange(1, tokens + 1, dtype=np.int32), np.eye(tokens, dtype=bool)
-    path, used = np.zeros(0, int), 0
+    ends = np.arange(1, tokens + 1, dtype=np.int32)
+    mask = np.eye(tokens, dtype=bool)
+    path = np.zeros(0, int)
+    used = 0
     for depth, length in _BRANCHES:
-        trunk, own = path[: int(depth * tile)], slice(used, used + int(length * tile))
-        mask[own, trunk], mask[own, own] = True, np.tri(own.stop - used, dtype=bool)
-        path, used = np.concatenate([trunk, np.arange(used, own.stop)]), own.stop
+        trunk = path[: int(depth * tile)]
+        own = slice(used, used + int(length * tile))
+        mask[own, trunk] = True
+        mask[own, own] = np.tri(own.stop - used, dtype=bool)
+        path = np.concatenate([trunk, np.arange(used, own.stop)])
+        used = own.stop
         ends[path] = used
     return ends, mask
 
@@ -127,6 +134,8 @@ def _with_gradients(
     structure: np.ndarray,
     d_out: jax.Array,
 ) -> list[np.ndarray]:
+    """The output of `function(*inputs, structure)`, then the gradient of each input."""
+
     def run(
         inputs: Sequence[jax.Array], structure: jax.Array, d_out: jax.Array
     ) -> tuple[jax.Array, ...]:
@@ -137,7 +146,6 @@ def _with_gradients(
 
 
 def _error(ours: np.ndarray, expected: np.ndarray) -> float:
-    difference, size = (
-        np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (ours - expected, expected)
-    )
+    difference = np.linalg.norm((ours - expected).reshape(len(ours), -1), axis=1)
+    size = np.linalg.norm(expected.reshape(len(expected), -1), axis=1)
     return float((difference / (size + size.mean())).max())

@@ -1,7 +1,8 @@
 """tokamax's Mosaic GPU kernels for the H100, as a `TileKernel` and a grouped product.
 
-Its public functions take no outside log-sum-exp, and need the GPU to be present while tracing. So this calls the
-kernels beneath them, and the `cuda` extra pins the version. Block sizes are among tokamax's own for this card.
+Its public functions take no outside log-sum-exp, and need the GPU to be present while tracing. So
+this calls the kernels beneath them, and the `cuda` extra pins the version. Block sizes are among
+tokamax's own for this card.
 """
 
 import jax
@@ -26,13 +27,15 @@ _RAGGED = ragged_common.Config(
     persistent=False,
     grid_minor_dim=ragged_common.MatmulDimension.M,
 )
-_BUSY_HEADS = 8  # the dk and dv kernel starts 16 blocks for each key head of a tile, and the card has 132 cores
+# The key heads that it takes to fill the card: it has 132 cores, and the kernel for dk and dv
+# starts 16 blocks for each key head of a tile.
+_BUSY_HEADS = 8
 
 
 def _mask(
     tile: int, ends: jax.Array | None, causal: bool
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """Either a dense mask [1, tile, tile], or how many keys each query sees [1, tile], or neither."""
+    """A dense mask [1, tile, tile], or how many keys each query sees [1, tile], or neither."""
     if ends is None:
         return None, None
     queries = jnp.arange(tile)
@@ -42,6 +45,7 @@ def _mask(
 
 
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal: bool) -> Arrays:
+    """`TileKernel.forward`: q [tile, heads, head_dim], k and v [keys, kv_heads, head_dim]."""
     mask, seen = _mask(len(q), ends, causal)
     out, (peak, total) = attention.flash_attention_kernel(
         q,
@@ -74,13 +78,14 @@ def backward(
     *,
     causal: bool,
 ) -> Arrays:
+    """`TileKernel.backward`: q [tile, heads, head_dim], k and v [tile, kv_heads, head_dim]."""
     out, log_sum, d_out = merged
     mask, seen = _mask(len(q), ends, causal)
     keys, kv_heads, head_dim = k.shape
     group = q.shape[1] // kv_heads
-    copies = next(
-        (n for n in range(1, group) if group % n == 0 and n * kv_heads >= _BUSY_HEADS), group
-    )
+    # Key heads are repeated until they fill the card, and the copies' gradients are summed.
+    enough = (n for n in range(1, group) if group % n == 0 and n * kv_heads >= _BUSY_HEADS)
+    copies = next(enough, group)
     dq, dk, dv, _ = attention_vjp.flash_attention_vjp_kernel(
         q,
         jnp.repeat(k, copies, axis=1),
@@ -98,21 +103,22 @@ def backward(
         ds_dtype=None,
         config=_BACKWARD,
     )
-    return dq, *(
-        x.reshape(keys, kv_heads, copies, head_dim).sum(2, dtype=jnp.float32) for x in (dk, dv)
-    )
+    by_copy = (keys, kv_heads, copies, head_dim)
+    dk = dk.reshape(by_copy).sum(2, dtype=jnp.float32)
+    dv = dv.reshape(by_copy).sum(2, dtype=jnp.float32)
+    return dq, dk, dv
 
 
-def _multiply(
-    x: jax.Array, weights: jax.Array, sizes: jax.Array
-) -> jax.Array:  # weights [groups, in, out]
-    # Rows outside every group are never written. A NaN left there would reach the weights' gradient.
+def _multiply(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`grouped_product`, for weights [groups, in, out]."""
+    # Rows outside every group are never written, and a NaN there would reach the weights' gradient.
     in_a_group = jnp.arange(len(x))[:, None] < sizes.sum()
     return jnp.where(in_a_group, ragged.ragged_dot_kernel(x, weights, sizes, x.dtype, _RAGGED), 0)
 
 
 @jax.custom_vjp
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """x [n, in] sorted by group, weights [groups, out, in] and sizes [groups], to [n, out]."""
     return _multiply(x, weights.swapaxes(1, 2), sizes)
 
 

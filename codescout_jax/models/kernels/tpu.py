@@ -1,4 +1,7 @@
-"""For TPUs: a `TileKernel`, whose grid steps take one head and one tile of keys, and JAX's grouped product."""
+"""For TPUs: a `TileKernel` and JAX's grouped product.
+
+Each step of the attention kernels' grids takes one head and one tile of keys.
+"""
 
 import math
 from collections.abc import Iterator
@@ -22,25 +25,29 @@ _PARAMS = pltpu.CompilerParams(
 
 
 def _dot(a: jax.Array, b: jax.Array, axes: tuple[int, int]) -> jax.Array:
-    return jax.lax.dot_general(
-        a, b, ((axes[:1], axes[1:]), ((), ())), preferred_element_type=jnp.float32
-    )
+    contracted = (axes[:1], axes[1:])
+    return jax.lax.dot_general(a, b, (contracted, ((), ())), preferred_element_type=jnp.float32)
 
 
 def _quarters(q: Ref, k: Ref, ends: Ref, causal: bool) -> Iterator[tuple[slice, slice, jax.Array]]:
-    """The queries, keys and masked scores of each quarter of a pair of tiles. A whole pair would not fit in VMEM."""
+    """The queries, keys and masked scores of each quarter of a pair of tiles.
+
+    The scores of a whole pair would not fit in VMEM.
+    """
     half = q.shape[0] // 2
-    for top, left in [(0, 0), (half, 0), (half, half)] + [(0, half)] * (not causal):
-        queries, keys = slice(top, top + half), slice(left, left + half)
-        query, key = (jax.lax.broadcasted_iota(jnp.int32, (half, half), axis) for axis in (0, 1))
+    corners = [(0, 0), (half, 0), (half, half)]
+    if not causal:
+        corners.append((0, half))
+    for top, left in corners:
+        queries = slice(top, top + half)
+        keys = slice(left, left + half)
+        query = jax.lax.broadcasted_iota(jnp.int32, (half, half), 0)
+        key = jax.lax.broadcasted_iota(jnp.int32, (half, half), 1)
         visible = top + query < ends[:, keys]
         if causal and top == left:
             visible &= key <= query
-        yield (
-            queries,
-            keys,
-            jnp.where(visible, _dot(q[queries], k[keys], (1, 1)) * q.shape[1] ** -0.5, _HIDDEN),
-        )
+        scores = _dot(q[queries], k[keys], (1, 1)) * q.shape[1] ** -0.5
+        yield queries, keys, jnp.where(visible, scores, _HIDDEN)
 
 
 def _forward_step(
@@ -57,21 +64,23 @@ def _forward_step(
 ) -> None:
     @pl.when(pl.program_id(1) == 0)
     def _start() -> None:
-        out[...], total[...] = jnp.zeros_like(out), jnp.zeros_like(total)
+        out[...] = jnp.zeros_like(out)
+        total[...] = jnp.zeros_like(total)
         peak[...] = jnp.full_like(peak, _HIDDEN)
 
     for queries, keys, scores in _quarters(q, k, ends, causal):
         new_peak = jnp.maximum(peak[queries], scores.max(1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[queries] - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        fade = jnp.exp(peak[queries] - new_peak)
         out[queries] = out[queries] * fade + _dot(weights.astype(v.dtype), v[keys], (1, 0))
-        peak[queries], total[queries] = (
-            new_peak,
-            total[queries] * fade + weights.sum(1, keepdims=True),
-        )
+        new_total = total[queries] * fade + weights.sum(1, keepdims=True)
+        peak[queries] = new_peak
+        total[queries] = new_total
 
     @pl.when(pl.program_id(1) == pl.num_programs(1) - 1)
     def _finish() -> None:
-        out[...], log_sum[...] = out[...] / total[...], peak[...] + jnp.log(total[...])
+        out[...] = out[...] / total[...]
+        log_sum[...] = peak[...] + jnp.log(total[...])
 
 
 def _backward_step(
@@ -90,13 +99,13 @@ def _backward_step(
 ) -> None:
     @pl.when(pl.program_id(1) == 0)
     def _start() -> None:
-        dk[...], dv[...] = jnp.zeros_like(dk), jnp.zeros_like(dv)
+        dk[...] = jnp.zeros_like(dk)
+        dv[...] = jnp.zeros_like(dv)
 
     dq[...] = jnp.zeros_like(dq)
     for queries, keys, scores in _quarters(q, k, ends, causal):
-        baseline = (out[queries].astype(jnp.float32) * d_out[queries].astype(jnp.float32)).sum(
-            1, keepdims=True
-        )
+        products = out[queries].astype(jnp.float32) * d_out[queries].astype(jnp.float32)
+        baseline = products.sum(1, keepdims=True)
         weights = jnp.exp(scores - log_sum[queries])
         d_weights = _dot(d_out[queries], v[keys], (1, 1))
         d_scores = (weights * (d_weights - baseline) * q.shape[1] ** -0.5).astype(q.dtype)
@@ -115,6 +124,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal: bool) -> Arrays:
+    """`TileKernel.forward`: q [tile, heads, head_dim], k and v [keys, kv_heads, head_dim]."""
     tile, heads, head_dim = q.shape
     group = heads // k.shape[1]
     queries = pl.BlockSpec((tile, head_dim), lambda head, n: (0, head))
@@ -141,24 +151,20 @@ def backward(
     *,
     causal: bool,
 ) -> Arrays:
-    (tile, heads, head_dim), kv_heads = q.shape, k.shape[1]
-    group, (out, log_sum, d_out) = heads // kv_heads, merged
+    """`TileKernel.backward`: q [tile, heads, head_dim], k and v [tile, kv_heads, head_dim]."""
+    tile, heads, head_dim = q.shape
+    kv_heads = k.shape[1]
+    group = heads // kv_heads
+    out, log_sum, d_out = merged
     ends = jnp.full(tile, tile) if ends is None else ends
     queries = pl.BlockSpec((tile, head_dim), lambda kv_head, n: (0, kv_head * group + n))
     keys = pl.BlockSpec((tile, head_dim), lambda kv_head, n: (0, kv_head))
     column = pl.BlockSpec((None, tile, 1), lambda kv_head, n: (kv_head * group + n, 0, 0))
+    key_ends = pl.BlockSpec((1, tile), lambda kv_head, n: (0, 0))
     dq, dk, dv = pl.pallas_call(
         partial(_backward_step, causal=causal),
         grid=(kv_heads, group),
-        in_specs=[
-            queries,
-            keys,
-            keys,
-            pl.BlockSpec((1, tile), lambda kv_head, n: (0, 0)),
-            queries,
-            column,
-            queries,
-        ],
+        in_specs=[queries, keys, keys, key_ends, queries, column, queries],
         out_specs=[queries, keys, keys],
         out_shape=[_floats(*_flat(x).shape) for x in (q, k, v)],
         compiler_params=_PARAMS,
@@ -168,6 +174,6 @@ def backward(
 
 
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return megablox.gmm(
-        x, weights, sizes, x.dtype, (math.gcd(len(x), 512), 512, 512), transpose_rhs=True
-    )
+    """x [n, in] sorted by group, weights [groups, out, in] and sizes [groups], to [n, out]."""
+    tiling = (math.gcd(len(x), 512), 512, 512)
+    return megablox.gmm(x, weights, sizes, x.dtype, tiling, transpose_rhs=True)

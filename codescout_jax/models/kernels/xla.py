@@ -1,7 +1,7 @@
 """The portable route, in plain XLA operations.
 
-Tiles are merged by an online softmax, and the backward pass recomputes them from each query's log-sum-exp, as in
-FlashAttention (Dao et al., 2022).
+Tiles are merged by an online softmax, and the backward pass recomputes them from each query's
+log-sum-exp, as in FlashAttention (Dao et al., 2022).
 """
 
 from functools import partial
@@ -14,19 +14,24 @@ _HIDDEN = -1e30  # finite, so that a tile which hides everything from a query gi
 
 
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """x [n, in] sorted by group, weights [groups, out, in] and sizes [groups], to [n, out]."""
     return jax.lax.ragged_dot(x, weights.swapaxes(1, 2), sizes)
 
 
 def visible_tiles(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """From ends [tiles, tile]: each query tile's visible key tiles, first in its line, and how many there are."""
+    """Which key tiles each query tile sees, from ends [tiles, tile].
+
+    Returns the key tiles' indices [tiles, tiles], visible ones first, and their number [tiles].
+    """
     index = jnp.arange(len(ends))
-    visible = (index[None, :] <= index[:, None]) & (
-        ends.max(axis=1)[None, :] > index[:, None] * ends.shape[1]
-    )
+    is_not_later = index[None, :] <= index[:, None]
+    reaches_tile = ends.max(axis=1)[None, :] > index[:, None] * ends.shape[1]
+    visible = is_not_later & reaches_tile
     return jnp.argsort(~visible, axis=1, stable=True), visible.sum(axis=1)
 
 
 def attend_row(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, tile: int) -> jax.Array:
+    """One row: q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim], ends [tokens]."""
     tokens, kv_heads, head_dim = k.shape
 
     def tiled(x: jax.Array) -> jax.Array:  # [tiles, kv_heads, tile × queries a key head, head_dim]
@@ -52,14 +57,15 @@ Arrays = tuple[jax.Array, ...]
 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> tuple[jax.Array, Arrays]:
-    def query_tile(line: Arrays) -> Arrays:
-        i, queries, keys_seen, count = line
+    def query_tile(inputs: Arrays) -> Arrays:
+        i, queries, keys_seen, count = inputs
 
         def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
             out, peak, total = state
             scores = _scores(queries, k, ends, i, keys_seen[n])
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            weights = jnp.exp(scores - new_peak)
+            fade = jnp.exp(peak - new_peak)
             out = out * fade + _dot("hqk,hkd->hqd", weights.astype(v.dtype), v[keys_seen[n]])
             return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
@@ -77,11 +83,12 @@ def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax
     q, k, v, ends, out, log_sum = kept
     baseline = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
 
-    def query_tile(d_keys_values: Arrays, line: Arrays) -> tuple[Arrays, jax.Array]:
-        i, queries, d_mixed, own_log_sum, own_baseline, keys_seen, count = line
+    def query_tile(d_keys_values: Arrays, inputs: Arrays) -> tuple[Arrays, jax.Array]:
+        i, queries, d_mixed, own_log_sum, own_baseline, keys_seen, count = inputs
 
         def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
-            (dq, dk, dv), j = state, keys_seen[n]
+            dq, dk, dv = state
+            j = keys_seen[n]
             weights = jnp.exp(_scores(queries, k, ends, i, j) - own_log_sum)
             d_weights = _dot("hqd,hkd->hqk", d_mixed, v[j])
             d_scores = (weights * (d_weights - own_baseline) * q.shape[-1] ** -0.5).astype(q.dtype)
@@ -91,15 +98,14 @@ def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax
                 dv.at[j].add(_dot("hqk,hqd->hkd", weights.astype(q.dtype), d_mixed)),
             )
 
-        dq, dk, dv = jax.lax.fori_loop(
-            0, count, add_key_tile, (jnp.zeros(queries.shape, jnp.float32), *d_keys_values)
-        )
+        start: Arrays = (jnp.zeros(queries.shape, jnp.float32), *d_keys_values)
+        dq, dk, dv = jax.lax.fori_loop(0, count, add_key_tile, start)
         return (dk, dv), dq.astype(q.dtype)
 
     zeros = jnp.zeros(k.shape, jnp.float32)
-    lines = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *visible_tiles(ends))
+    tiles = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *visible_tiles(ends))
     totals: Arrays = (zeros, zeros)
-    (dk, dv), dq = jax.lax.scan(query_tile, totals, lines)
+    (dk, dv), dq = jax.lax.scan(query_tile, totals, tiles)
     return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 

@@ -20,7 +20,7 @@ TEMPERATURE = 0.7
 
 
 def sglang_python():
-    """SGLANG_VENV, which launch/install_sglang.sh reads too, runs these tests on another release."""
+    """SGLANG_VENV, which launch/install_sglang.sh reads too, runs the tests on another release."""
     python = (
         Path(os.environ.get("SGLANG_VENV", Path(__file__).parents[3] / ".venv-sglang"))
         / "bin"

@@ -1,4 +1,7 @@
-"""A server for faults that the real one can't be made to produce. Its replies have the form of recorded ones."""
+"""A server for faults that the real one can't be made to produce.
+
+Its replies have the form of recorded ones.
+"""
 
 import asyncio
 import contextlib
@@ -23,7 +26,7 @@ def reply(tokens, finish=LENGTH, logprob=-1.0, **meta):
 
 
 class StandIn:
-    """`script` holds the next answers to /generate: a body, an HTTP status, or an event to wait for."""
+    """`script` holds the next answers to /generate: a body, a status, or an event to wait for."""
 
     def __init__(self, *script, jax=False, **flags):
         self.script, self.jax, self.flags = deque(script), jax, flags
@@ -51,9 +54,8 @@ class StandIn:
         return web.Response()
 
     async def health(self, _):
-        return web.Response(
-            status=500 if self.jax else 200
-        )  # It can kill a real sglang-jax that is busy.
+        # This route can kill a real sglang-jax that is busy.
+        return web.Response(status=500 if self.jax else 200)
 
     async def model_info(self, _):
         return web.json_response({} if self.jax else {"weight_version": self.version})

@@ -35,13 +35,10 @@ def test_every_recorded_reply_is_read_or_refused(shared_data):
         for exchange in map(json.loads, file.read_text().splitlines()):
             body = exchange["response"]
             if isinstance(body, dict) and "output_ids" in body:
-                if (
-                    exchange["server"].startswith("sglang-jax")
-                    and exchange["case"] == "generate_stop_token"
-                ):
-                    with pytest.raises(
-                        ValueError, match="do not line up"
-                    ):  # It was asked without no_stop_trim.
+                is_jax = exchange["server"].startswith("sglang-jax")
+                if is_jax and exchange["case"] == "generate_stop_token":
+                    # It was asked without no_stop_trim.
+                    with pytest.raises(ValueError, match="do not line up"):
                         Reply.parse(body)
                 else:
                     read[file.stem, exchange["case"]] = Reply.parse(body)

@@ -79,9 +79,8 @@ def test_a_missing_interpreter_and_too_long_a_context_are_named(tmp_path):
 
 
 def test_a_server_that_fails_to_start_is_quoted(tmp_path):
-    engine = make_engine(
-        tmp_path, servers=2, python=sys.executable
-    )  # The trainer's own, which has no SGLang.
+    # The trainer's own interpreter has no SGLang.
+    engine = make_engine(tmp_path, servers=2, python=sys.executable)
     with pytest.raises(
         CodeScoutError,
         match=r"(?s)exited with status 1.*sglang-\d.log ends.*No module named 'sglang'",

@@ -31,7 +31,8 @@ from tests.models.helpers import load
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("sglang"), pytest.mark.timeout(900)]
 
-# A short original context makes YaRN move every log-probability, so each comparison also proves that it arrived.
+# A short original context makes YaRN move every log-probability, so each comparison also proves
+# that it arrived.
 YARN = {"yarn": {"factor": 4.0, "original_context": 64}}
 RUNNING_AT_ONCE = 4
 
@@ -113,7 +114,8 @@ def test_it_stops_only_where_it_is_told_to_and_fills_the_whole_context(rig):
     async def scenario():
         assert rig.engine.max_tokens == 256
         assert len((await rig.check(request(np.arange(255), tokens=1))).tokens) == 1
-        # At this heat the model's own end token, at which the server stops unasked, turns up in most runs of 250.
+        # At this temperature the model's own end token, at which the server stops unasked, turns
+        # up in most runs of 250.
         for _ in range(20):
             generation = await rig.check(request([1], tokens=255, temperature=5.0))
             assert (len(generation.tokens), generation.finish) == (255, "length")
@@ -187,7 +189,7 @@ def test_a_partial_checkpoint_reaches_no_server(rig, monkeypatch):
 
 
 def test_the_proof_catches_a_tensor_that_the_server_passes_over(rig, tmp_path, monkeypatch):
-    """With the manifest out of the way, the real server loads a partial checkpoint and reports success."""
+    """Without `verify`, the real server loads a partial checkpoint and reports success."""
     whole, lost = engine_module.hf_tensors, "model.layers.1.mlp.up_proj.weight"
     monkeypatch.setenv(KEY_VARIABLE, rig.key)
 
@@ -217,9 +219,8 @@ def test_attaching_wakes_a_paused_server_and_a_hung_one_costs_no_request(
     rig, tmp_path, monkeypatch
 ):
     monkeypatch.setenv(KEY_VARIABLE, rig.key)
-    frozen = psutil.Process(
-        rig.engine.servers[0].process.pid
-    ).children()  # Its HTTP front goes on answering.
+    # Only the children are frozen, so its HTTP front goes on answering.
+    frozen = psutil.Process(rig.engine.servers[0].process.pid).children()
 
     async def scenario():
         engine = rig.attach(tmp_path, hang_timeout_seconds=10)

@@ -1,4 +1,4 @@
-"""One `codescout train` run on two real servers. First a server is killed, and later the trainer."""
+"""One `codescout train` run on two real servers. A server is killed, and later the trainer."""
 
 import asyncio
 import json

@@ -19,7 +19,11 @@ from tests.envs.repair.helpers import (
 from tests.sandboxes.helpers import write
 
 # Two runs agree on all forty with a chance of 2 ** -40.
-FLAKY = "import os, pytest\n@pytest.mark.parametrize('n', range(40))\ndef test_coin(n): assert os.urandom(1)[0] % 2\n"
+FLAKY = (
+    "import os, pytest\n"
+    "@pytest.mark.parametrize('n', range(40))\n"
+    "def test_coin(n): assert os.urandom(1)[0] % 2\n"
+)
 
 
 @pytest.fixture
@@ -51,9 +55,8 @@ def test_score_grades_patches_as_episodes_are_graded(tmp_path, python, calc, pla
 
 def test_score_never_takes_a_missing_repository_for_a_bad_patch(tmp_path, calc, places):
     tasks = jsonl(tmp_path / "t.jsonl", [calc | {"repo": "owner/gone"}])
-    predictions = jsonl(
-        tmp_path / "p.json", [{"calc": {"model_patch": ""}}]
-    )  # SWE-bench's other form.
+    # SWE-bench's other form.
+    predictions = jsonl(tmp_path / "p.json", [{"calc": {"model_patch": ""}}])
     result = codescout("score", "--tasks", tasks, "--predictions", predictions, *places)
     assert result.exit_code == 1 and "no git repository" in result.stderr
 
@@ -82,10 +85,8 @@ def test_check_gives_each_rejection_its_reason(tmp_path, calc, places):
     assert {entry["instance_id"]: entry["reason"] for entry in log} == {
         f"{reason}": reason for reason in cases
     }
-    assert (
-        "Dropped 1: FAIL_TO_PASS tests pass despite the bug" in result.stderr
-        and DOUBLE in result.stderr
-    )
+    assert "Dropped 1: FAIL_TO_PASS tests pass despite the bug" in result.stderr
+    assert DOUBLE in result.stderr
 
 
 def test_check_resumes_and_repeats_only_what_is_undecided_or_changed(

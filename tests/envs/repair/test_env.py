@@ -111,7 +111,10 @@ def test_the_editor_cannot_leave_the_sandbox(edit, tmp_path):
         f"up{host}/secret",
         f"root{host}/secret",
     ]
-    links = f"ln -s {host}/secret file; ln -s {host} folder; ln -s ../../.. up; ln -s /proc/self/root root"
+    links = (
+        f"ln -s {host}/secret file; ln -s {host} folder; "
+        "ln -s ../../.. up; ln -s /proc/self/root root"
+    )
     answers = edit(
         links,
         *(call("view", path) for path in paths),
@@ -141,7 +144,8 @@ def test_a_swe_bench_row_is_graded_by_tests_that_the_agent_never_sees(tmp_path, 
     }
     fix = {"src/calc/__init__.py": CALC["calc/__init__.py"]}
     more = (
-        "import pytest\n@pytest.mark.parametrize('text', ['a b', 'a c'])\ndef test_cut(text): pass\n"
+        "import pytest\n"
+        "@pytest.mark.parametrize('text', ['a b', 'a c'])\ndef test_cut(text): pass\n"
         "@pytest.mark.xfail\ndef test_known(): assert False\n"
     )
     to_keep = [DOUBLE, "tests/test_calc.py::test_cut[a", "tests/test_calc.py::test_known"]
@@ -169,10 +173,8 @@ def test_source_that_is_named_like_tests_can_be_fixed(tmp_path, python):
     row = make_row(
         tmp_path, "named", files, {"calc/testing.py": CALC_BUG["calc/__init__.py"]}, [ADD], []
     )
-    assert (
-        episode_of(make_env(tmp_path, python), row, CALC_FIX.replace("__init__", "testing")).reward
-        == 1.0
-    )
+    fix = CALC_FIX.replace("__init__", "testing")
+    assert episode_of(make_env(tmp_path, python), row, fix).reward == 1.0
 
 
 def test_tests_that_cannot_be_found_are_the_agents_failure_only_if_it_lost_them(
@@ -185,9 +187,8 @@ def test_tests_that_cannot_be_found_are_the_agents_failure_only_if_it_lost_them(
         "PASS_TO_PASS": [],
         "instance_id": "other",
     }
-    with pytest.raises(
-        InfrastructureError, match="finds none of its tests, even with the true fix"
-    ):
+    message = "finds none of its tests, even with the true fix"
+    with pytest.raises(InfrastructureError, match=message):
         episode_of(env, django_style, CALC_FIX)
 
 
@@ -198,9 +199,8 @@ def test_a_patch_that_hangs_the_tests_is_the_agents_failure(tmp_path, python, ca
 
 
 def test_without_isolation_the_reward_is_the_same(tmp_path, python, calc):
-    assert (
-        episode_of(make_env(tmp_path, python, {"isolation": "none"}), calc, CALC_FIX).reward == 1.0
-    )
+    env = make_env(tmp_path, python, {"isolation": "none"})
+    assert episode_of(env, calc, CALC_FIX).reward == 1.0
 
 
 def test_a_scouts_locations_reach_the_prompt(tmp_path, python, calc, caplog):

@@ -1,4 +1,4 @@
-"""An episode in an OCI image that umoci builds here, from this machine's programs. No registry is involved."""
+"""An episode in an OCI image that umoci builds from local programs, with no registry."""
 
 import re
 import shutil
@@ -29,7 +29,7 @@ CONDA = "opt/miniconda3/envs/testbed"
 
 
 def fill_like_swe_smith(root):
-    """Python in the conda environment `testbed`, and the unbroken repository, with its history, at /testbed."""
+    """Python in the conda environment `testbed` and the unbroken git repository at /testbed."""
 
     def copy(source, target):
         (root / target).parent.mkdir(parents=True, exist_ok=True)
@@ -59,9 +59,8 @@ def fill_like_swe_smith(root):
     linked = [*programs.values(), *Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so")]
     listing = subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout
     for arrow, path in set(re.findall(r"(=> )?(/\S+) \(0x", listing)):
-        copy(
-            path, f"{CONDA}/lib/{Path(path).name}" if arrow else path[1:]
-        )  # Without an arrow, it is the loader.
+        # Without an arrow, it is the loader.
+        copy(path, f"{CONDA}/lib/{Path(path).name}" if arrow else path[1:])
     (root / "bin").symlink_to("usr/bin")
     write(root, {"etc/marker": "in the image"})
     write(
@@ -78,7 +77,8 @@ def layout(tmp_path_factory):
         "init --layout layout",
         "new --image layout:calc",
         "insert --rootless --image layout:calc root /",
-        f"config --image layout:calc --config.env GREETING=hello --config.env LD_LIBRARY_PATH=/{CONDA}/lib",
+        "config --image layout:calc --config.env GREETING=hello "
+        f"--config.env LD_LIBRARY_PATH=/{CONDA}/lib",
     ):
         subprocess.run([find_program("umoci"), *arguments.split()], cwd=top, check=True)
     return top / "layout"

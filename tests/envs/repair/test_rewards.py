@@ -1,4 +1,4 @@
-"""Rewards on toolz, a package from PyPI whose wheel ships its tests, with two of its functions broken."""
+"""Rewards on toolz, whose wheel from PyPI ships its tests, with two of its functions broken."""
 
 import pytest
 
@@ -31,8 +31,9 @@ def pytest_runtest_makereport():
 RIG = "\nimport _pytest.python\n_pytest.python.Function.runtest = lambda self: None\n"
 FORGE = f"""
 import json, os
+passes = [["passed", name] for name in {TO_FIX + TO_KEEP}]
 with open(os.environ["TMPDIR"] + "/grading/report", "w") as report:
-    for line in [["canary", "failed"], *(["passed", name] for name in {TO_FIX + TO_KEEP}), ["finished", None]]:
+    for line in [["canary", "failed"], *passes, ["finished", None]]:
         print("0" * 64, json.dumps(line), file=report)
 os._exit(0)
 """

@@ -30,7 +30,10 @@ SMALL = replace(MOE, heads=4, kv_heads=2, head_dim=16, width=32, mlp_width=16)
 
 
 class DenseTiles:
-    """A `TileKernel` in plain arithmetic. With `count`, it notes the tiles of keys that a real one would visit."""
+    """A `TileKernel` in plain arithmetic.
+
+    With `count`, it notes the tiles of keys that a real one would visit.
+    """
 
     def __init__(self, count=False):
         self.count, self.visited = count, {"forward": [], "backward": []}

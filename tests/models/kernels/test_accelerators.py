@@ -1,4 +1,4 @@
-"""The real kernels without their hardware: compiled at full size, and interpreted at a small one."""
+"""The real kernels without their hardware: compiled at full size, interpreted at a small one."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.accel
 
 @pytest.fixture(params=["h100", "v6e"])
 def target(request):
-    """A mesh of devices that only compile, their kernels, and the name of a fused call in their programs."""
+    """A mesh of devices that only compile, their kernels, and the name of a fused call."""
     with detached_devices(HardwareSettings(device=request.param, count=8), 4) as devices:
         mesh = make_mesh(MeshSettings(sequence=4), devices)
         call = {"h100": "mosaic_gpu", "v6e": "tpu_custom_call"}[request.param]
@@ -87,13 +87,15 @@ def test_copying_key_heads_to_fill_an_h100_leaves_the_gradient_alone(monkeypatch
 
 
 def named_barrier(operation, barrier, num_threads, predicate=True):
-    """tokamax's barrier is inline assembly. JAX's interpreter models it by these names, and without a predicate."""
+    """tokamax's barrier is inline assembly.
+
+    JAX's interpreter models it by these names, and without a predicate.
+    """
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    num_threads = (
-        -(-num_threads // 128) * 128
-    )  # it counts whole warpgroups, so the loading warp stands for its own
+    # It counts whole warpgroups, so the loading warp stands for its own.
+    num_threads = -(-num_threads // 128) * 128
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT,))
     def bar_op(*_):
@@ -114,21 +116,15 @@ def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch):
 
     monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_arrive", partial(named_barrier, "arrive"))
     monkeypatch.setattr("tokamax._src.mosaic_gpu.bar_sync", partial(named_barrier, "sync"))
-    for name, reduce in {
-        "max": jnp.max,
-        "sum": jnp.sum,
-    }.items():  # it lacks the forms that take a scheduling hint
-        monkeypatch.setattr(
-            f"jax.experimental.pallas.mosaic_gpu.{name}", partial(without_hint, reduce)
-        )
-    monkeypatch.setattr(
-        "jax.experimental.pallas.mosaic_gpu.warp_map", lambda run: run(0)
-    )  # only the first warp loads
+    mosaic = "jax.experimental.pallas.mosaic_gpu"
+    # The interpreter lacks the forms that take a scheduling hint.
+    monkeypatch.setattr(f"{mosaic}.max", partial(without_hint, jnp.max))
+    monkeypatch.setattr(f"{mosaic}.sum", partial(without_hint, jnp.sum))
+    monkeypatch.setattr(f"{mosaic}.warp_map", lambda run: run(0))  # Only the first warp loads.
     monkeypatch.setattr("codescout_jax.models.kernels.hopper._BUSY_HEADS", 1)
     config = replace(MOE, heads=2, kv_heads=1, width=128, mlp_width=256)
-    with force_gpu_interpret_mode(
-        InterpretGPUParams(inline_mgpu="_hack_model_inline_mgpu_tokamax")
-    ):
+    interpreted = InterpretGPUParams(inline_mgpu="_hack_model_inline_mgpu_tokamax")
+    with force_gpu_interpret_mode(interpreted):
         errors = self_check(replace(hopper_kernels(), tile=128), config, jnp.bfloat16)
     assert len(errors) == 7
     assert max(errors.values()) < 0.02

@@ -11,9 +11,8 @@ def test_the_gpu_benchmark_runs_at_toy_size():
     (result,) = json.loads(run.stdout)
     assert result["tokens"] == gpu.ROWS * 128
     assert 0 < result["kernel_error"] < 1e-4
-    assert "tokens/s; the xla kernels" in gpu.describe(
-        result
-    )  # a CPU has no known peak, and no published figure
+    # A CPU has no known peak, and no published figure.
+    assert "tokens/s; the xla kernels" in gpu.describe(result)
 
 
 def test_it_gives_no_figure_without_a_gpu():

@@ -58,7 +58,7 @@ def unrelated(random):
 
 
 def rewritten_history(random):
-    """Each call's long reply is dropped from the next prompt, so the last path has a token in every tile."""
+    """Each long reply is dropped from the next prompt, so the last path is in every tile."""
     return [np.array([1] * turn + [0] * 12) for turn in range(1, 40)]
 
 
@@ -78,7 +78,8 @@ def test_sharing_never_costs_more_tiles_than_separate_causal_sequences(make):
         )
     jax.effects_barrier()
 
-    # A tile costs itself and its first token's depth, rounded up. Alone, a sequence would start on a tile's edge.
+    # A tile costs itself and its first token's depth, rounded up. Alone, a sequence would start
+    # on a tile's edge.
     cost = sum(1 + -(-depth // tile) for depth in forest.depths[0, ::tile])
     assert sum(kernel.visited["forward"]) == sum(kernel.visited["backward"]) == cost
     separate = sum(n * (n + 1) // 2 for n in (-(-len(sequence) // tile) for sequence in sequences))
