@@ -2,7 +2,7 @@
 # give a warm start, and GRPO follows. Validation uses two other repositories. To use clones that you already have,
 # set repos.source to a folder that holds them as OWNER/NAME.
 run_dir: runs/cpu_real_issues
-steps: 30
+steps: 16
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -33,14 +33,14 @@ data:
 env:
   prompts: brief
   search: true
-  search_hits: 3
+  search_hits: 1  # given three, a model this small mixes their names up
 
 sandbox:
   max_output_bytes: 600
 
 sft:
   source: labels
-  scripted_tasks: 96
+  scripted_tasks: 48
   batch_size: 2
   optimizer: {lr: 3.0e-4, schedule: cosine}
 
@@ -50,13 +50,13 @@ rollout:
   max_turns: 3
   context: 1024
   max_issue_tokens: 128
-  max_new_tokens: 128
+  max_new_tokens: 96
 
 loss:
   kind: grpo
 
 optimizer:
-  lr: 2.0e-5
+  lr: 4.0e-5
 
 trainer:
   row_tokens: 1024
