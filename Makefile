@@ -5,6 +5,10 @@ PYTHON312 ?= python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3
 
 BIN := .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
+# The lock file is the same for everyone, so a machine's own index settings are kept out of it.
+PLAIN_UV := env -u UV_INDEX -u UV_DEFAULT_INDEX -u UV_INDEX_URL -u UV_EXTRA_INDEX_URL -u UV_FIND_LINKS \
+  $(BIN)/uv --no-config
+PROJECT_FILES := pyproject.toml setup.py uv.lock
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 PYTEST := pytest -n 2 --dist loadgroup
 CORE_TESTS := tests/models tests/engines tests/kernels tests/training
@@ -12,12 +16,26 @@ CORE_TESTS := tests/models tests/engines tests/kernels tests/training
 # Without bytecode, each of the many processes that the tests start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install programs docs lint test test-integration test-accel bench
+# Install this project with the extras in $(1), and any more arguments in $(2), at the versions in uv.lock.
+# They are given as constraints, since `uv sync` would replace a CPU build of torch with the CUDA one.
+define install_locked
+@$(PLAIN_UV) lock --check --offline --quiet --python $(@D)/bin/python 2>/dev/null || \
+  { echo "uv.lock does not match pyproject.toml. Run 'make lock', and commit the result." >&2; exit 1; }
+@$(PLAIN_UV) export --frozen --quiet --no-emit-project $(addprefix --extra=,$(1)) >$(@D)/locked.txt
+$(INSTALL) --constraints $(@D)/locked.txt --editable ".$(if $(1),[$(subst $() ,$(COMMA),$(1))])" $(2)
+endef
+COMMA := ,
+
+.PHONY: quickstart install lock programs docs lint test test-integration test-accel bench
 
 quickstart: install
 	$(BIN)/python launch/train.py --config configs/quickstart.yaml
 
 install: .venv/.installed programs
+
+# Keeps the versions that are locked already. To move one: make lock UPGRADE="jax flax"
+lock: | $(BIN)/uv
+	$(PLAIN_UV) lock --python $(BIN)/python $(addprefix --upgrade-package=,$(UPGRADE))
 
 programs:
 	@bash launch/install_programs.sh
@@ -50,16 +68,16 @@ bench: install .venv-trl/.installed .venv-tunix/.installed
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet uv==0.13.15
 
-.venv/.installed: pyproject.toml setup.py | $(BIN)/uv
-	$(INSTALL) --editable .
+.venv/.installed: $(PROJECT_FILES) | $(BIN)/uv
+	$(call install_locked)
 	touch $@
 
 # torch goes through pip, which honours a CPU build that the machine has configured.
 .venv/.installed-test: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(INSTALL) --editable ".[test,reference]"
+	$(call install_locked,test reference)
 	touch $@
 
 .venv-accel/bin/python .venv-newest/bin/python: | $(BIN)/uv
@@ -73,13 +91,14 @@ $(BIN)/uv:
 .venv-clients/bin/python .venv-trl/bin/python .venv-tunix/bin/python: | $(BIN)/uv
 	$(PYTHON) -m venv $(@D:/bin=)
 
-.venv-accel/.installed: pyproject.toml setup.py | .venv-accel/bin/python
-	$(INSTALL) --editable ".[cuda,tpu,test]"
+# --no-config brings in libtpu, which pyproject.toml leaves out of the lock file.
+.venv-accel/.installed: $(PROJECT_FILES) | .venv-accel/bin/python
+	$(call install_locked,cuda tpu test,--no-config)
 	touch $@
 
 # Apart from .venv-accel, because torch would take JAX's CUDA libraries back to older ones.
-.venv-newest/.installed: pyproject.toml setup.py | .venv-newest/bin/python
-	$(INSTALL) --editable ".[test,reference]" "jax>=0.12.1"
+.venv-newest/.installed: $(PROJECT_FILES) | .venv-newest/bin/python
+	$(call install_locked,test reference,"jax>=0.12.1")
 	touch $@
 
 # Agents and peers bring many packages, which stay out of our environment.
