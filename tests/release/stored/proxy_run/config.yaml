@@ -1,0 +1,152 @@
+run_dir: proxy_run
+seed: 0
+steps: 2
+model:
+  path: tiny-random
+  revision: null
+  compute_dtype: auto
+  yarn: null
+  lora:
+    rank: 2
+    alpha: 32.0
+    targets:
+    - q_proj
+    - k_proj
+    - v_proj
+    - o_proj
+  freeze_embeddings: false
+  template_args: {}
+data:
+  train: null
+  validation: null
+  holdout: null
+repos:
+  source: https://github.com/{repo}.git
+  cache_dir: null
+  cache_gb: 50.0
+sandbox:
+  isolation: bubblewrap
+  timeout_seconds: 30.0
+  memory_mb: 2048
+  max_processes: 256
+  scratch_mb: 256
+  max_output_bytes: 30000
+  disk_mb: 512
+  layer: overlay
+  python: null
+  images: docker://{image}
+env:
+  kind: external
+  agent: []
+  grader: []
+  grader_timeout_seconds: 600.0
+  group_by: task
+  helper_tags:
+  - helper
+  frozen: false
+rewards: []
+engine:
+  kind: jax
+  urls: []
+  max_batch: 1
+  cache_tokens: null
+  servers: 4
+  tensor_parallel: 1
+  first_gpu: 4
+  device: cuda
+  python: null
+  server_args: []
+  weights_dir: /dev/shm
+  start_timeout_seconds: 900.0
+  hang_timeout_seconds: 120.0
+rollout:
+  group_size: 2
+  groups_per_step: 1
+  max_staleness: 8
+  temperature: 1.0
+  max_turns: 6
+  context: 512
+  max_new_tokens: 8
+  last_turn_reminder: false
+  episode_timeout_seconds: 1800.0
+  attempts: 3
+  max_failure_rate: 0.25
+  concurrency: 256
+proxy:
+  host: 127.0.0.1
+  port: 34063
+  aliases: []
+  max_request_mb: 16.0
+  max_storage_gb: 20.0
+sft: null
+loss:
+  kind: grpo
+  clip_low: null
+  clip_high: null
+  average: null
+  advantage: centered
+  max_advantage: 20.0
+  kl: 0.0
+  importance_cap: 2.0
+  updates_per_batch: 1
+optimizer:
+  lr: 0.001
+  schedule: constant
+  warmup: 0.0
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  clip_norm: 1.0
+hardware:
+  device: h100
+  count: 8
+mesh:
+  data: 1
+  fsdp: null
+  tensor: 1
+  sequence: 1
+trainer:
+  row_tokens: null
+  targets_per_token: 1
+  row_widths: 1
+  rows_per_device: 1
+  remat: full
+  kernels: auto
+  profile_steps: []
+  max_logprob_gap: 0.5
+  stop_on_collapse: false
+checkpoint:
+  every: 1
+  keep: 3
+export:
+  every: null
+  dtype: bfloat16
+  adapter: true
+validation:
+  every: null
+  sampling:
+    temperature: 0.0
+    top_p: 1.0
+    top_k: null
+  max_turns: null
+  last_turn_reminder: null
+eval:
+  dir: null
+  checkpoint: null
+  limit: null
+  rollouts: 1
+  endpoint: null
+  endpoint_args: {}
+provenance:
+  format: 1
+  python: 3.11.7
+  codescout-jax: 0.1.0
+  jax: 0.10.2
+  jaxlib: 0.10.2
+  flax: 0.12.8
+  optax: 0.2.9
+  orbax-checkpoint: 0.12.13
+  grain: 0.2.19
+  transformers: 5.27.1
+  numpy: 2.4.6
