@@ -26,7 +26,7 @@ $(INSTALL) --constraints $(@D)/locked.txt --editable ".$(if $(1),[$(subst $() ,$
 endef
 COMMA := ,
 
-.PHONY: quickstart install lock programs docs lint test test-integration test-accel bench
+.PHONY: quickstart install lock programs docs lint test test-integration test-accel test-tpu bench
 
 quickstart: install
 	$(BIN)/python launch/train.py --config configs/quickstart.yaml
@@ -58,10 +58,13 @@ test-integration: .venv/.installed-test .venv-clients/.installed programs
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
 
-# On Python 3.12 and the newest JAX that we allow: compile the recipes for H100 and TPU, and run the core tests again.
-test-accel: .venv-accel/.installed .venv-newest/.installed programs
-	.venv-accel/bin/$(PYTEST) -m accel tests/kernels tests/plan
+# On Python 3.12 and the newest JAX that we allow: compile the recipes for H100, and run the core tests again.
+test-accel: .venv-accel/.installed-cuda .venv-newest/.installed programs
+	.venv-accel/bin/$(PYTEST) -m "accel and not tpu" tests/kernels tests/plan
 	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
+
+test-tpu: .venv-accel/.installed
+	.venv-accel/bin/$(PYTEST) -m tpu tests/kernels tests/plan
 
 bench: install .venv-trl/.installed .venv-tunix/.installed
 	$(BIN)/python -m benchmarks.run $(BENCHMARKS)
@@ -90,6 +93,10 @@ $(BIN)/uv:
 
 .venv-clients/bin/python .venv-trl/bin/python .venv-tunix/bin/python: | $(BIN)/uv
 	$(PYTHON) -m venv $(@D:/bin=)
+
+.venv-accel/.installed-cuda: $(PROJECT_FILES) | .venv-accel/bin/python
+	$(call install_locked,cuda test)
+	touch $@
 
 # --no-config brings in libtpu, which pyproject.toml leaves out of the lock file.
 .venv-accel/.installed: $(PROJECT_FILES) | .venv-accel/bin/python

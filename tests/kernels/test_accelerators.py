@@ -20,7 +20,7 @@ from tests.kernels.helpers import MOE, DenseTiles
 pytestmark = pytest.mark.accel
 
 
-@pytest.fixture(params=["h100", "v6e"])
+@pytest.fixture(params=["h100", pytest.param("v6e", marks=pytest.mark.tpu)])
 def target(request):
     """A mesh of devices that only compile, their kernels, and the name of a fused call in their programs."""
     with detached_devices(HardwareSettings(device=request.param, count=8), 4) as devices:

@@ -13,7 +13,9 @@ RECIPES = {
     "4b": ("codescout_4b", "Qwen3-4B-Instruct-2507", 8, 4, 40_960),
     "14b": ("codescout_14b", "Qwen3-14B", 8, 4, 50_000),
     "1_7b": ("codescout_1_7b", "Qwen3-1.7B", 8, 4, 32_768),
-    "tpu": ("codescout_4b_tpu", "Qwen3-4B-Instruct-2507", 8, 8, 40_960),
+    "tpu": pytest.param(
+        "codescout_4b_tpu", "Qwen3-4B-Instruct-2507", 8, 8, 40_960, marks=pytest.mark.tpu
+    ),
     "sft_2": ("openthoughts_sft_4b", "Qwen3-4B", 2, 2, 32_768),
     "sft_4": ("openthoughts_sft_4b", "Qwen3-4B", 4, 4, 32_768),
     "sft_8": ("openthoughts_sft_4b", "Qwen3-4B", 8, 8, 32_768),

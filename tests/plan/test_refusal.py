@@ -9,7 +9,7 @@ from codescout_jax.training.plan.hardware import detached_devices
 from codescout_jax.training.plan.planner import compile_phase
 from codescout_jax.training.plan.programs import Program
 
-pytestmark = pytest.mark.accel
+pytestmark = [pytest.mark.accel, pytest.mark.tpu]
 
 
 def test_a_program_that_the_tpu_compiler_refuses_still_gets_a_size():
