@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 RECIPES = "codescout_jax.config.recipes"
 
 setup(
-    # The top-level configs/ folder ships inside the package, so `--config quickstart` works anywhere.
+    # configs/ ships inside the package, so `--config quickstart` works anywhere.
     packages=[*find_packages(include=["codescout_jax*", "sandboxes*"]), RECIPES],
     package_dir={"": ".", RECIPES: "configs"},
     package_data={

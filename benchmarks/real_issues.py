@@ -110,9 +110,15 @@ def main(source: str, repos: str, seed: int, runs: Path) -> None:
         "control": export(control, control.checkpoints[-1]),
     }
     overrides = [f"repos.source={repos}", f"data.validation={task_file}"]
-    folders = {name: evaluate(model, runs / f"{name}-{seed}-scores", *overrides) for name, model in models.items()}
+    folders = {
+        name: evaluate(model, runs / f"{name}-{seed}-scores", *overrides)
+        for name, model in models.items()
+    }
 
-    scores = {name: shown(json.loads((folder / "result.json").read_text())) for name, folder in folders.items()}
+    scores = {
+        name: shown(json.loads((folder / "result.json").read_text()))
+        for name, folder in folders.items()
+    }
     others = ("warm_start", "control", "bm25")
     results = {
         "tasks": len(tasks),

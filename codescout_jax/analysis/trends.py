@@ -77,7 +77,7 @@ def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] |
 def last_good_checkpoint(curve: pd.Series, checkpoints: Sequence[int], lag: int = 0) -> int | None:
     """The newest checkpoint with a good step among the ten that follow it.
 
-    A step's reward was earned by the weights before it, or by weights up to `lag` steps older still.
+    A step's reward was earned by the weights before it, or by weights up to `lag` steps older.
     """
     if curve.empty:
         return None

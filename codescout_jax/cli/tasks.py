@@ -70,8 +70,9 @@ def inject(
     find_tests: bool,
     **grading: Any,
 ) -> None:
-    """Put one bug a task into SOURCES: folders of Python source, or installed packages. They are not
-    changed.
+    """Put one bug a task into SOURCES: folders of Python source, or installed packages.
+
+    They are not changed.
     """
     from codescout_jax.config.data import InjectSettings
     from codescout_jax.curation.inject import inject_rows

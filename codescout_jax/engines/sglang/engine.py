@@ -274,7 +274,7 @@ class SGLangEngine:
         )
 
     async def _send(self, snapshot: Snapshot) -> None:
-        """A server that fails here is out of service until its supervisor has loaded the weights."""
+        """A server that fails here is out of service until its supervisor loads the weights."""
         self._shared.current = snapshot
         loads = [server.load(snapshot) for server in self.servers if server.up]
         errors = await asyncio.gather(*loads, return_exceptions=True)
