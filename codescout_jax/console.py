@@ -13,16 +13,19 @@ from rich.text import Text
 
 PACKAGES = ("codescout_jax", "sandboxes")
 
-_PIPE_WIDTH = 1_000_000  # Wide enough for any row.
+_UNLIMITED_WIDTH = 1_000_000
 
 stderr = Console(stderr=True, highlight=False)
 """Log lines and progress bars both go through it, so that they don't overwrite each other."""
 
 
-def format_table(rows: Sequence[Sequence[str | Text]], *, align_right: bool = False) -> str:
+def format_table(
+    rows: Sequence[Sequence[str | Text]], *, align_right: bool = False, wrap: bool = False
+) -> str:
     """The rows in columns, for standard output. `align_right` is for all columns but the first.
 
-    A cell is never read as markup, and never cut. Only a terminal wraps it, and shows its style.
+    A cell is never read as markup, and never cut. Only a terminal shows its style.
+    `wrap` fits the table to a terminal. It is for prose, since it would break numbers apart.
     """
     table = Table(box=None, show_header=False, padding=(0, 3, 0, 0), pad_edge=False)
     for row in rows:
@@ -33,7 +36,7 @@ def format_table(rows: Sequence[Sequence[str | Text]], *, align_right: bool = Fa
 
     text = StringIO()
     is_terminal = sys.stdout.isatty()
-    width = None if is_terminal else _PIPE_WIDTH
+    width = None if wrap and is_terminal else _UNLIMITED_WIDTH
     Console(file=text, force_terminal=is_terminal, force_jupyter=False, width=width).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 

@@ -1,12 +1,9 @@
-# A scout for real issues, on two CPU cores. Tasks come from the fixes in public repositories' histories; their labels
-# give a warm start, and GRPO follows. Validation uses two other repositories. To use clones that you already have,
-# set repos.source to a folder that holds them as OWNER/NAME.
+# A scout for real issues, on two CPU cores. Tasks come from the fixes in public repositories'
+# histories; their labels give a warm start, and GRPO follows. Validation uses two other
+# repositories. To use clones that you have, set repos.source to a folder of them, as OWNER/NAME.
+extends: quickstart
 run_dir: runs/cpu_real_issues
 steps: 16
-
-model:
-  path: HuggingFaceTB/SmolLM2-135M-Instruct
-  freeze_embeddings: true
 
 data:
   train:
@@ -31,38 +28,21 @@ data:
     min_words: 20
 
 env:
-  prompts: brief
   search: true
-  search_hits: 1  # given three, a model this small mixes their names up
-
-sandbox:
-  max_output_bytes: 600
+  search_hits: 1  # Given three, a model this small mixes their names up.
 
 sft:
   source: labels
   scripted_tasks: 48
-  batch_size: 2
-  optimizer: {lr: 3.0e-4, schedule: cosine}
+  optimizer: {schedule: cosine}
 
 rollout:
-  group_size: 8
-  groups_per_step: 2
   max_turns: 3
   context: 1024
   max_issue_tokens: 128
-  max_new_tokens: 96
-
-loss:
-  kind: grpo
 
 optimizer:
   lr: 4.0e-5
-
-trainer:
-  row_tokens: 1024
-  row_widths: 4
-  targets_per_token: 4
-  remat: keep_matmuls
 
 checkpoint:
   every: 1000

@@ -46,6 +46,12 @@ def split_reasoning(reply: str, began_inside: bool = False) -> tuple[str | None,
     return reasoning.strip("\n"), answer.lstrip("\n")
 
 
+def without_reasoning(reply: str) -> str:
+    """What follows the last think block. For text into which no reasoning may leak."""
+    _, _, rest = reply.rpartition(END_THINK)
+    return "" if opens_thinking(rest) else rest
+
+
 def join_reasoning(reasoning: str, answer: str) -> str:
     """A reply with its think block, spaced as Qwen3 writes it."""
     reasoning = reasoning.strip("\n")

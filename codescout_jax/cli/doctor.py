@@ -64,7 +64,7 @@ def _table(findings: list[Finding]) -> str:
     for finding in findings:
         verdict = Text("ok", "green") if finding.ok else Text("FAILED", "bold red")
         rows.append([finding.name, verdict, finding.detail])
-    return format_table(rows)
+    return format_table(rows, wrap=True)
 
 
 def _checks() -> list[tuple[str, Check]]:

@@ -64,7 +64,8 @@ def command(
     sft = SftSettings()
     max_tokens = None
     if config and config.sft:
-        sft = config.sft
+        # Rows that training would filter out have a mask too.
+        sft = config.sft.model_copy(update={"min_reward": None, "reward_part": None})
         max_tokens = config.sft_tokens
     if history:
         sft = sft.model_copy(update={"history": history})

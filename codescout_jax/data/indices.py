@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,20 +85,22 @@ def _csv_rows(text: str, path: Path) -> list[tuple[str, list[str]]]:
     """The place and the cells of each row that is not blank."""
     # Comments are blanked, not removed, so that messages give the right line numbers.
     lines = ["" if _COMMENT_OR_EXCEL_HINT.fullmatch(line) else line for line in text.splitlines()]
-    reader = csv.reader(lines, delimiter=_separator(lines), skipinitialspace=True)
     try:
+        reader = csv.reader(lines, delimiter=_separator(lines), skipinitialspace=True)
         return [(f"line {reader.line_num}", cells) for cells in reader if _holds_text(cells)]
     except csv.Error as error:
         raise CodeScoutError(f"{path} is not valid CSV: {error}.") from error
 
 
 def _separator(lines: list[str]) -> str:
-    """The sniffer gives up on rows of uneven length, and then the first line decides alone."""
-    filled = [line for line in lines if line.strip()]
-    for count in (_SAMPLE_LINES, 1):
-        sample = "\n".join(filled[:count])[:_SAMPLE_CHARS]
-        with suppress(csv.Error):
-            return csv.Sniffer().sniff(sample, _SEPARATORS).delimiter
+    """One that the first line with any holds. In later lines, others are part of the cells."""
+    for line in lines:
+        found = "".join(separator for separator in _SEPARATORS if separator in line)
+        if len(found) == 1:
+            return found
+        if found:
+            sample = "\n".join(list(filter(str.strip, lines))[:_SAMPLE_LINES])
+            return csv.Sniffer().sniff(sample[:_SAMPLE_CHARS], found).delimiter
     return ","  # A file of one column has no separator.
 
 

@@ -27,3 +27,17 @@ def test_a_prompt_may_open_the_think_block_or_close_it(ending, inside, after):
     prompt = f"<|im_start|>assistant\n{ending}"
     assert reasoning.ends_inside_thinking(prompt) == inside
     assert reasoning.ends_after_thinking(prompt) == after
+
+
+@pytest.mark.parametrize(
+    ("reply", "rest"),
+    [
+        ("Yes.", "Yes."),
+        ("Why?</think>Yes.", "Yes."),
+        ("<think>a</think><think>b</think>Yes.", "Yes."),
+        ("<think>It strips </think> in a.py, so</think>Yes.", "Yes."),
+        ("<think>a</think><think>Cut off", ""),
+    ],
+)
+def test_no_reasoning_leaks(reply, rest):
+    assert reasoning.without_reasoning(reply) == rest

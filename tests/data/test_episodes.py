@@ -120,18 +120,17 @@ def test_inspect_shows_what_was_trained_and_why_not(tmp_path):
     )
 
 
-def test_inspect_shows_the_rows_that_training_would_use(tmp_path):
+def test_inspect_shows_the_masks_of_training_and_filters_no_row(tmp_path):
     rows = [row | {"reward": reward} for row, reward in zip(chats(3), (1, 0, 1), strict=True)]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     config = tmp_path / "config.yaml"
     config.write_text(
         "{run_dir: unused, model: {path: tiny-random}, sft: {min_reward: 0.5, max_tokens: 64}}"
     )
-    first, low, last = json.loads(cli("inspect", path, "--config", config, "--json"))
-    assert (low["trained_tokens"], low["untrained"]) == (0, "reward under sft.min_reward")
-    trained, _, _ = encoded(tmp_path, path, "sft.min_reward=0.5")
+    shown = json.loads(cli("inspect", path, "--config", config, "--json"))
+    trained, _, _ = encoded(tmp_path, path)
     expected = [row.cut(64).sampled_tokens for row in trained]
-    assert [first["trained_tokens"], last["trained_tokens"]] == expected
+    assert [row["trained_tokens"] for row in shown] == expected
 
 
 def test_inspect_refuses_ids_of_another_tokenizer(tmp_path, shared_data):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from codescout_jax.chat.reasoning import began_inside_thinking, split_reasoning
+from codescout_jax.chat.reasoning import without_reasoning
 from codescout_jax.curation.drops import Drops
 from codescout_jax.curation.history.leaks import Answer
 from codescout_jax.curation.history.selection import TaskRow
@@ -129,9 +129,7 @@ class Rewriter:
         except TimeoutError as error:
             raise InfrastructureError(f"The model did not answer in {_SECONDS} s.") from error
         choice = completion.choices[0]
-        content = choice.message.content or ""
-        _, answer = split_reasoning(content, began_inside_thinking(content))
-        reply = answer.strip()
+        reply = without_reasoning(choice.message.content or "").strip()
         if not reply or choice.finish_reason not in (None, "stop"):
             raise InfrastructureError(
                 f"The reply is empty or cut off (finish_reason: {choice.finish_reason}).",
