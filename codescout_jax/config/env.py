@@ -103,7 +103,9 @@ class RewardSettings(Settings):
     """One term of the reward."""
 
     fn: str
-    """A built-in reward, or `your.module:function`."""
+    """A built-in reward, or `your.module:function`. It is called as `fn(attempt, **args)`, with a
+    `codescout_jax.envs.rewards.Attempt`. In localization, an episode that runs out of turns is
+    rewarded but not trained."""
     weight: float = 1.0
     """The episode's reward is the weighted sum of all entries."""
     args: dict[str, Any] = Field(default_factory=dict)

@@ -51,7 +51,7 @@ class LossSettings(Settings):
     """`gspo`, `grpo`, `dr_grpo`, `cispo`, or `your.module:function`."""
     clip_low: NonNegativeFloat | None = None
     """The ratio is clipped at 1 minus this. By default 3e-4 for GSPO, 1 for CISPO and 0.2 for the
-    others."""
+    others. With `updates_per_batch: 1` the ratio is exactly 1, and neither clip acts."""
     clip_high: NonNegativeFloat | None = None
     """The ratio is clipped at 1 plus this. By default 4e-4 for GSPO and 0.2 for the others."""
     average: Literal["episodes", "tokens", "constant"] | None = None

@@ -120,4 +120,4 @@ def _fault(episode: Episode, from_labels: bool) -> str | None:
         # It is judged by its answer, as the reward may pay for other things.
         has_answer = bool(episode.info["locations"])
         return None if has_answer else "no seen word leads to a labelled file in time"
-    return None if (episode.reward or 0) > 0 else "no reward"
+    return None if (episode.reward or 0) > 0 else "no reward above 0, penalties included"

@@ -22,7 +22,10 @@ class Outcome:
     info: dict[str, Any] = field(default_factory=dict)
     """Stored with the episode, as JSON."""
     untrained: str | None = None
-    """Keeps the reward in the group's mean but the tokens out of the loss, for this reason."""
+    """Keeps the reward in the group's mean but the tokens out of the loss, for this reason.
+
+    With `loss.kl`, the tokens are still trained on that term.
+    """
 
 
 class Session(Protocol):

@@ -16,6 +16,9 @@ from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Task
 
+_SUMMARY_NAMES = ("mean", "std", "max")
+"""A part is logged as `reward/NAME`, and these names are taken by the whole reward."""
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -30,7 +33,11 @@ class Attempt:
     stats: dict[str, float]
     """The episode's counts and scores, such as `tools/calls`."""
     messages: Sequence[Message] = ()
-    """The transcript, as the agent saw it. Read it, but don't change it."""
+    """The transcript. Read it, but don't change it.
+
+    Replies are as parsed: a tool call that can't be read has no name and no arguments, and a reply
+    that the context cut off is left out.
+    """
 
 
 def multiturn_reward(attempt: Attempt, minimal_turns: int = 1, maximal_turns: int = 5) -> float:
@@ -57,7 +64,7 @@ class Rewards:
         example: Attempt,
     ) -> None:
         built_in = {"multiturn_reward": multiturn_reward, **built_in}
-        self._terms: dict[str, tuple[float, Callable[..., float], dict[str, Any]]] = {}
+        self._functions: dict[str, tuple[float, Callable[..., float], dict[str, Any]]] = {}
         for number, entry in enumerate(entries, 1):
             function = resolve(entry.fn, built_in, "reward")
             args = checked_arguments(function, entry.args, f"The reward '{entry.fn}'", positional=1)
@@ -66,14 +73,14 @@ class Rewards:
             if entry.fn in built_in:
                 function(example, **args)
             name = entry.fn.rpartition(":")[2]
-            if name in self._terms:
+            if name in self._functions or name in _SUMMARY_NAMES:
                 name = f"{name}_{number}"
-            self._terms[name] = (entry.weight, function, args)
+            self._functions[name] = (entry.weight, function, args)
 
     def parts(self, attempt: Attempt) -> dict[str, float]:
         """Each function's weighted value. They add up to the reward."""
         parts = {}
-        for name, (weight, function, args) in self._terms.items():
+        for name, (weight, function, args) in self._functions.items():
             value = function(attempt, **args)
             if not hasattr(value, "__float__") or not math.isfinite(value):
                 raise CodeScoutError(

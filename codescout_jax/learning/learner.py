@@ -42,11 +42,11 @@ class Learner:
         self, compute: Compute, model: Decoder, method: Method, restore: Restore | None = None
     ) -> None:
         self.compute = compute
-        self.step = TrainStep(compute, model, method)
+        self.programs = TrainStep(compute, model, method)
         self._shapes = Decoder(model.config, model.lora)
         self._compiled: set[Any] = set()
         self.trained, self.frozen = compute.split(model)
-        self.moments = self.step.new_moments(self.trained)
+        self.moments = self.programs.new_moments(self.trained)
 
         self.reference: Weights | None = None
         """In place of the trained weights, these give the KL reference."""
@@ -87,8 +87,8 @@ class Learner:
         """[rows, targets], from a pass without gradients."""
         weights = (trained or self.trained) | self.frozen
         with jax.set_mesh(self.compute.mesh):
-            self._compile_every_width(self.step.score, [weights])
-            parts = [self.step.score(weights, *part) for part in self._micro_batches(forest)]
+            self._compile_every_width(self.programs.score, [weights])
+            parts = [self.programs.score(weights, *part) for part in self._micro_batches(forest)]
         rows = self.compute.layout.rows
         logprobs = np.zeros(forest.targets.place.shape, np.float32)
         for index, part in enumerate(jax.device_get(parts)):
@@ -100,11 +100,11 @@ class Learner:
         terms = self._all_terms(packed)
         parts = []
         with jax.set_mesh(self.compute.mesh):
-            gradient = self.step.new_gradient(self.trained)
+            gradient = self.programs.new_gradient(self.trained)
             weights = [self.trained, self.frozen]
-            self._compile_every_width(self.step.accumulate, [gradient, *weights], terms)
+            self._compile_every_width(self.programs.accumulate, [gradient, *weights], terms)
             for part in self._micro_batches(packed.forest, terms):
-                gradient, sums = self.step.accumulate(gradient, *weights, *part)
+                gradient, sums = self.programs.accumulate(gradient, *weights, *part)
                 parts.append(sums)
         totals: Counter[str] = Counter()
         for sums in jax.device_get(parts):
@@ -117,7 +117,7 @@ class Learner:
             return metrics | self._token_counts(packed, Counter(), trained=0)
 
         gradient, totals = self.gradient(packed)
-        norm = float(self.step.norm(gradient))
+        norm = float(self.programs.norm(gradient))
         targets = totals.pop("targets")
         metrics |= {"train/loss": totals.pop("loss"), "train/grad_norm": norm}
         metrics |= {name: total / targets for name, total in totals.items()}
@@ -127,7 +127,7 @@ class Learner:
             return metrics | self._token_counts(packed, lost, trained=0)
 
         with jax.set_mesh(self.compute.mesh):
-            state = self.step.apply(TrainState(self.trained, self.moments), gradient, rate)
+            state = self.programs.apply(TrainState(self.trained, self.moments), gradient, rate)
         self.trained, self.moments = jax.block_until_ready(state)
         return metrics | {"train/skipped": 0} | self._token_counts(packed, Counter(), targets)
 
@@ -196,12 +196,12 @@ class Learner:
         """The micro-batch that begins at row `start`, cut to `width`."""
         by_rows = sharding(self.compute.mesh, "rows")
 
-        def place(array: np.ndarray, columns: int) -> jax.Array:
+        def to_devices(array: np.ndarray, columns: int) -> jax.Array:
             part = array[start : start + self.compute.layout.rows, :columns]
             return jax.make_array_from_callback(part.shape, by_rows, part.__getitem__)
 
-        per_token = partial(place, columns=width.tokens)
-        per_target = partial(jax.tree.map, partial(place, columns=width.targets))
+        per_token = partial(to_devices, columns=width.tokens)
+        per_target = partial(jax.tree.map, partial(to_devices, columns=width.targets))
         rows = Forest(
             tokens=per_token(forest.tokens),
             depths=per_token(forest.depths),

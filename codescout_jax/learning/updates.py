@@ -33,7 +33,10 @@ class Update:
     """Those that are not targets, by reason."""
     metrics: dict[str, float] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
-    """What to store: copies of all its episodes, with `untrained` and `info["advantage"]` set."""
+    """What to store: copies of all its episodes, with `untrained` and `info["advantage"]` set.
+
+    That advantage is what the episode earned, even if the environment gave it no loss.
+    """
     probe: Episode | None = None
     """If nothing is trained, one to score anyway: a broken sampler earns equal rewards too."""
 

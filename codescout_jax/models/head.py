@@ -13,17 +13,17 @@ Arrays = tuple[jax.Array, ...]
 def target_logprobs(
     hidden: jax.Array,  # [rows, tokens, width]
     head: jax.Array,  # [vocab, width]
-    positions: jax.Array,  # [rows, targets]
+    places: jax.Array,  # [rows, targets]
     tokens: jax.Array,  # [rows, targets]
     temperature: float,
 ) -> tuple[jax.Array, jax.Array]:
     """Each target's log-probability, and the entropy there (without a gradient): [rows, targets].
 
-    `positions` says where in its row each target is predicted. -1 pads the end, and gives zeros.
+    `places` says where in its row each target is predicted. -1 pads the end, and gives zeros.
     """
-    rows, targets = positions.shape
+    rows, targets = places.shape
     ways = shards("tokens_alone")
-    positions, tokens, copy_of = jax.vmap(_distinct)(positions, tokens)
+    places, tokens, copy_of = jax.vmap(_distinct)(places, tokens)
 
     def deal(x: jax.Array) -> jax.Array:
         """Give targets to a row's devices in turn, so that they share its padding evenly."""
@@ -45,30 +45,30 @@ def target_logprobs(
         scored = _score_chunks(hidden_chunks, head, token_chunks, used, temperature)
         return tuple(jnp.where(real, x.ravel()[: real.size].reshape(real.shape), 0) for x in scored)
 
-    picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(positions, 0)))
+    picked = jax.vmap(lambda row, at: row[at])(hidden, deal(jnp.maximum(places, 0)))
     # The cast comes first, so that half as much is gathered.
     head = constrain(head.astype(hidden.dtype), "vocab", "embed")
     dealt = spec("rows", "tokens_alone")
     score = jax.shard_map(
         score_own, in_specs=(dealt, spec(), dealt, dealt), out_specs=dealt, check_vma=False
     )
-    logprobs, entropy = score(picked, head, deal(tokens), deal(positions >= 0))
+    logprobs, entropy = score(picked, head, deal(tokens), deal(places >= 0))
     return collect(logprobs), collect(entropy)
 
 
-def _distinct(positions: jax.Array, tokens: jax.Array) -> Arrays:
+def _distinct(places: jax.Array, tokens: jax.Array) -> Arrays:
     """A row's distinct targets, padding last, and which of them each target is. All are [targets].
 
     The episodes of a group often sample the same token at the same place. It is scored once.
     """
-    order = jnp.lexsort((tokens, positions, positions < 0))
-    positions = positions[order]
+    order = jnp.lexsort((tokens, places, places < 0))
+    places = places[order]
     tokens = tokens[order]
-    differs = (jnp.diff(positions) != 0) | (jnp.diff(tokens) != 0)
+    differs = (jnp.diff(places) != 0) | (jnp.diff(tokens) != 0)
     slots = jnp.cumsum(jnp.pad(differs, (1, 0)))
-    blank = jnp.zeros_like(positions)
+    blank = jnp.zeros_like(places)
     return (
-        (blank - 1).at[slots].set(positions),
+        (blank - 1).at[slots].set(places),
         blank.at[slots].set(tokens),
         blank.at[order].set(slots),
     )

@@ -68,6 +68,7 @@ async def play(
 
 
 async def _grade(session: Session, ending: Ending, turns: int, messages: list[Message]) -> Outcome:
+    # A user's session need not take the transcript.
     wants_transcript = "messages" in inspect.signature(session.grade).parameters
     extra = {"messages": tuple(messages)} if wants_transcript else {}
     return await session.grade(ending, turns, **extra)

@@ -28,6 +28,7 @@ FAILURE_WINDOW = 4
 class Runner:
     """Plays a limited number of episodes at once, and retries those lost to the infrastructure.
 
+    `new_policy` makes the policy of one episode: in training, a `policies.TokenPolicy`.
     `caller` is `Engine.caller`, which an episode holds while it may make requests.
     """
 
@@ -81,13 +82,13 @@ class Runner:
         )
         try:
             async with self._slot():
-                episode: Episode = await retrying(self._attempt, task, key, discarded)
+                episode: Episode = await retrying(self._try_once, task, key, discarded)
         except InfrastructureError as error:
             return Episode(task.instance_id, ending=Ending.FAILED, info={"error": str(error)})
         episode.stats["episodes/retries"] = retrying.statistics["attempt_number"] - 1
         return episode
 
-    async def _attempt(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
+    async def _try_once(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
         settings = self._settings
         policy = self._new_policy(key)
         try:
@@ -118,8 +119,9 @@ class Runner:
     async def _slot(self) -> AsyncIterator[None]:
         """Wait for a turn to play.
 
-        A slot stays a caller of the engine while it passes to the next episode, so that no batch
-        starts in between.
+        To make a CPU run repeatable, the built-in engine starts a batch only when every holder of
+        `Engine.caller` has sent a request. So a slot keeps holding it while it passes to the next
+        episode, or else a batch could start in between.
         """
         self._wanting_slots += 1
         if self._wanting_slots <= self._settings.concurrency:

@@ -37,7 +37,10 @@ class _StartedGroup:
 
 
 class Scheduler:
-    """Starts groups ahead of the trainer, as far as `max_staleness` allows, and batches them."""
+    """Starts groups ahead of the trainer, as far as `max_staleness` allows, and batches them.
+
+    `play_group` plays the task at a place in the order: `AgentSource` passes it to a `Runner`.
+    """
 
     def __init__(
         self,

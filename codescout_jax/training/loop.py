@@ -89,6 +89,8 @@ class Loop:
 
     def run(self, stages: Sequence[Stage], model: Decoder) -> Decoder:
         """The trained model. A stop raises StoppedError; that, or any error, saves first."""
+        lengths = ", then ".join(f"{stage.steps} of {stage.name}" for stage in stages)
+        logger.info("Steps: %s.", lengths or "none")
         first = 0
         for stage in stages:
             if self.step <= first + stage.steps:

@@ -61,13 +61,13 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
 
     def watch(name, result):
         """Note the program in place of compiling it."""
-        function = getattr(learner.step, name)
+        function = getattr(learner.programs, name)
 
         def call(*arguments):
             calls.setdefault(function.lower(*arguments).as_text(), live_bytes() - before)
             return result(*arguments)
 
-        setattr(learner.step, name, call)
+        setattr(learner.programs, name, call)
 
     watch("score", lambda weights, forest: jnp.zeros(forest.tokens.shape))
     watch(

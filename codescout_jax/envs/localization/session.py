@@ -106,6 +106,7 @@ class LocalizationSession:
         if self._void:
             # Kept apart, so that predictions written from `locations` score as the episode did.
             info = {"locations": [], "void": {"reason": self._void, "locations": given}}
+        # As in CodeScout, an episode out of turns lowers its group's mean, but has no loss.
         untrained = "turn_limit" if ending is Ending.TURN_LIMIT else None
         return Outcome(sum(parts.values()), parts, stats, info, untrained)
 
