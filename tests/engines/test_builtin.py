@@ -107,6 +107,14 @@ def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(mode
     assert "Compiling" not in caplog.text
 
 
+async def first_step(engine):
+    """Waits on the batcher's lock, since polling would take a core from the compiler."""
+    while not engine.drain_metrics():
+        await asyncio.sleep(0)
+        async with engine._batcher_lock:
+            pass
+
+
 def test_an_update_loses_no_request_and_leaves_no_old_keys(models):
     prompt = prompt_of(40)
 
@@ -115,8 +123,7 @@ def test_an_update_loses_no_request_and_leaves_no_old_keys(models):
             running = asyncio.gather(
                 *(engine.generate(request(prompt, 100, seed)) for seed in range(6))
             )
-            while not engine.drain_metrics():
-                await asyncio.sleep(0)
+            await first_step(engine)
             await engine.update_weights(models[1][0], 1)
             return [*await running, await engine.generate(request(prompt))]
 
@@ -132,8 +139,7 @@ def test_stop_tokens_greedy_requests_and_cancellation(models):
     async def main():
         async with serving(models[0][0], max_batch=1) as engine:
             abandoned = asyncio.create_task(engine.generate(request(prompt, 310)))
-            while not engine.drain_metrics():
-                await asyncio.sleep(0)
+            await first_step(engine)
             (stream,) = engine._replies
             abandoned.cancel()
             greedy = await engine.generate(request(prompt, temperature=0))
