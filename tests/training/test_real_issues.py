@@ -48,8 +48,8 @@ def test_a_scout_is_trained_on_python_and_go_histories_and_scored_beside_bm25(tm
         "data={train: {from_git: [shop/py, shop/go], count: 24}, holdout: 6}",
         "model={path: tiny-random}",
         "env.search_hits=1",
-        "sft.epochs=16",
-        "sft.batch_size=6",
+        "sft.epochs=32",
+        "sft.batch_size=3",
         "sft.optimizer.lr=1e-2",
         "rollout={groups_per_step: 2, max_turns: 2, context: 1280, max_new_tokens: 160}",
         "trainer={row_tokens: 1280}",
@@ -67,7 +67,7 @@ def test_a_scout_is_trained_on_python_and_go_histories_and_scored_beside_bm25(tm
     result = cli_json("eval", "--config", run_dir / "config.yaml")
     assert result["metrics"]["f1/file"]["mean"] == final
     assert result["metrics"]["tools/searches"]["mean"] > 0.5
-    predictions = (run_dir / "eval/step-50/predictions.jsonl").read_text().splitlines()
+    predictions = (run_dir / "eval/step-194/predictions.jsonl").read_text().splitlines()
     named = {place["file"] for line in predictions for place in json.loads(line)["locations"]}
     assert named >= {"app.py", "app.go"}
     assert "bm25 on the same tasks: 1.000 / 1.000 / 1.000" in cli("report", run_dir).stdout
