@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from codescout_jax.analysis import load_run
 from tests.curation.histories import Repo
 from tests.evaluation.helpers import cli, cli_json
@@ -38,6 +40,7 @@ def make_history(folder, suffix):
             repo.commit(f"Fix lost {word}\n\n{body}", files())
 
 
+@pytest.mark.integration
 def test_a_scout_is_trained_on_python_and_go_histories_and_scored_beside_bm25(tmp_path):
     for suffix in SOURCES:
         make_history(tmp_path / "repos/shop" / suffix, suffix)

@@ -138,7 +138,11 @@ def test_resuming_with_other_settings_or_data_is_refused(whole):
     assert read_metrics(whole) == before
 
 
-def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(whole, tmp_path):
+@pytest.mark.integration
+def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(
+    whole, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     config, run = toy.write_config(tmp_path, **SETTINGS), tmp_path / "run"
     caches = {
         "XDG_CACHE_HOME": tmp_path / "cache",
