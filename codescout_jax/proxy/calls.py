@@ -7,16 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from codescout_jax.episodes.records import Call, Ids
-from codescout_jax.proxy.store import Db, scalar
+from codescout_jax.proxy.store import DamageError, Db
 
 BLOCK = 128
+_KEYS_PER_QUERY = 900  # Older SQLite takes 999 values.
 
 
-def chain_keys(pieces: Sequence[Ids]) -> list[bytes]:
-    """For each piece, a hash of it and all those before it."""
-    keys = [b""]
+def chain_keys(pieces: Sequence[Ids], after: bytes = b"") -> list[bytes]:
+    """For each piece, a hash of it and all those before it. `after` continues an earlier chain."""
+    keys = [after]
     for piece in pieces:
-        keys.append(hashlib.blake2b(keys[-1] + _bytes(piece), digest_size=16).digest())
+        keys.append(_key(keys[-1], _bytes(piece)))
     return keys[1:]
 
 
@@ -37,7 +38,7 @@ def record(
     oldest = int(call.versions.min())
     seq = _insert_call(db, receipt, tags, len(call.sampled), overrun, oldest, dropped=None)
     tokens = np.concatenate([call.prompt, call.sampled])
-    *blocks, tail = np.split(tokens, range(BLOCK, len(tokens), BLOCK))
+    *blocks, tail = (tokens[start : start + BLOCK] for start in range(0, len(tokens), BLOCK))
     keys = [None, *chain_keys(blocks)]
     for index in reversed(range(len(blocks))):
         row = keys[index + 1], keys[index], _bytes(blocks[index])
@@ -68,11 +69,16 @@ def drop_tagged(db: Db, tag: str, reason: str) -> None:
 def load(db: Db, seq: int) -> Call:
     """Put a stored call together again from its blocks."""
     row = db.execute("SELECT * FROM samples WHERE call = ?", [seq]).fetchone()
+    if row is None:
+        raise DamageError(f"the tokens of call {seq} are missing")
     pieces = [row["tail"]]
     key = row["block"]
     while key:
-        key, piece = db.execute("SELECT parent, tokens FROM blocks WHERE key = ?", [key]).fetchone()
-        pieces.append(piece)
+        block = db.execute("SELECT parent, tokens FROM blocks WHERE key = ?", [key]).fetchone()
+        if block is None or _key(block["parent"] or b"", block["tokens"]) != key:
+            raise DamageError(f"the tokens of call {seq} are not those that were stored")
+        pieces.append(block["tokens"])
+        key = block["parent"]
     tokens = _ids(b"".join(reversed(pieces)))
     logprobs = np.frombuffer(row["logprobs"], "<f4")
     prompt = tokens[: -len(logprobs)]
@@ -85,10 +91,14 @@ def spellings(db: Db, turn_keys: list[bytes], tags: list[str]) -> list[Ids | Non
 
     Where several calls wrote the turn, one with the caller's own tags is preferred.
     """
-    query = """SELECT turn FROM samples JOIN calls ON seq = call
-        WHERE turn_key = ? ORDER BY tags = ? DESC, seq LIMIT 1"""
-    found = [scalar(db, query, key, json.dumps(tags)) for key in turn_keys]
-    return [None if turn is None else _ids(turn) for turn in found]
+    found: dict[bytes, bytes | None] = {}
+    for start in range(0, len(turn_keys), _KEYS_PER_QUERY):
+        keys = turn_keys[start : start + _KEYS_PER_QUERY]
+        query = f"""SELECT turn_key, turn FROM samples JOIN calls ON seq = call
+            WHERE turn_key IN ({", ".join("?" * len(keys))}) ORDER BY tags = ? DESC, seq"""
+        for key, turn in db.execute(query, [*keys, json.dumps(tags)]):
+            found.setdefault(key, turn)
+    return [None if turn is None else _ids(turn) for turn in map(found.get, turn_keys)]
 
 
 def purge(db: Db, saved_step: int) -> None:
@@ -121,8 +131,12 @@ def _insert_call(
     return seq
 
 
+def _key(before: bytes, tokens: bytes) -> bytes:
+    return hashlib.blake2b(before + tokens, digest_size=16).digest()
+
+
 def _bytes(ids: Ids) -> bytes:
-    return ids.astype("<i4").tobytes()
+    return ids.astype("<i4", copy=False).tobytes()
 
 
 def _ids(data: bytes) -> Ids:

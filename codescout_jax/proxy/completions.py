@@ -18,7 +18,7 @@ from codescout_jax.engines.protocol import Engine, Generation, Request
 from codescout_jax.episodes.records import Call, Ids
 from codescout_jax.errors import InfrastructureError
 from codescout_jax.proxy import calls
-from codescout_jax.proxy.prompts import Rendering, render
+from codescout_jax.proxy.prompts import Renderer, Rendering
 from codescout_jax.proxy.replies import cut_at_stop, partial_reply, whole_reply
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store, used_bytes
@@ -75,6 +75,7 @@ class Completions:
         self._store = store
         self._helper_tags = set(setup.env.helper_tags)
         self.context = min(setup.rollout.context, engine.max_tokens)
+        self._renderer = Renderer(chat, self.context)
         self.calls_by_attempt: dict[str, AttemptCalls] = {}
         """The launched attempts in progress, by the tag that their calls carry."""
         self.ignored: Counter[str] = Counter()
@@ -91,8 +92,8 @@ class Completions:
                 "trained and checkpointed. Or restart the run with a higher cap."
             )
             raise RefusalError(507, "storage_full", attempt_calls.failure)
-        rendering = await asyncio.to_thread(render, self._chat, request, self.context)
-        spellings = await self._store.run(calls.spellings, calls.chain_keys(rendering.turns), tags)
+        rendering = await asyncio.to_thread(self._renderer.render, request)
+        spellings = await self._store.run(calls.spellings, rendering.keys, tags)
         prompt = rendering.prompt(spellings, self.context)
         for name in request.ignored:
             if not self.ignored[name]:
@@ -130,13 +131,15 @@ class Completions:
         call = Call(job.prompt, drawn[:kept], logprobs, versions)
         await self._record(job, call, overrun=len(drawn) - kept)
 
-        tools = job.rendering.tools if job.request.tool_choice != "none" else []
+        tools = job.rendering.tools if job.request.choice != "none" else []
         read_calls = partial(self._chat.parse_text, tools=tools) if tools else None
         reply = whole_reply(text, job.rendering.thinking, read_calls)
         ended = stopped or pieces[-1].finish == "stop"
         if not ended:
             return Answer(reply, "length", kept)
-        return Answer(reply, "tool_calls" if reply.tool_calls else "stop", kept)
+        if not reply.tool_calls:
+            return Answer(reply, "stop", kept)
+        return Answer(reply, "function_call" if job.request.is_older_form else "tool_calls", kept)
 
     def _attempt_calls(self, tags: list[str]) -> AttemptCalls:
         """Those of the launched attempt that a tag names. An outside agent's are read by no one."""

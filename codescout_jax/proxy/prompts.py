@@ -5,18 +5,21 @@ its own way, though. Where a recorded call's conversation and reply come back wo
 turn keeps the ids that were sampled, so the next call extends the last instead of forking from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from codescout_jax.chat.conversations import normalize_messages, normalize_tools
-from codescout_jax.chat.messages import Tool
+from codescout_jax.chat.messages import Message, Tool
 from codescout_jax.chat.reasoning import ends_inside_thinking
 from codescout_jax.chat.template import Chat
 from codescout_jax.episodes.records import Ids
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy.calls import chain_keys
+from codescout_jax.proxy.history import TEMPLATE_ERRORS, HistoryReader, read_tools
+from codescout_jax.proxy.sessions import Sessions
+from codescout_jax.proxy.turns import TurnEncoder
 from codescout_jax.proxy.wire import ChatRequest, RefusalError
 
 _SLICE_CHARS = 1 << 16
@@ -28,6 +31,8 @@ class Rendering:
 
     turns: list[Ids]
     """As the tokenizer encodes them, each through its end token."""
+    keys: list[bytes]
+    """Each names the conversation through one turn."""
     header: Ids
     """What opens the turn to be sampled."""
     tools: list[Tool]
@@ -54,28 +59,45 @@ class Rendering:
         reply = encoder.shield(encoder.decode(spoken))
         encoded = encoder.encode(encoder.decode(self.header) + reply + chat.end_token)
         drawn = np.concatenate([self.header, spoken, [chat.end_id]], dtype=np.int32)
-        key = chain_keys([*self.turns, encoded])[-1]
+        [key] = chain_keys([encoded], after=self.keys[-1] if self.keys else b"")
         spelling = None if np.array_equal(encoded, drawn) else drawn
         return key, spelling
 
 
-def render(chat: Chat, request: ChatRequest, context: int) -> Rendering:
-    """Apply the template and encode. Messages that it can't show are refused with a 400."""
+class Renderer:
+    """Applies the template to requests, and encodes them. Safe across threads."""
+
+    def __init__(self, chat: Chat, context: int) -> None:
+        self._chat = chat
+        self._context = context
+        self._history = HistoryReader(chat)
+        self._sessions = Sessions(self._show, TurnEncoder(chat).encode)
+
+    def render(self, request: ChatRequest) -> Rendering:
+        """Messages that the template can't show are refused with a 400."""
+        with _refusing():
+            tools = read_tools(request.tools or request.functions)
+            turns = self._sessions.turns(request.messages, tools)
+        thinking = ends_inside_thinking(self._chat.encoder.decode(turns.header))
+        return Rendering(turns.closed, turns.keys, turns.header, tools, thinking)
+
+    def _show(self, messages: list[Message], tools: list[Tool]) -> str:
+        with _refusing():
+            text = self._chat.render(self._history.messages(messages), tools)
+        if len(text) > max(8 * self._context, _SLICE_CHARS):
+            _refuse_early(self._chat, text, self._context)
+        return text
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
     try:
-        tools = normalize_tools(request.tools)
-        text = chat.render(normalize_messages(request.messages), tools)
+        yield
     except CodeScoutError as error:
         raise RefusalError(400, "invalid_messages", str(error), "messages") from error
-    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        # A template raises these when it meets a value that it did not expect.
+    except TEMPLATE_ERRORS as error:
         message = f"The model's chat template can't show these messages and tools: {error!s:.200}"
         raise RefusalError(400, "invalid_messages", message, "messages") from error
-    if len(text) > max(8 * context, _SLICE_CHARS):
-        _refuse_early(chat, text, context)
-    ids = chat.encoder.encode(text)
-    *turns, header = np.split(ids, np.flatnonzero(ids == chat.end_id) + 1)
-    thinking = ends_inside_thinking(chat.encoder.decode(header))
-    return Rendering(turns, header, tools, thinking)
 
 
 def _refuse_early(chat: Chat, text: str, context: int) -> None:

@@ -21,7 +21,7 @@ def completion(job: Admitted, answer: Answer) -> web.Response:
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
-        message |= {"content": reply.content or None, "tool_calls": _tool_calls(job, reply)}
+        message |= {"content": reply.content or None, **_call_fields(job, reply)}
     choice = {
         "index": 0,
         "message": message,
@@ -75,7 +75,10 @@ class EventStream:
     async def finish(self, answer: Answer) -> None:
         """Send the rest of the text, the tool calls, the finish reason, and the usage if asked."""
         await self.show(answer.reply)
-        for index, call in enumerate(_tool_calls(self._job, answer.reply)):
+        fields = _call_fields(self._job, answer.reply)
+        if "function_call" in fields:
+            await self._delta({"function_call": fields["function_call"]})
+        for index, call in enumerate(fields.get("tool_calls", ())):
             await self._delta({"tool_calls": [{"index": index, **call}]})
         await self._delta({}, answer.finish_reason)
         options = self._job.request.stream_options
@@ -99,6 +102,15 @@ def _envelope(job: Admitted, kind: str) -> dict[str, Any]:
         "created": int(time.time()),
         "model": job.request.model,
     }
+
+
+def _call_fields(job: Admitted, reply: Reply) -> dict[str, Any]:
+    """The older form has room for one call. So that none is lost, several also go in the newer."""
+    calls = _tool_calls(job, reply)
+    if not calls or not job.request.is_older_form:
+        return {"tool_calls": calls}
+    first = {"function_call": calls[0]["function"]}
+    return first if len(calls) == 1 else first | {"tool_calls": calls}
 
 
 def _tool_calls(job: Admitted, reply: Reply) -> list[dict[str, Any]]:

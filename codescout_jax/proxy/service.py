@@ -15,12 +15,13 @@ from codescout_jax.chat.template import Chat
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Episode, Group
+from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy import batches, calls, status
 from codescout_jax.proxy.completions import Completions
 from codescout_jax.proxy.launcher import Launcher
 from codescout_jax.proxy.server import Server
 from codescout_jax.proxy.setup import ProxySetup
-from codescout_jax.proxy.store import Store
+from codescout_jax.proxy.store import Store, unreadable
 from codescout_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,17 @@ _POLL_SECONDS = 5.0
 
 def open_store(setup: ProxySetup) -> Store:
     """The run's store, made if it is new."""
-    return Store(setup.folder.proxy_store, setup.identity)
+    path = setup.folder.proxy_store
+    if setup.folder.saved_steps():  # So there were calls. SQLite would start afresh in silence.
+        if not path.exists():
+            logger.warning(
+                "%s is gone. The run goes on from its checkpoint without the calls that waited "
+                "there, and a launched agent starts again at the first task.",
+                path,
+            )
+        elif not path.stat().st_size:
+            raise CodeScoutError(unreadable(path, "it is empty"))
+    return Store(path, setup.identity)
 
 
 class Proxy:
@@ -140,6 +151,8 @@ class Proxy:
             if self.launcher:
                 await self.launcher.close()
             await self.server.close()
+            if self.store.damage:  # Its counts can't be read.
+                return
             standing = await self.store.run(status.status, self._setup.rollout)
             counts = standing["calls"]
             logger.info(

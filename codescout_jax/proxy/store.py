@@ -15,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 
 FORMAT_VERSION = 1
+_LOG_MAGIC = b"\x37\x7f\x06"
 
 Db = sqlite3.Connection
 P = ParamSpec("P")
@@ -58,6 +59,10 @@ COMMIT;
 """
 
 
+class DamageError(sqlite3.DatabaseError):
+    """The file holds something that was never written to it."""
+
+
 class Store:
     """The run's database. All its transactions run on one thread, in order."""
 
@@ -65,8 +70,14 @@ class Store:
         """`identity` is the settings without which its contents would mean something else."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
+        self.damage: str | None = None
+        """Once it is set, every transaction fails with this message."""
+        self._check_log()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="proxy-store")
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        except sqlite3.OperationalError as error:
+            raise CodeScoutError(f"Can't open {path}: {error}. Check its permissions.") from error
         self._db.row_factory = sqlite3.Row
         try:
             self._open(identity)
@@ -89,6 +100,17 @@ class Store:
         self._thread.shutdown()
         self._db.close()
 
+    def _check_log(self) -> None:
+        """SQLite takes a log with a bad header for an empty one, and forgets the latest calls."""
+        log = self._path.with_name(f"{self._path.name}-wal")
+        if not log.is_file():
+            return
+        with log.open("rb") as file:
+            if file.read(len(_LOG_MAGIC)) not in (b"", _LOG_MAGIC):
+                raise CodeScoutError(
+                    f"{log} is damaged. Restore it, or delete it and lose the latest calls."
+                )
+
     def _open(self, identity: dict[str, Any]) -> None:
         try:
             version = scalar(self._db, "PRAGMA user_version")
@@ -99,10 +121,9 @@ class Store:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
             if not version:
                 self._db.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            raise CodeScoutError(
-                f"Can't read {self._path}: {error}. Restore it, or set another run_dir."
-            ) from error
+            _check_whole(self._db)
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            raise CodeScoutError(unreadable(self._path, error)) from error
         if scalar(self._db, "SELECT EXISTS (SELECT 1 FROM calls)"):
             before = json.loads(scalar(self._db, "SELECT identity FROM run"))
             changed = [key for key in before if before[key] != identity.get(key)]
@@ -115,6 +136,8 @@ class Store:
         self._db.execute("UPDATE run SET identity = ?", [json.dumps(identity)])
 
     def _transact(self, work: Callable[[], T]) -> T:
+        if self.damage:  # Whoever met it first, the trainer must hear of it and stop.
+            raise InfrastructureError(self.damage)
         try:
             with self._db:
                 self._db.execute("BEGIN")
@@ -123,6 +146,28 @@ class Store:
             raise InfrastructureError(
                 f"Can't use {self._path}: {error}. Is the disk full?"
             ) from error
+        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+            raise  # These are our own mistakes.
+        except sqlite3.DatabaseError as error:
+            self.damage = unreadable(self._path, error)
+            raise InfrastructureError(self.damage) from error
+
+
+def unreadable(path: Path, cause: object) -> str:
+    """What to tell the user of a store that is damaged."""
+    return (
+        f"Can't read {path}: {cause}. Restore it from a copy; or delete it and any -wal file "
+        "beside it, to go on from the last checkpoint without the calls that were not yet trained."
+    )
+
+
+def _check_whole(db: Db) -> None:
+    """Read every page now, so that damage is not first met hours into the run."""
+    verdict = scalar(db, "PRAGMA quick_check(1)")
+    if verdict != "ok":
+        raise DamageError(f"it is damaged ({verdict.splitlines()[-1]})")
+    if scalar(db, "SELECT count(*) FROM run WHERE json_valid(coalesce(identity, '{}'))") != 1:
+        raise DamageError("it is damaged (the run's settings are not in it)")
 
 
 def scalar(db: Db, query: str, *values: Any) -> Any:

@@ -21,6 +21,11 @@ _IGNORED_FIELDS = (
     "response_format",
     "reasoning_effort",
     "chat_template_kwargs",
+    "top_logprobs",
+    "verbosity",
+    "prediction",
+    "audio",
+    "web_search_options",
 )
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -62,6 +67,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _stops(value: Any) -> Any:
+    """An empty string stops nothing."""
+    stops = _as_list(value)
+    return [stop for stop in stops if stop not in ("", None)] if isinstance(stops, list) else stops
+
+
 Name = Annotated[
     str, Field(min_length=1, max_length=MAX_NAME_CHARS), BeforeValidator(_number_as_text)
 ]
@@ -82,23 +93,44 @@ class ChatRequest(BaseModel):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    functions: list[dict[str, Any]] | None = None
+    function_call: Literal["none", "auto"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     stream: Annotated[bool, Field(strict=True)] | None = None
     stream_options: _StreamOptions | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    stop: Annotated[list[Name], Field(max_length=16), BeforeValidator(_as_list)] = []
+    stop: Annotated[list[Name], Field(max_length=16), BeforeValidator(_stops)] = []
     n: Literal[1] | None = None
     temperature: float | None = None
     top_p: float | None = None
     tags: Tags = []
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if self.tools and self.functions:
+            raise ValueError("give either `tools` or the older `functions`")
+        return self
+
+    @property
+    def is_older_form(self) -> bool:
+        """Whether it gives `functions`, and so reads a reply's `function_call`."""
+        return bool(self.functions)
+
+    @property
+    def choice(self) -> str | dict[str, Any] | None:
+        """`tool_choice`, or its older name."""
+        return self.tool_choice or self.function_call
 
     @property
     def ignored(self) -> list[str]:
         """What it asks for and does not get: training needs plain samples from the policy."""
         names = [name for name in ("temperature", "top_p") if getattr(self, name) is not None]
         names += [name for name in _IGNORED_FIELDS if getattr(self, name, None)]
-        if self.tool_choice not in (None, "auto", "none"):
-            names.append("tool_choice")
+        if self.choice not in (None, "auto", "none"):
+            names.append("tool_choice" if self.tool_choice else "function_call")
+        if self.parallel_tool_calls is False:
+            names.append("parallel_tool_calls")
         return names
 
 

@@ -160,6 +160,20 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
 
 @pytest.mark.integration
 @sync
+async def test_the_openai_client_sends_odd_histories_and_the_older_form(tmp_path):
+    call = '<tool_call>\n{"name": "bash", "arguments": {"command": "ls"}}\n</tool_call>'
+    async with serving(tmp_path, "rollout.max_new_tokens=200", script=lambda _: call) as client:
+        command = (CLIENTS / "python", HERE / "clients" / "odd_requests.py")
+        output = await run_client(tmp_path, f"{client.proxy.server.url}/v1", *command)
+        prompt = client.engine.chat.encoder.decode(client.engine.requests[0].prompt)
+    function = {"name": "bash", "arguments": '{"command": "ls"}'}
+    assert json.loads(output) == dict.fromkeys(("tools", "functions", "streamed"), function)
+    for text in ("List the files.", "I can't.", "cut off"):
+        assert text in prompt
+
+
+@pytest.mark.integration
+@sync
 async def test_real_clients_read_tool_calls(tmp_path):
     def script(prompt):
         command = (
