@@ -1,6 +1,7 @@
 """What we print: tables, and the log lines and progress bars that share standard error."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +15,16 @@ from rich.text import Text
 PACKAGES = ("codescout_jax", "sandboxes")
 
 _UNLIMITED_WIDTH = 1_000_000
+# Control characters but for tab and newline, marks that reorder text, and halves of characters.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 stderr = Console(stderr=True, highlight=False)
 """Log lines and progress bars both go through it, so that they don't overwrite each other."""
+
+
+def printable(text: str) -> str:
+    """The text with whatever a terminal would obey spelled out, as in `\\x1b[2J`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def format_table(
@@ -29,7 +37,7 @@ def format_table(
     """
     table = Table(box=None, show_header=False, padding=(0, 3, 0, 0), pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     for index, column in enumerate(table.columns):
         column.justify = "right" if align_right and index > 0 else "left"
         column.overflow = "fold"
@@ -43,9 +51,18 @@ def format_table(
 
 def log_handler() -> logging.Handler:
     """A handler that writes bare messages to standard error."""
+    handler: logging.Handler = logging.StreamHandler()
     if sys.stderr.isatty():
-        return RichHandler(console=stderr, show_path=False, show_time=False, show_level=False)
-    return logging.StreamHandler()
+        handler = RichHandler(console=stderr, show_path=False, show_time=False, show_level=False)
+    handler.setFormatter(_PrintableFormatter())
+    return handler
+
+
+class _PrintableFormatter(logging.Formatter):
+    """Log lines quote tasks, tools and models."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import logging
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -25,6 +27,7 @@ _SWE_SMITH = re.compile(r"swesmith/(?P<owner>.+?)__(?P<name>.+)\.(?P<commit>[0-9
 _REVISION = re.compile(r"\w[\w./+~^-]{0,249}")
 _COMMIT_ID = re.compile(r"[0-9a-f]{7,64}")
 _BRANCHES_AND_TAGS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+_LOOKUPS_AT_ONCE = 16
 
 
 class Repositories:
@@ -55,9 +58,7 @@ class Repositories:
     def resolve(self, repo: str, commit: str | None) -> tuple[Path, str]:
         """The git dir and the full commit id. No commit means HEAD."""
         if commit and not _REVISION.fullmatch(commit):
-            raise SandboxError(
-                f"{commit[:80]!r} is not a commit. Give a commit id, a tag or a branch."
-            )
+            raise SandboxError(_not_a_commit(commit))
         with self._repo_locks.setdefault(repo, threading.Lock()):
             git_dir, commit_in_name = self._locate(repo)
             revision = commit_in_name or commit or "HEAD"
@@ -67,14 +68,29 @@ class Repositories:
                 or self._fetch(git_dir, revision)
             )
             if not found:
-                raise SandboxError(
-                    f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
-                    "Check the revision or the task's base_commit, "
-                    "and that the repository has its whole history."
-                )
+                raise SandboxError(_no_commit(repo, revision, git_dir))
             if _COMMIT_ID.fullmatch(revision):  # Branches move.
                 self._commits[git_dir, revision] = found
             return git_dir, found
+
+    def missing(
+        self, states: Iterable[tuple[str, str | None]]
+    ) -> dict[tuple[str, str | None], str]:
+        """Those of these (repo, commit) that are not to be had, each with the reason.
+
+        Nothing is cloned or fetched. A remote is only asked whether it has the repository, so a
+        commit that it lacks is not noticed here.
+        """
+        commits: dict[str, list[str | None]] = defaultdict(list)
+        for repo, commit in dict.fromkeys(states):
+            commits[repo].append(commit)
+        with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as threads:
+            found = list(threads.map(self._missing_commits, commits, commits.values()))
+        return {
+            (repo, commit): reason
+            for repo, reasons in zip(commits, found, strict=True)
+            for commit, reason in reasons.items()
+        }
 
     @contextmanager
     def snapshot(
@@ -96,24 +112,51 @@ class Repositories:
                 ) from error
             yield tree
 
+    def _missing_commits(self, repo: str, commits: list[str | None]) -> dict[str | None, str]:
+        reasons: dict[str | None, str] = {
+            commit: _not_a_commit(commit)
+            for commit in commits
+            if commit and not _REVISION.fullmatch(commit)
+        }
+        wanted = [commit for commit in commits if commit not in reasons]
+        try:
+            git_dir, commit_in_name = self._search(repo, clone=False)
+            if git_dir.is_relative_to(self._mirrors()):
+                return reasons  # What a mirror lacks may yet be fetched.
+            revisions = [commit_in_name or commit or "HEAD" for commit in wanted]
+            found = _find_all(git_dir, revisions)
+        except SandboxError as error:
+            return dict.fromkeys(commits, str(error))
+        for commit, revision, commit_id in zip(wanted, revisions, found, strict=True):
+            if not commit_id:
+                reasons[commit] = _no_commit(repo, revision, git_dir)
+        return reasons
+
     def _locate(self, repo: str) -> tuple[Path, str | None]:
-        """The git dir and, if a SWE-smith name fell back to its original, that name's commit."""
         if repo not in self._located:
-            try:
-                self._located[repo] = self._open(repo), None
-            except SandboxError as missing:
-                name = _SWE_SMITH.fullmatch(repo)
-                if not name:
-                    raise
-                original = f"{name['owner']}/{name['name']}"
-                try:
-                    self._located[repo] = self._open(original), name["commit"]
-                except SandboxError as error:
-                    raise SandboxError(f"{missing} Its original is no help: {error}") from error
-                logger.debug("Using %s at %s, because: %s", original, name["commit"], missing)
+            self._located[repo] = self._search(repo, clone=True)
         return self._located[repo]
 
-    def _open(self, repo: str) -> Path:
+    def _search(self, repo: str, clone: bool) -> tuple[Path, str | None]:
+        """The git dir and, if a SWE-smith name fell back to its original, that name's commit.
+
+        Without `clone`, the git dir of a remote repository may not exist yet.
+        """
+        try:
+            return self._open(repo, clone), None
+        except SandboxError as missing:
+            name = _SWE_SMITH.fullmatch(repo)
+            if not name:
+                raise
+            original = f"{name['owner']}/{name['name']}"
+            try:
+                git_dir = self._open(original, clone)
+            except SandboxError as error:
+                raise SandboxError(f"{missing} Its original is no help: {error}") from error
+            logger.debug("Using %s at %s, because: %s", original, name["commit"], missing)
+            return git_dir, name["commit"]
+
+    def _open(self, repo: str, clone: bool) -> Path:
         if not _REPO.fullmatch(repo):
             raise SandboxError(
                 f"{repo[:80]!r} is not a repository name. It must look like owner/name."
@@ -128,14 +171,15 @@ class Repositories:
                 "Make the tasks again here, "
                 "or set repos.source to the folder that holds their repositories."
             )
-        return self._clone(repo)
-
-    def _clone(self, repo: str) -> Path:
         git_dir = self._mirrors() / f"{repo}.git"
-        if not git_dir.exists():
-            with locked(git_dir.with_suffix(".lock")):
-                if not git_dir.exists():  # Someone else may have cloned it while we waited.
-                    _clone_bare(self._url(repo), git_dir)
+        if git_dir.exists():
+            return git_dir
+        if not clone:
+            _check_remote(self._url(repo))
+            return git_dir
+        with locked(git_dir.with_suffix(".lock")):
+            if not git_dir.exists():  # Someone else may have cloned it while we waited.
+                _clone_bare(self._url(repo), git_dir)
         return git_dir
 
     def _fetch(self, git_dir: Path, revision: str) -> str | None:
@@ -216,6 +260,16 @@ def cache_root(cache_dir: Path | None) -> Path:
     return (cache_dir or user_cache_path("codescout-jax")).expanduser().resolve() / _LAYOUT
 
 
+def _check_remote(url: str) -> None:
+    try:
+        git("ls-remote", "--heads", "--", url, "HEAD", remote=True)  # Few refs are sent for this.
+    except GitError as error:
+        raise SandboxError(
+            _without_password(f"Can't reach {url} ({error}). ")
+            + "Check the name and the network, or set repos.source to a folder of clones."
+        ) from None
+
+
 def _clone_bare(url: str, git_dir: Path) -> None:
     public_url = _without_password(url)
     logger.info("Mirroring %s", public_url)
@@ -245,15 +299,31 @@ def _in_folder(source: Path, repo: str) -> Path:
 
 def _find(git_dir: Path, revision: str) -> str | None:
     """The full id of the commit that `revision` names, if the repository has it."""
+    return _find_all(git_dir, [revision])[0]
+
+
+def _find_all(git_dir: Path, revisions: Sequence[str]) -> list[str | None]:
     try:
-        query = f"{revision}^{{commit}}\n".encode()
+        query = "".join(f"{revision}^{{commit}}\n" for revision in revisions).encode()
         answer = git("--git-dir", git_dir, "cat-file", "--batch-check", stdin=query)
     except GitError as error:
         raise SandboxError(
             f"Can't read the repository {git_dir} ({error}). Delete it and clone it again."
         ) from error
-    found, kind, *_ = answer.split()
-    return found if kind == "commit" else None
+    lines = (line.split() for line in answer.splitlines())
+    return [found if kind == "commit" else None for found, kind, *_ in lines]
+
+
+def _not_a_commit(text: str) -> str:
+    return f"{text[:80]!r} is not a commit. Give a commit id, a tag or a branch."
+
+
+def _no_commit(repo: str, revision: str, git_dir: Path) -> str:
+    return (
+        f"The repository {repo} has no commit {revision} (looked in {git_dir}). "
+        "Check the revision or the task's base_commit, "
+        "and that the repository has its whole history."
+    )
 
 
 def _without_password(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
-from codescout_jax.console import format_table
+from codescout_jax.console import format_table, printable
 
 _UNPAIRED = {
     "missing": "task(s) have no prediction and score 0",
@@ -61,7 +61,7 @@ def _warn_of_unpaired(result: dict[str, Any]) -> None:
         ids = result.get(key)
         if ids:
             examples = ", ".join(ids[:5]) + (", …" if len(ids) > 5 else "")
-            click.echo(f"{len(ids)} {meaning}: {examples}", err=True)
+            click.echo(f"{len(ids)} {meaning}: {printable(examples)}", err=True)
 
 
 def _describe_patches(result: dict[str, Any]) -> str:

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from codescout_jax.console import printable
+
 
 class Drops:
     """The rows or commits that were left out, by reason."""
@@ -17,6 +19,6 @@ class Drops:
         """A line for each reason, the commonest first."""
         ordered = sorted(self.by_reason.items(), key=lambda item: -len(item[1]))
         return [
-            f"Dropped {len(examples)}: {reason}. First: {examples[0]}"
+            printable(f"Dropped {len(examples)}: {reason}. First: {examples[0]}")
             for reason, examples in ordered
         ]

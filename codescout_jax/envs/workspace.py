@@ -41,15 +41,19 @@ _CREATION_ATTEMPTS = 5
 _CREATION_WAIT = wait_exponential(2, min=2, max=30)
 
 
+def open_repositories(repos: RepoSettings) -> Repositories:
+    """The repositories that a config's `repos` section describes."""
+    try:
+        return Repositories(repos.source, repos.cache_dir, int(repos.cache_gb * 2**30))
+    except SandboxError as error:
+        raise CodeScoutError(str(error)) from error
+
+
 class Workspaces:
     """Gives each episode its task's files and a shell. All episodes share the snapshots."""
 
     def __init__(self, repos: RepoSettings, sandbox: SandboxSettings) -> None:
-        cache_bytes = int(repos.cache_gb * 2**30)
-        try:
-            self._repositories = Repositories(repos.source, repos.cache_dir, cache_bytes)
-        except SandboxError as error:
-            raise CodeScoutError(str(error)) from error
+        self._repositories = open_repositories(repos)
         self.cache_root = cache_root(repos.cache_dir)
         self._isolated = sandbox.isolation != "none"
         self._interpreter = Path(sys.executable)

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from codescout_jax.config.model import ModelSettings
 from codescout_jax.config.rollout import RolloutSettings
 from codescout_jax.config.root import Config
 from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.data.availability import check_repositories
 from codescout_jax.data.sources import load_splits, load_tasks, overlaps
 from codescout_jax.envs.build import build_env
 from codescout_jax.episodes.records import Ending, Episode
@@ -29,6 +31,7 @@ from codescout_jax.evaluation.folder import (
     PREDICTIONS,
     RESULT,
     SERVER_LOGS,
+    TASK_COLUMNS,
     claim,
     episode_file,
     read_outcome,
@@ -41,7 +44,7 @@ from codescout_jax.evaluation.settings import playing_settings
 from codescout_jax.evaluation.subjects import Subject, fingerprint, is_baseline
 from codescout_jax.rollout.runner import together
 from codescout_jax.runs.folder import RunFolder
-from codescout_jax.tasks.digest import task_digest, tasks_digest
+from codescout_jax.tasks.digest import all_columns_digest, columns_digest, task_digest, tasks_digest
 from codescout_jax.tasks.rows import write_rows
 from codescout_jax.tasks.task import Task
 
@@ -82,8 +85,10 @@ def evaluate(
     env.check(list(chosen.values()))
 
     digests = {task.instance_id: task_digest(task) for task in tasks}
+    column_digests = {task.instance_id: columns_digest(task) for task in tasks}
     shared_settings = flatten(config.values_with(DECIDES_SCORE)) | {
         "tasks": tasks_digest(tasks),
+        TASK_COLUMNS: all_columns_digest(tasks),
         "prompt files": _prompt_fingerprint(config.env),
         "through an endpoint": config.eval.endpoint is not None,
     }
@@ -112,6 +117,7 @@ def evaluate(
                     rollouts=config.eval.rollouts,
                     seed=config.seed,
                     max_failure_rate=config.rollout.max_failure_rate,
+                    check=partial(check_repositories, env=config.env, repos=config.repos),
                 )
                 scored = score_episodes(episodes)
                 result = {
@@ -127,6 +133,7 @@ def evaluate(
                     "settings": settings,
                     **scored,
                     "digests": {task: digests[task] for task in scored["scores"]},
+                    "column_digests": {task: column_digests[task] for task in scored["scores"]},
                 }
                 answers = list(predictions(episodes, subject.name))
                 if answers:
@@ -214,8 +221,12 @@ def _play(
     rollouts: int,
     seed: int,
     max_failure_rate: float,
+    check: Callable[..., None],
 ) -> list[Episode]:
-    """Every episode's outcome. Only those that `folder` lacks, or that failed, are played."""
+    """Every episode's outcome. Only those that `folder` lacks, or that failed, are played.
+
+    `check` is given their tasks first, and how many of them may be lost.
+    """
     keys = [_EpisodeId(place, rollout) for place in tasks for rollout in range(rollouts)]
     paths = {key: episode_file(folder, key.place, key.rollout) for key in keys}
     stored = {key: read_outcome(path) for key, path in paths.items() if path.exists()}
@@ -246,6 +257,9 @@ def _play(
             last_logged = time.monotonic()
 
     if to_play:
+        places = dict.fromkeys(key.place for key in to_play)
+        tolerated = min(max_failure_rate * len(tasks), len(tasks) - 1)
+        check([tasks[place] for place in places], tolerated=tolerated)
         player.load(subject)
         player.run(together(map(play_one, to_play)))
     if len(errors) == len(keys):

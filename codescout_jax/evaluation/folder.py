@@ -24,6 +24,8 @@ RESULT = "result.json"
 PREDICTIONS = "predictions.jsonl"
 SERVER_LOGS = "servers"
 """Beside the evaluations' folders, as the checkpoints of a run share their servers."""
+TASK_COLUMNS = "tasks' other columns"
+"""A setting that older evaluations lack. Theirs can't be checked."""
 _EPISODES = "episodes"
 
 # Stored evaluations may lack these keys, and were then played with these values.
@@ -87,7 +89,8 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]
     """Each setting that differs, with its two values."""
     before = _UNSTATED | before
     now = _UNSTATED | now
-    keys = sorted(before.keys() | now.keys())
+    unknown = {TASK_COLUMNS} - (before.keys() & now.keys())
+    keys = sorted((before.keys() | now.keys()) - unknown)
     return {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
 
 

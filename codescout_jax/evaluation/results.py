@@ -77,11 +77,11 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
         raise CodeScoutError(
             f"{first} and {second} have no scored task in common. Evaluate both on the same tasks."
         )
-    unlike = [task for task in shared if one["digests"][task] != other["digests"][task]]
+    unlike = [task for task in shared if not _is_same_task(task, one, other)]
     if unlike:
         raise CodeScoutError(
             f"{len(unlike)} task(s) have one id in both results, but another issue, commit or "
-            f"labels (first: {unlike[0]}). Evaluate both on the same tasks."
+            f"labels, or other columns (first: {unlike[0]!r}). Evaluate both on the same tasks."
         )
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for task in shared:
@@ -95,6 +95,12 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
         "settings": changes(one["settings"], other["settings"]),
         "metrics": {name: _paired(pairs[name]) for name in sorted(pairs)},
     }
+
+
+def _is_same_task(task: str, one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Older results have no `column_digests`."""
+    kinds = [kind for kind in ("digests", "column_digests") if kind in one and kind in other]
+    return all(one[kind][task] == other[kind][task] for kind in kinds)
 
 
 def _paired(pairs: list[tuple[float, float]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Scores of locations over a set of tasks, with the same arithmetic as the training reward."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -8,6 +9,8 @@ from codescout_jax.envs.localization.answers import LEVELS, Score, score_levels
 from codescout_jax.envs.localization.predictions import Predictions
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Locations, Task
+
+logger = logging.getLogger(__name__)
 
 
 def score_tasks(
@@ -32,6 +35,7 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
     labelled = [task for task in tasks if task.gold is not None]
     # If no task has labels, they are all passed on, and `score_tasks` raises the error.
     scores = score_tasks(labelled or tasks, predictions.answers)
+    _warn_of_empty_levels(labelled, predictions)
     means = {
         level: {
             measure: fmean(getattr(task[level], measure) for task in scores.values())
@@ -47,3 +51,19 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
         "unlabelled": sorted(unlabelled),
         "repeated": predictions.repeated,
     }
+
+
+def _warn_of_empty_levels(tasks: Sequence[Task], predictions: Predictions) -> None:
+    """A level that a whole file lacks is more often misspelt than meant."""
+    sides = {
+        "task's labels name": [task.gold for task in tasks],
+        "prediction names": list(predictions.answers.values()),
+    }
+    for side, all_locations in sides.items():
+        empty = [
+            level
+            for level in LEVELS
+            if not any(getattr(locations, f"{level}s") for locations in all_locations)
+        ]
+        if empty:
+            logger.warning("No %s a %s, so every task scores 0 there.", side, " or a ".join(empty))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from codescout_jax.console import format_table
+from codescout_jax.console import format_table, printable
 
 _LEVELS = ("file", "module", "function")
 _MEASURES = ("precision", "recall", "f1")
@@ -15,7 +15,7 @@ _INTERVALS = "Brackets hold 95% bootstrap intervals over tasks."
 def describe_result(result: dict[str, Any]) -> str:
     """One evaluation: its scores, the published ones if there are any, and what went wrong."""
     metrics = result["metrics"]
-    lines = [result["model"], _denominator(result), ""]
+    lines = [printable(result["model"]), _denominator(result), ""]
 
     names = _ordered(metrics)
     if metrics.keys() >= _BY_LEVEL:
@@ -31,9 +31,9 @@ def describe_result(result: dict[str, Any]) -> str:
         lines.append(
             f"{len(failures)} of {result['episodes']} episodes were lost to the infrastructure, "
             "and are in no mean. "
-            f"The same command tries them again. The first: {failures[0]['error']}"
+            f"The same command tries them again. The first: {printable(failures[0]['error'])}"
         )
-    lines += [f"Warning: {warning}" for warning in result["warnings"]]
+    lines += [f"Warning: {printable(warning)}" for warning in result["warnings"]]
     lines.append(f"{_INTERVALS} Episodes and scores are in {result['folder']}.")
     return "\n".join(lines)
 
@@ -51,8 +51,8 @@ def describe_steps(results: list[dict[str, Any]]) -> str:
 def describe_comparison(comparison: dict[str, Any]) -> str:
     """What `results.compare` returns: the settings that differ, then a row for each metric."""
     lines = [
-        f"First:  {comparison['first']}",
-        f"Second: {comparison['second']}",
+        f"First:  {printable(comparison['first'])}",
+        f"Second: {printable(comparison['second'])}",
         f"Paired over {comparison['tasks']} tasks; "
         f"{len(comparison['unpaired'])} scored in only one are left out.",
     ]

@@ -3,8 +3,20 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from unidiff import Hunk, PatchedFile, PatchSet, UnidiffParseError
+
+# git quotes no space, so only the fact that both names are the same tells where the first ends.
+_SAME_NAME_TWICE = re.compile(
+    r'diff --git "?(?P<old>[abciow12]/|)(?P<name>.+?)"? "?(?P<new>[abciow12]/|)(?P=name)"?\r?\n'
+)
+_MOVE = re.compile(r'(?:rename|copy) (?:from|to) "?(?P<name>.+?)"?\r?\n')
+_MISSING_SIDES = {
+    "--- /dev/null": "new file mode 100644\n",
+    "+++ /dev/null": "deleted file mode 100644\n",
+}
+_HEADER_LINES = 8
 
 
 class UnusablePatchError(Exception):
@@ -34,7 +46,7 @@ def split_lines(text: str) -> list[str]:
 
 def patched_paths(patch: str) -> list[str]:
     """Every file that the patch names."""
-    return [_unquoted(file.path) for file in _parse(patch)]
+    return [file_path(file) for file in parse_patch(patch)]
 
 
 def patch_files(
@@ -45,8 +57,8 @@ def patch_files(
     `read` gives a file as it is before the patch, or None if it is missing.
     """
     sides = {}
-    for file in _parse(patch):
-        path = _unquoted(file.path)
+    for file in parse_patch(patch):
+        path = file_path(file)
         if not wanted(path):
             continue
         if "/dev/null" in (file.source_file, file.target_file) or file.is_rename:
@@ -60,14 +72,55 @@ def patch_files(
     return sides
 
 
-def _parse(patch: str) -> PatchSet:
+def file_path(file: PatchedFile) -> str:
+    """The path of one of `parse_patch`'s files, from the repository's root."""
+    return _unquoted(file.path)
+
+
+def parse_patch(patch: str) -> PatchSet:
+    """The files of a patch, which must have some."""
     try:
-        files = PatchSet(split_lines(patch if patch.endswith("\n") else patch + "\n"))
+        files = PatchSet(_with_clear_names(split_lines(patch.removesuffix("\n") + "\n")))
     except UnidiffParseError as error:
         raise UnusablePatchError("the patch is not a unified diff", str(error).strip()) from error
     if not files:
         raise UnusablePatchError("the patch is empty or not a unified diff")
     return files
+
+
+def _with_clear_names(lines: list[str]) -> list[str]:
+    """Rewrite the git headers that unidiff would split wrongly, with prefixes and no bare space.
+
+    Their `---` and `+++` lines only repeat the names, and are left out.
+    """
+    clear = []
+    names: list[str] = []  # Those of the header that is being rewritten.
+    for number, line in enumerate(lines):
+        if line.startswith("diff "):
+            names = _unclear_names(line, lines[number + 1 : number + _HEADER_LINES])
+        elif line.startswith("@@"):
+            names = []
+        if names and line.startswith("diff "):
+            spelled = [name.replace(" ", r"\040") for name in names]
+            clear.append(f'diff --git "a/{spelled[0]}" "b/{spelled[1]}"\n')
+        elif names and line.rstrip() in _MISSING_SIDES:
+            clear.append(_MISSING_SIDES[line.rstrip()])
+        elif not (line.startswith(("--- ", "+++ ")) and any(name in line for name in names)):
+            clear.append(line)
+    return clear
+
+
+def _unclear_names(header: str, following: list[str]) -> list[str]:
+    """The old and the new path, if either has a space or they have no prefixes."""
+    same = _SAME_NAME_TWICE.fullmatch(header)
+    if same and same["old"] == same["new"]:  # Then `a/` is a folder.
+        return [same["old"] + same["name"]] * 2
+    if same:
+        names = [same["name"]] * 2
+    else:
+        own = takewhile(lambda line: not line.startswith("diff "), following)
+        names = [move["name"] for move in map(_MOVE.fullmatch, own) if move]
+    return names if len(names) == 2 and " " in "".join(names) else []
 
 
 def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
@@ -80,7 +133,7 @@ def _apply(file: PatchedFile, source: bytes) -> tuple[Side, Side]:
         start = _find(hunk, old, position)
         if start is None:
             raise UnusablePatchError(
-                "the patch does not apply", f"{file.path}, line {hunk.source_start}"
+                "the patch does not apply", f"{file_path(file)}, line {hunk.source_start}"
             )
         new += old[position:start]
         position = start

@@ -1,14 +1,22 @@
 """Rows in CodeScout's schema become tasks."""
 
-import json
 import logging
 from collections import defaultdict
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.tasks.fields import decode_nested, is_nan, unread_names, without_nan
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.task import Locations, Task
 
@@ -16,13 +24,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ISSUE_CHARS = 10_000_000
 
-
-def _decode_nested(value: Any) -> Any:
-    """Tables that can't nest keep a list as JSON text."""
-    return json.loads(value) if isinstance(value, str) else value
-
-
-Nested = BeforeValidator(_decode_nested)
+Nested = BeforeValidator(decode_nested)
 
 
 class RowModel(BaseModel):
@@ -30,10 +32,15 @@ class RowModel(BaseModel):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _missing_values(cls, values: Any) -> Any:
+        return without_nan(values)
 
-class _Changes(BaseModel):
+
+class _Changes(RowModel):
     # A misspelt list would silently leave the task without gold.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=False)
 
     edited_modules: list[str] | None = None
     edited_entities: list[str] | None = None
@@ -41,9 +48,19 @@ class _Changes(BaseModel):
     added_entities: Any = None
 
 
-class _FileChange(BaseModel):
-    file: str = Field(min_length=1)
-    changes: _Changes | None = None
+class _FileChange(_Changes):
+    """The lists stand under `changes`, or beside `file`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    file: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    changes: Annotated[_Changes | None, Nested] = None
+
+    def names(self, level: str) -> set[str]:
+        """One of the lists, from both places. A name without a path is in this file."""
+        given = [*(getattr(self, level) or ()), *(getattr(self.changes, level, None) or ())]
+        names = filter(None, map(str.strip, given))
+        return {name if ":" in name else f"{self.file}:{name}" for name in names}
 
 
 class _TaskRow(RowModel):
@@ -54,6 +71,10 @@ class _TaskRow(RowModel):
     patch: str | None = None
     use_patch: bool | None = None
     file_changes: Annotated[list[_FileChange] | None, Nested] = None
+
+
+COLUMNS = (*_TaskRow.model_fields, "FAIL_TO_PASS", "PASS_TO_PASS", "test_patch", "image_name")
+"""Those that mean something to us. The others are the user's own."""
 
 
 def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
@@ -90,6 +111,7 @@ def parse_task(row: Row) -> Task:
     except ValidationError as error:
         raise row.error(explain(error)) from error
     repo = (fields.repo or "").strip()
+    nan_columns = frozenset(name for name in COLUMNS if is_nan(row.values.get(name)))
     return Task(
         instance_id=fields.instance_id.strip(),
         problem_statement=fields.problem_statement or "",
@@ -97,9 +119,16 @@ def parse_task(row: Row) -> Task:
         base_commit=(fields.base_commit or "").strip() or None,
         patch=fields.patch or "",
         use_patch=repo.startswith("swesmith/") if fields.use_patch is None else fields.use_patch,
-        gold=None if fields.file_changes is None else _gold(fields.file_changes),
-        row=row.values,
+        gold=None if fields.file_changes is None else _gold(fields.file_changes, row),
+        row=row.values | dict.fromkeys(nan_columns),
+        nan_columns=nan_columns,
     )
+
+
+def is_code_name(name: str) -> bool:
+    """Whether it has the form of a module's or a function's label, `path:Name`."""
+    path, _, inside = name.partition(":")
+    return bool(path and inside) and not inside.startswith(":") and not path.startswith(("./", "/"))
 
 
 def explain(error: ValidationError) -> str:
@@ -113,14 +142,29 @@ def explain(error: ValidationError) -> str:
     if problem["type"] == "extra_forbidden":
         hint = suggest(str(problem["loc"][-1]), list(_Changes.model_fields))
         return f"'{where}' is unknown; {hint}"
+    if problem["type"] == "value_error" and isinstance(problem["input"], dict):
+        return f"'{where}': {problem['ctx']['error']}.".removeprefix("'': ")
     message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
     return f"'{where}': {message}, got {ascii(problem['input'])[:60]}."
 
 
-def _gold(file_changes: list[_FileChange]) -> Locations:
-    changes = [item.changes for item in file_changes if item.changes]
-    return Locations(
+def _gold(file_changes: list[_FileChange], row: Row) -> Locations:
+    for item in file_changes:
+        has_lists = item.changes or item.edited_entities
+        unread = unread_names(item.model_extra or {}, ("change_type", "edit_type"))
+        if unread and not has_lists:
+            raise row.error(
+                f"{unread[0]!r:.40} in `file_changes` is unknown, so {item.file!r:.80} would have "
+                "lost labels. Use `changes`, with `edited_modules` and `edited_entities`."
+            )
+    gold = Locations(
         files=frozenset(item.file for item in file_changes),
-        modules=frozenset(name for change in changes for name in change.edited_modules or ()),
-        functions=frozenset(name for change in changes for name in change.edited_entities or ()),
+        modules=frozenset().union(*(item.names("edited_modules") for item in file_changes)),
+        functions=frozenset().union(*(item.names("edited_entities") for item in file_changes)),
     )
+    for column, names in (("edited_modules", gold.modules), ("edited_entities", gold.functions)):
+        if not names and unread_names({column: row.values.get(column)}):
+            raise row.error(
+                f"`{column}` is a column. Put it in its file's entry of `file_changes`."
+            )
+    return gold

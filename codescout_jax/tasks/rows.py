@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from codescout_jax.console import printable
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
 from codescout_jax.tasks.shards import find_files
@@ -27,7 +28,7 @@ class Row:
 
     def error(self, problem: str) -> CodeScoutError:
         """An error to raise, whose message begins with the row's place."""
-        return CodeScoutError(f"{self.place}: {problem}")
+        return CodeScoutError(printable(f"{self.place}: {problem}"))
 
 
 def read_rows(source: str | Path) -> Iterator[Row]:

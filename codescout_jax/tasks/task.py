@@ -32,3 +32,5 @@ class Task:
     """None for a row without labels."""
     row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The row as it was read, with any columns of its own."""
+    nan_columns: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """Those of our columns that held NaN. `row` has None for them."""

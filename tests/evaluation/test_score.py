@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -110,3 +111,61 @@ def test_a_task_without_labels_is_left_out_and_named(score):
     )
     scored = json.loads(result.stdout)
     assert (scored["tasks"], scored["unlabelled"], scored["unknown"]) == (len(TASKS), ["bare"], [])
+
+
+FOUND = {"found_files": ["a.py"], "found_modules": ["a.py:C"]}
+
+
+@pytest.mark.parametrize(
+    "prediction",
+    [
+        FOUND | {"found_functions": ["a.py:C.f"]},
+        FOUND | {"found_functions": ["a.py:C.f"], "found_entities": [], "locations": math.nan},
+        FOUND | {"found_entities": '["a.py:C.f"]', "found_functions": math.nan, "locations": ""},
+        {"locations": [{"file": "a.py", "class": "C", "function": "f"}], "found_files": math.nan},
+        {"locations": [{"file": "a.py", "className": "C", "method": "f", "function": None}]},
+        {"locations": [RIGHT, {"file": "a.py", "class_name": math.nan}]},
+    ],
+)
+def test_other_spellings_score_in_full(score, prediction):
+    result = score([{"instance_id": "a"} | prediction], "--json", tasks=TASKS[:1])
+    scores = json.loads(result.stdout)
+    assert [scores[level]["f1"] for level in ("file", "module", "function")] == [1, 1, 1]
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("prediction", "said"),
+    [
+        (FOUND | {"found_methods": ["a.py:C.f"]}, "'found_methods', which is not read"),
+        (FOUND, "No prediction names a function"),
+        (FOUND | {"found_entities": ["C.f"]}, "a name that matches no label"),
+        (FOUND | {"found_entities": ["a.py::C::f"]}, "a name that matches no label"),
+        ({"locations": [RIGHT | {"function_name": " f"}]}, "a stray space"),
+        ({"found_files": ["/testbed/a.py"]}, "a path that matches no label"),
+        ({"locations": [RIGHT, {"file": "a.py", "func": "g"}]}, "'func', which is not read"),
+        ({"locations": [RIGHT, {"file": ""}]}, "voids the whole answer"),
+        ({"locations": [RIGHT | {"function": "g"}]}, "`function_name` and `function` differ"),
+        ({"found_entities": ["a.py:f"], "found_functions": ["a.py:g"]}, "differ. Keep one"),
+    ],
+)
+def test_nothing_scores_zero_in_silence(score, prediction, said):
+    assert said in score([{"instance_id": "a"} | prediction], tasks=TASKS[:1]).stderr
+
+
+ESCAPES = "\x1b]0;title\x07\x9b2J\r"
+
+
+@pytest.mark.parametrize("prediction", [{"locations": []}, {ESCAPES: 1}])
+def test_escape_codes_are_spelled_out(score, prediction):
+    tasks = [*TASKS, task_row(ESCAPES + "a")]
+    result = score([{"instance_id": ESCAPES + "b"} | prediction], tasks=tasks)
+    assert r"\x1b]0;title\x07\x9b2J\r" in result.stderr
+    assert result.output.replace("\n", "").isprintable()
+
+
+def test_labelling_spells_out_escape_codes_too(tmp_path):
+    tasks = write_jsonl(tmp_path / "t.jsonl", [task_row(ESCAPES + "a", repo="o/r")])
+    options = [f"--tasks={tasks}", f"--repos={tmp_path}", f"--out={tmp_path}/out.jsonl"]
+    result = CliRunner().invoke(main, ["tasks", "label", *options])
+    assert r"\x1b]0;title\x07\x9b2J\ra" in result.stderr

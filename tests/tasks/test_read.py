@@ -1,5 +1,7 @@
 import json
+import math
 
+import pandas as pd
 import pytest
 
 from codescout_jax.data.order import task_order
@@ -117,3 +119,52 @@ def test_the_order_has_no_end():
     assert task_order([Task("a", "issue")], 0)(10**12).instance_id == "a"
     with pytest.raises(CodeScoutError, match="no tasks"):
         task_order([], 0)
+
+
+@pytest.mark.parametrize("form", ["json", "parquet"])
+def test_gaps_from_pandas_are_missing_values(tmp_path, form, warnings_logged):
+    full = task_row("a", repo="o/r", base_commit="abc", patch="p", use_patch=True, image_name="i")
+    full |= {"test_patch": "t", "file_changes": [labels("a.py")]}
+    frame = pd.DataFrame([full, task_row("b"), {"instance_id": "c"}])
+    path = tmp_path / "tasks"
+    if form == "json":
+        write_jsonl(path, frame.to_dict("records"))
+        assert "NaN" in path.read_text()
+    else:
+        frame.to_parquet(path)
+    first, second = read_tasks(str(path))
+    assert (first.use_patch, first.gold) == (True, Locations({"a.py"}))
+    assert second == Task("b", "It breaks.")
+    assert (second.row["image_name"], second.row["test_patch"]) == (None, None)
+    assert "1 row(s) with an empty" in warnings_logged.text
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"edited_modules": ["a.py:C"], "edited_entities": ["a.py:C.f"]},
+        {"edited_modules": ["a.py:C"], "edited_entities": ["a.py:C.f"], "changes": math.nan},
+        {"edited_modules": ["a.py:C"], "changes": {"edited_entities": ["a.py:C.f"]}},
+        {"changes": {"edited_modules": ["C"], "edited_entities": ["C.f"]}, "status": "modified"},
+        {"file": " a.py ", "edited_modules": ["a.py:C ", ""], "edited_entities": [" a.py:C.f"]},
+        {"changes": '{"edited_modules": ["a.py:C"], "edited_entities": ["a.py:C.f"]}'},
+    ],
+)
+def test_other_ways_to_write_labels(read, entry):
+    (task,) = read(task_row(file_changes=[{"file": "a.py"} | entry]))
+    assert task.gold == Locations({"a.py"}, {"a.py:C"}, {"a.py:C.f"})
+
+
+@pytest.mark.parametrize(
+    ("entry", "columns", "message"),
+    [
+        ({"edited_functions": ["a.py:f"]}, {}, "'edited_functions'.* is unknown"),
+        ({"edited_functions": ["a.py:f"], "edited_modules": ["a.py:f"]}, {}, "is unknown"),
+        ({"change": {"edited_entities": ["a.py:f"]}}, {}, "'change'.* is unknown"),
+        ({}, {"edited_entities": ["a.py:f"]}, "`edited_entities` is a column"),
+        ({}, {"instance_id": math.nan}, "'instance_id'"),
+    ],
+)
+def test_what_would_be_misread_is_refused(read, entry, columns, message):
+    with pytest.raises(CodeScoutError, match=message):
+        read(task_row(file_changes=[{"file": "a.py"} | entry]) | columns)

@@ -5,9 +5,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from unidiff import PatchSet, UnidiffParseError
-
-from codescout_jax.tasks.patches import UnusablePatchError, split_lines
+from codescout_jax.tasks.patches import UnusablePatchError, file_path, parse_patch
 
 MAX_ENTRIES = 2
 """A commit that adds more is catching up on other commits' entries."""
@@ -50,8 +48,8 @@ def is_changelog(path: str) -> bool:
 def added_entry(diff: str) -> Entry | None:
     """The entry in a diff of changelog files that has no context lines."""
     try:
-        files = PatchSet(split_lines(diff + "\n"))
-    except UnidiffParseError as error:
+        files = parse_patch(diff) if diff.strip() else []
+    except UnusablePatchError as error:
         raise UnusablePatchError("its changelog's diff can't be read", str(error)) from error
     texts: list[str] = []
     labelled = []
@@ -64,7 +62,7 @@ def added_entry(diff: str) -> Entry | None:
             if _RELEASE.search(added):
                 return None
             texts += _entries(added, whole_file=file.is_added_file)
-            labelled.append(f"{PurePosixPath(file.path).name}\n{added}")
+            labelled.append(f"{PurePosixPath(file_path(file)).name}\n{added}")
     texts = list(dict.fromkeys(texts))  # A fragment is often copied for each of its issues.
     if not 1 <= len(texts) <= MAX_ENTRIES:
         return None
