@@ -11,6 +11,7 @@ from codescout_jax.chat.template import Chat
 from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.root import Config
 from codescout_jax.config.sft import SftSettings
+from codescout_jax.data.availability import check_repositories
 from codescout_jax.data.order import task_order
 from codescout_jax.data.sft_rows import load_sft_rows
 from codescout_jax.data.sources import load_splits
@@ -21,6 +22,7 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.source import ProxySource, check_can_serve
 from codescout_jax.rollout.source import AgentSource, GroupSource
+from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runtime import hosts
 from codescout_jax.tasks.digest import fingerprints
 from codescout_jax.tasks.task import Task
@@ -72,6 +74,7 @@ def _for_own_agent(config: Config, chat: Chat) -> Inputs:
             config.data, config.repos, config.seed, sandbox=config.sandbox
         )
         env.check([*tasks, *held_out])
+        _check_repositories(config, [*tasks, *held_out])
         logger.info("%d training tasks and %d for validation.", len(tasks), len(held_out))
         if not config.sft:
             return tasks, held_out, []
@@ -105,11 +108,20 @@ def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inp
 
     def read() -> tuple[list[Task], list[Task]]:
         check_can_serve(setup)
-        return load_splits(config.data, config.repos, config.seed)
+        tasks, held_out = load_splits(config.data, config.repos, config.seed)
+        _check_repositories(config, [*tasks, *held_out])
+        return tasks, held_out
 
     tasks, held_out = hosts.from_leader(read)
     task_at = task_order(tasks, config.seed) if env.agent else None
     return Inputs(fingerprints(tasks), ProxySource(setup, chat, task_at), held_out)
+
+
+def _check_repositories(config: Config, tasks: Sequence[Task]) -> None:
+    # A run that has begun can't take tasks out, so it may lose as many as it could before.
+    has_begun = bool(RunFolder(config.run_dir).saved_steps())
+    tolerated = config.rollout.max_failure_rate * len(tasks) if has_begun else 0
+    check_repositories(tasks, config.env, config.repos, tolerated)
 
 
 def _check_outside_agent(config: Config, env: ExternalSettings) -> None:
