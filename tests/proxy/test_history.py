@@ -1,6 +1,8 @@
 import copy
 import json
 import random
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from codescout_jax.proxy.calls import chain_keys
 from codescout_jax.proxy.prompts import Renderer
 from codescout_jax.proxy.wire import ChatRequest, RefusalError
 from tests.chat.helpers import TOOLS, qwen_tokenizer, tiny_chat
+from tests.engines.sglang.helpers import sglang_python
 from tests.proxy.helpers import events, serving, sync, user
 
 CODER = "Qwen3-Coder-30B-A3B-Instruct"
@@ -81,6 +84,29 @@ def test_text_parts_are_joined_as_in_sglang(shared_data, name):
     text = shown(Chat(tokenizer_with(shared_data, name)), messages)
     assert ("onetwo" if name.endswith(".jinja") else "one two") in text
     assert "two one" in text
+
+
+@pytest.mark.integration
+def test_sglang_gives_the_same_prompts_for_parts(shared_data):
+    rng = random.Random(0)
+
+    def message(role):
+        texts = rng.choices(["a", " b ", "", "c\n", "\né"], k=rng.randint(1, 3))
+        return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+
+    names = [*TEMPLATES, "Qwen3-4B-Instruct-2507", "qwen2_5.jinja", "qwen3_6.jinja"]
+    tokenizers = [tokenizer_with(shared_data, name) for name in names] * 10
+    roles = ("system", "user", "assistant", "tool", "assistant", "user")
+    cases = [
+        {"template": tokenizer.chat_template, "messages": list(map(message, roles))}
+        for tokenizer in tokenizers
+    ]
+    command = [sglang_python(), Path(__file__).with_name("sglang_parts.py")]
+    output = subprocess.check_output(command, input=json.dumps(cases), text=True)
+    prepared = json.loads(output.splitlines()[-1])
+    for tokenizer, case, theirs in zip(tokenizers, cases, prepared, strict=True):
+        wanted = tokenizer.apply_chat_template(theirs, add_generation_prompt=True, tokenize=False)
+        assert shown(Chat(tokenizer), case["messages"]) == wanted
 
 
 @sync
