@@ -20,7 +20,8 @@ class OptimizerSettings(Settings):
     schedule: Literal["constant", "cosine"] = "constant"
     """What follows the warm-up. `cosine` reaches 0 after the stage's last update."""
     warmup: float = Field(0.0, ge=0, lt=1)
-    """The share of the stage's updates, rounded up, over which the rate rises from 0."""
+    """The share of the stage's updates, rounded up, over which the rate rises from 0. It keeps its
+    length if `steps` changes on a resume."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """Decay of the first moment, which is Muon's momentum too."""
     beta2: float = Field(0.999, ge=0, lt=1)

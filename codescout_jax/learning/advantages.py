@@ -11,7 +11,10 @@ from codescout_jax.errors import CodeScoutError
 
 Values = NDArray[np.float64]
 AdvantageFunction = Callable[[Values], Values]
-"""It sees the rewards of the graded episodes, of which at least two differ."""
+"""It sees the rewards of a group's graded episodes. Ours are given only those that differ."""
+
+_ROUNDING = 1e-12
+"""Rewards closer than this, or than this share of the largest, differ only by rounding."""
 
 
 def centered(rewards: Values) -> Values:
@@ -45,10 +48,12 @@ def entropic(rewards: Values) -> Values:
     return weights / (others + 1e-12) - 1
 
 
+_BUILT_IN = {"centered": centered, "standardized": standardized, "entropic": entropic}
+
+
 def find_advantage(name: str) -> AdvantageFunction:
     """A built-in one, or the user's own."""
-    built_in = {"centered": centered, "standardized": standardized, "entropic": entropic}
-    return resolve(name, built_in, "advantage")
+    return resolve(name, _BUILT_IN, "advantage")
 
 
 def group_advantages(group: Group, name: str) -> Values:
@@ -56,12 +61,41 @@ def group_advantages(group: Group, name: str) -> Values:
     is_graded = np.array([episode.reward is not None for episode in group.episodes], bool)
     rewards = np.array([episode.reward for episode in group.episodes], np.float64)[is_graded]
     advantages = np.zeros(len(group.episodes))
-    if len(set(rewards)) < 2:
+    if not is_graded.any():
         return advantages
-    given = np.asarray(find_advantage(name)(rewards), np.float64)
+    rewards = _without_rounding(rewards)
+    function = find_advantage(name)
+    if np.ptp(rewards):
+        given = np.asarray(function(rewards), np.float64)
+    else:
+        given = _of_equal_rewards(function, rewards)
     if given.shape != rewards.shape or not np.isfinite(given).all():
         raise CodeScoutError(
             f"loss.advantage gave {given} for the rewards {rewards}; each needs a finite value."
         )
     advantages[is_graded] = given
     return advantages
+
+
+def _without_rounding(rewards: Values) -> Values:
+    """Make 0.1 + 0.2 equal 0.3. An advantage that divides by the spread would magnify the gap."""
+    tolerance = _ROUNDING * max(1, np.abs(rewards).max())
+    ordered = np.sort(rewards)
+    distinct = ordered[np.diff(ordered, prepend=-np.inf) > tolerance]
+    return distinct[np.searchsorted(distinct, rewards, side="right") - 1]
+
+
+def _of_equal_rewards(function: AdvantageFunction, rewards: Values) -> Values:
+    """A user's function may pay a tied group, as REINFORCE does. If it divides 0 by 0, it can't."""
+    zeros = np.zeros_like(rewards)
+    if function in _BUILT_IN.values():
+        return zeros
+    if rewards.mean() != rewards[0]:
+        # The mean of three 0.1s is not 0.1, which would hide that 0 / 0. These have an exact mean.
+        rewards = rewards.astype(np.float32).astype(np.float64)
+    try:
+        with np.errstate(divide="raise", invalid="raise"):
+            given = np.asarray(function(rewards), np.float64)
+    except (ZeroDivisionError, FloatingPointError):
+        return zeros
+    return np.where(np.abs(given) < _ROUNDING, 0, given)

@@ -7,9 +7,14 @@ import optax
 from codescout_jax.config.training import OptimizerSettings
 
 
-def learning_rate(settings: OptimizerSettings, update: int, updates: int) -> float:
-    """For update number `update`, counted from 0, as in Hugging Face's trainer."""
-    warmup = math.ceil(settings.warmup * updates)
+def learning_rate(
+    settings: OptimizerSettings, update: int, updates: int, planned: int | None = None
+) -> float:
+    """For update number `update`, counted from 0, as in Hugging Face's trainer.
+
+    `planned` is the number of updates that the stage began with. The warm-up stays a share of that.
+    """
+    warmup = math.ceil(settings.warmup * (planned or updates))
     if update < warmup:
         return settings.lr * update / warmup
     if settings.schedule == "constant":

@@ -89,7 +89,7 @@ def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_token
         advantages=list(compress(advantages, map(_is_trained, episodes))),
         sampled=discarded.total() + sum(episode.sampled_tokens for episode in episodes),
         dropped=discarded + _untrained_tokens(episodes),
-        metrics=summarize(groups) | _group_counts(groups) | {"advantage/clipped": clipped},
+        metrics=summarize(groups) | _group_counts(judged) | {"advantage/clipped": clipped},
         groups=judged,
         probe=None if trained else probe,
     )
@@ -130,6 +130,9 @@ def _untrained_tokens(episodes: list[Episode]) -> Counter[str]:
 
 
 def _group_counts(groups: Sequence[Group]) -> dict[str, float]:
-    rewards = [{episode.reward for episode in group.episodes} - {None} for group in groups]
-    equal = sum(len(distinct) < 2 for distinct in rewards)
-    return {"groups/count": len(groups), "groups/no_advantage": equal}
+    tied = sum(not any(map(_has_advantage, group.episodes)) for group in groups)
+    return {"groups/count": len(groups), "groups/no_advantage": tied}
+
+
+def _has_advantage(episode: Episode) -> bool:
+    return episode.reward is not None and episode.info["advantage"] != 0
