@@ -44,6 +44,15 @@ def staging_area(target: Path) -> Path:
     return target.with_name(f"{target.name}~partial")
 
 
+def discard(target: Path) -> None:
+    """Remove the folder, if it exists, and what a killed builder left. The caller holds a lock."""
+    trash = staging_area(target)
+    shutil.rmtree(trash, ignore_errors=True)
+    if target.exists():
+        target.rename(trash)  # First, so that a half-deleted tree is never taken for a whole one.
+        shutil.rmtree(trash)
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """A new folder that becomes `target` in one step if the block succeeds.

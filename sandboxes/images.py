@@ -7,13 +7,16 @@ import functools
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
+from sandboxes.census import is_whole, record_census
 from sandboxes.errors import SandboxError
-from sandboxes.files import locked, staged
+from sandboxes.files import discard, locked, staged
 from sandboxes.programs import find_program
 from sandboxes.roots import Root, python_variables
 
@@ -23,6 +26,7 @@ _NAME = re.compile(r"\w[\w./:@+-]{0,254}")
 _MOUNTED_BY_SANDBOX = {"dev", "proc", "run", "sys", "testbed", "tmp"}
 # SWE-smith's and SWE-bench's images activate this in root's .bashrc, which is never read here.
 _CONDA_ENVIRONMENT = "opt/miniconda3/envs/testbed/bin"
+_RECOUNT_SECONDS = 600  # An image has too many files to count them for each episode.
 _BUILD_PRODUCT = re.compile(r"(?!build/|\.).*(\.so|\.egg-info/[^/]+|(^|/)_?version\.py)")
 
 
@@ -32,6 +36,7 @@ class Images:
     def __init__(self, source: str, folder: Path) -> None:
         self._source = source
         self._folder = folder
+        self._counted_at: dict[Path, float] = {}
 
     def check(self, name: str) -> None:
         """Refuse a bad name, or a missing program, without fetching anything."""
@@ -50,9 +55,10 @@ class Images:
         self.check(name)
         place = self._place(name)
         try:
-            with locked(place.with_suffix(".lock"), shared=place.exists()):
-                if not place.exists():
-                    self._unpack(name, place)
+            if not self._is_whole(place):
+                with locked(place.with_suffix(".lock")):
+                    if not self._is_whole(place):  # Another process may have been first.
+                        self._unpack(name, place)
             files = place / "rootfs"
             process = json.loads((place / "config.json").read_text())["process"]
             mounts = _top_level_mounts(files)
@@ -81,8 +87,20 @@ class Images:
         address = self._source.replace("{image}", name)
         return self._folder / hashlib.sha256(address.encode()).hexdigest()[:32]
 
+    def _is_whole(self, place: Path) -> bool:
+        now = time.monotonic()
+        if place.exists() and now - self._counted_at.get(place, -math.inf) < _RECOUNT_SECONDS:
+            return True
+        if not is_whole(place, place / "rootfs"):
+            return False
+        self._counted_at[place] = now
+        return True
+
     def _unpack(self, name: str, place: Path) -> None:
         address = self._source.replace("{image}", name)
+        if place.exists():
+            logger.warning("The image in %s may have lost files. It is fetched again.", place)
+            discard(place)
         logger.info("Unpacking the image %s", address)
         with staged(place) as folder:
             # The layout's path is relative, because both programs split these arguments at a colon.
@@ -92,6 +110,7 @@ class Images:
             _run(name, folder.parent, "umoci", *unpack)
             for part in ("rootfs", "config.json"):
                 (folder.parent / "bundle" / part).rename(folder / part)
+            record_census(folder, folder / "rootfs")
 
 
 def _top_level_mounts(files: Path) -> list[str]:

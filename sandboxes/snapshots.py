@@ -2,18 +2,23 @@
 
 KEY/tree    the files           KEY.lease   held shared by each user; its time is the last use
 KEY/bytes   their size on disk  KEY.build   held by the one builder
+KEY/census  what the tree held when it was built
 """
 
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sandboxes.census import is_whole, record_census
 from sandboxes.errors import SandboxError
-from sandboxes.files import locked, staged, staging_area
+from sandboxes.files import discard, locked, staged
 from sandboxes.git import GitError, git, init_verbatim
+
+logger = logging.getLogger(__name__)
 
 FILE_TIME = 946_684_800  # 2000-01-01: archive formats refuse times before 1980.
 
@@ -38,7 +43,8 @@ class Snapshots:
         try:
             with locked(entry.with_suffix(".lease"), shared=True):
                 os.utime(entry.with_suffix(".lease"))
-                if not entry.exists() and self._build(entry, git_dir, commit, patch_bytes, owner):
+                is_ready = is_whole(entry, entry / "tree")
+                if not is_ready and self._build(entry, git_dir, commit, patch_bytes, owner):
                     self._evict()
                 yield entry / "tree"
         finally:
@@ -50,11 +56,15 @@ class Snapshots:
     ) -> bool:
         """False if someone else built it meanwhile."""
         with locked(entry.with_suffix(".build")):
-            if entry.exists():
+            if is_whole(entry, entry / "tree"):
                 return False
+            if entry.exists():
+                logger.warning("The snapshot %s may have lost files. It is built again.", entry)
+                discard(entry)
             with staged(entry) as folder:
                 _check_out(git_dir, commit, patch, folder)
                 (folder / "bytes").write_text(str(_fix_times_and_measure(folder / "tree", owner)))
+                record_census(folder, folder / "tree")
             return True
 
     def _evict(self) -> None:
@@ -87,11 +97,7 @@ class Snapshots:
 
 
 def _remove(entry: Path) -> None:
-    trash = staging_area(entry)
-    shutil.rmtree(trash, ignore_errors=True)
-    if entry.exists():
-        entry.rename(trash)  # First, so that a half-deleted tree is never taken for a whole one.
-        shutil.rmtree(trash)
+    discard(entry)
     entry.with_suffix(".build").unlink(missing_ok=True)
     entry.with_suffix(".lease").unlink()
 

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -8,12 +9,19 @@ from hypothesis import settings
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-os.environ.setdefault(
-    "OMP_NUM_THREADS", "1"
-)  # torch's threads spin, and starve the other test processes
+# torch's threads spin, and starve the other test processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """What our packages log, even after a command that ran in this process took their handlers."""
+    for package in ("codescout_jax", "sandboxes"):
+        monkeypatch.setattr(logging.getLogger(package), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -234,6 +234,32 @@ def test_users_of_a_full_cache_never_lose_their_files(tmp_path, origin):
         assert all(pool.map(use, range(60)))
 
 
+def remove_all_files(tree):
+    for path in tree.iterdir():
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    "clean",
+    [
+        remove_all_files,
+        lambda tree: (tree / "b.py").unlink(),
+        lambda tree: (tree / "a.py").write_bytes(b""),
+        lambda tree: tree.rename(tree.with_name("gone")),
+        lambda tree: (tree.parent / "census").unlink(),
+    ],
+)
+def test_a_snapshot_that_a_cleaner_has_been_through_is_built_again(repos, origin, clean, warnings):
+    with repos.snapshot("acme/lib", None) as tree:
+        whole = contents(tree)
+    with repos.snapshot("acme/lib", None):
+        assert "lost files" not in warnings.text
+    clean(tree)
+    with repos.snapshot("acme/lib", None) as tree:
+        assert contents(tree) == whole
+    assert "may have lost files" in warnings.text
+
+
 def test_a_killed_builder_leaves_no_half_snapshot(tmp_path, origin):
     script = """
 import os, pathlib, sys

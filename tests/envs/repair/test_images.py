@@ -12,6 +12,7 @@ from tenacity import wait_none
 
 from codescout_jax.envs import workspace
 from codescout_jax.errors import CodeScoutError, InfrastructureError
+from sandboxes.images import Images
 from sandboxes.programs import find_program
 from tests.envs.repair.helpers import (
     CALC,
@@ -114,3 +115,14 @@ def test_an_image_that_is_not_there_is_never_a_reward(tmp_path, calc, layout, mo
         episode_of(env, calc | {"image_name": "other"})
     with pytest.raises(CodeScoutError, match="not an image name"):
         env.check([task_of(calc | {"image_name": "--help me"})])
+
+
+def test_an_image_that_a_cleaner_has_been_through_is_unpacked_again(tmp_path, layout):
+    def use():
+        Images(f"oci:{layout}:{{image}}", tmp_path / "images").root("calc", tmp_path)
+
+    use()
+    (marker,) = tmp_path.glob("images/*/rootfs/etc/marker")
+    marker.unlink()
+    use()
+    assert marker.read_text() == "in the image"
