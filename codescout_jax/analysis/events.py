@@ -1,15 +1,14 @@
 """The lines of metrics.jsonl, rebuilt from TensorBoard's event files."""
 
+import logging
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from codescout_jax.errors import CodeScoutError
-from codescout_jax.runs.folder import VALIDATION, RunFolder
+from codescout_jax.runs.folder import STAGES, RunFolder
 
-STAGES = ("sft", "rl", VALIDATION)
-"""In the order in which the lines of one step are written."""
+logger = logging.getLogger(__name__)
 
 # A record is a header (its data's length, and a checksum of that), the data, and a checksum.
 _HEADER = struct.Struct("<QI")
@@ -79,8 +78,7 @@ def _events(file: Path) -> Iterator[Any]:
             return  # This record is still being written.
         try:
             yield Event.FromString(data[start:end])
-        except DecodeError as error:
-            raise CodeScoutError(
-                f"{file} is damaged at byte {start}. Move it away to read the others."
-            ) from error
+        except DecodeError:
+            logger.warning("Skipped the rest of %s, which is damaged at byte %d.", file, start)
+            return
         start = end + _CHECKSUM_BYTES + _HEADER.size

@@ -14,12 +14,11 @@ from typing import Any
 
 from codescout_jax.analysis.curves import COLOURS, default_window
 from codescout_jax.analysis.diagnoses import diagnose
-from codescout_jax.analysis.events import STAGES
 from codescout_jax.analysis.runs import BEST_SO_FAR, Run, config_differences, episode_files
 from codescout_jax.analysis.transcripts import sample_episodes
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
-from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.folder import STAGES, RunFolder
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("dom.js", "charts.js", "episodes.js", "main.js")

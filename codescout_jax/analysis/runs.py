@@ -9,14 +9,15 @@ from typing import Any
 
 import pandas as pd
 
-from codescout_jax.analysis.events import STAGES, event_files, read_events
+from codescout_jax.analysis.events import event_files, read_events
 from codescout_jax.config.base import flatten
 from codescout_jax.config.load import load_config, read_yaml
 from codescout_jax.config.root import Config
 from codescout_jax.episodes.records import Group
-from codescout_jax.episodes.store import read_groups, read_table
+from codescout_jax.episodes.store import read_groups, read_table, skipping_damage
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.runs.folder import PROVENANCE, RunFolder
+from codescout_jax.runs.metric_lines import read_metric_lines
 
 BEST_SO_FAR = "reward/best_so_far"
 _EPISODE_COLUMNS = [
@@ -59,8 +60,9 @@ class Run:
         """A row for each episode: its ending, reward and reward parts, advantage and counts."""
         rows = []
         for (stage, step), path in episode_files(self).items():
-            stored = read_table(path, _EPISODE_COLUMNS + _JSON_COLUMNS).to_pylist()
-            rows += [{"stage": stage, "step": step, **_flat_episode(row)} for row in stored]
+            with skipping_damage():
+                stored = read_table(path, _EPISODE_COLUMNS + _JSON_COLUMNS).to_pylist()
+                rows += [{"stage": stage, "step": step, **_flat_episode(row)} for row in stored]
         if not rows:
             return pd.DataFrame([], columns=["stage", "step", *_EPISODE_COLUMNS, "advantage"])
         return pd.DataFrame(rows)
@@ -83,7 +85,7 @@ def load_run(path: str | Path, name: str | None = None) -> Run:
     # The config is read first, because that refuses a run of a newer format.
     config = load_config(folder.config) if folder.config.is_file() else None
     has_metrics = folder.metrics.is_file()
-    lines = _read_lines(folder.metrics) if has_metrics else read_events(event_files(path))
+    lines = read_metric_lines(folder.metrics) if has_metrics else read_events(event_files(path))
     if not (lines or config or has_metrics):
         raise _no_run_error(folder)
     return Run(
@@ -149,30 +151,3 @@ def _no_run_error(folder: RunFolder) -> CodeScoutError:
     inside = ", ".join(str(file.parent) for file in nearby[:3])
     cure = f"Name a run inside it, such as {inside}." if inside else "Name the run_dir of a run."
     return CodeScoutError(f"{folder.path} has no {file_name} and no TensorBoard scalars. {cure}")
-
-
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    lines: dict[tuple[str, int], dict[str, Any]] = {}
-    for number, text in enumerate(path.read_bytes().splitlines(keepends=True), 1):
-        try:
-            line = json.loads(text)
-        except ValueError:
-            if not text.endswith((b"\n", b"\r")) or not text.strip():
-                continue  # A blank line, or a last line that is still being written.
-            line = None
-        if not _is_metrics(line):
-            raise CodeScoutError(
-                f"Line {number} of {path} is not a JSON object of a `stage` "
-                f"({', '.join(STAGES)}), a whole `step` and numbers. Mend or remove it."
-            )
-        lines[line["stage"], line["step"]] = line
-    return sorted(lines.values(), key=lambda line: line["step"])
-
-
-def _is_metrics(line: Any) -> bool:
-    if not isinstance(line, dict):
-        return False
-    if line.get("stage") not in STAGES or not isinstance(line.get("step"), int):
-        return False
-    values = (value for name, value in line.items() if name != "stage")
-    return all(isinstance(value, int | float | None) for value in values)

@@ -12,7 +12,7 @@ from codescout_jax.analysis.runs import Run, episode_files
 from codescout_jax.chat.messages import Message
 from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Episode
-from codescout_jax.episodes.store import read_groups, read_table
+from codescout_jax.episodes.store import read_groups, read_table, skipping_damage
 from codescout_jax.runs.folder import VALIDATION
 
 _STEPS_SHOWN = {"rl": 12, VALIDATION: 4}
@@ -33,12 +33,12 @@ def sample_episodes(
     skipped = run.curve("train/skipped")
     shown = []
     for (stage, step), path in files.items():
-        if step in whole:
-            episodes = _read_episodes(path)
-        elif step in marked or (stage, step) in spaced:
-            episodes = _read_episodes(path, _most_varied_groups(path))[: 2 * _EPISODES_A_STEP]
-        else:
-            continue
+        episodes = []
+        with skipping_damage():
+            if step in whole:
+                episodes = _read_episodes(path)
+            elif step in marked or (stage, step) in spaced:
+                episodes = _read_episodes(path, _most_varied_groups(path))[: 2 * _EPISODES_A_STEP]
         step_untrained = None
         if stage == VALIDATION:
             step_untrained = "validation"

@@ -41,8 +41,9 @@ class ModelSettings(Settings):
     path: Annotated[str, DECIDES_SCORE, SHAPES_CALLS]
     """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval`
     `bm25`."""
-    revision: Annotated[str | None, MAY_CHANGE, DECIDES_SCORE, SHAPES_CALLS] = None
-    """A hub branch, tag or commit. On a resume it must lead to the commit of the checkpoint."""
+    revision: Annotated[str | None, MAY_CHANGE, DECIDES_SCORE] = None
+    """A hub branch, tag or commit. A run keeps the commit that it began on, and another revision
+    must lead there."""
     compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], DECIDES_SCORE] = "auto"
     """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in
     float32."""

@@ -120,4 +120,9 @@ def _fault(episode: Episode, from_labels: bool) -> str | None:
         # It is judged by its answer, as the reward may pay for other things.
         has_answer = bool(episode.info["locations"])
         return None if has_answer else "no seen word leads to a labelled file in time"
+    # A repair also earns reward for the tests that it leaves passing.
+    if episode.stats.get("patch/files") == 0:
+        return "it changes nothing"
+    if episode.stats.get("tests/fail_to_pass") == 0:
+        return "it mends no failing test"
     return None if (episode.reward or 0) > 0 else "no reward above 0, penalties included"

@@ -5,7 +5,9 @@ with the distinct tokens. Columns can be read alone, which keeps summaries of lo
 """
 
 import json
+import logging
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Call, Ending, Episode, Group, Ids
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"codescout.episodes.version"
@@ -51,6 +55,19 @@ _SCHEMA = pa.schema(
 )
 
 
+class DamagedEpisodesError(CodeScoutError):
+    """A file is cut short, overwritten, or not an episode file at all."""
+
+
+@contextmanager
+def skipping_damage() -> Iterator[None]:
+    """For a reader of many files: leave the block at one that is damaged, and say so."""
+    try:
+        yield
+    except DamagedEpisodesError as error:
+        logger.warning("Skipped: %s", error)
+
+
 def write_groups(path: Path, groups: Iterable[Group]) -> None:
     """Replace the file in one step, so that no reader sees half of it."""
     rows = [
@@ -70,24 +87,26 @@ def write_groups(path: Path, groups: Iterable[Group]) -> None:
         for episode in group.episodes
     ]
     with replacing(path) as draft:
-        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), draft, compression="zstd")
+        pq.write_table(
+            pa.Table.from_pylist(rows, _SCHEMA), draft, compression="zstd", write_page_checksum=True
+        )
 
 
 def is_episode_file(path: Path) -> bool:
     """Whether `path` is a parquet file that carries this format's version."""
     try:
         return path.is_file() and _VERSION_KEY in (pq.read_schema(path).metadata or {})
-    except pa.ArrowInvalid:
+    except (pa.ArrowInvalid, OSError):
         return False
 
 
 def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     """The stored rows, or some of their columns. Another kind of file is refused."""
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)
             if version is None:
-                raise CodeScoutError(
+                raise DamagedEpisodesError(
                     f"{path} does not hold episodes. They are in a run's episodes/ folder."
                 )
             if int(version) > FORMAT_VERSION:
@@ -95,8 +114,11 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
                     f"{path} has episode format {int(version)}. Upgrade codescout-jax to read it."
                 )
             return file.read(columns)
-    except pa.ArrowInvalid as error:
-        raise CodeScoutError(f"{path} is not a readable episode file: {error}") from error
+    except (pa.ArrowException, OSError, ValueError) as error:  # Arrow raises each of them.
+        raise DamagedEpisodesError(
+            f"{path} is not a readable episode file ({str(error).strip()}). "
+            "Restore it, or remove it."
+        ) from error
 
 
 def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:

@@ -105,7 +105,7 @@ class Store:
             ) from error
         if scalar(self._db, "SELECT EXISTS (SELECT 1 FROM calls)"):
             before = json.loads(scalar(self._db, "SELECT identity FROM run"))
-            changed = [key for key in before if before[key] != identity.get(key)]
+            changed = [key for key in before if before[key] != identity.get(key, before[key])]
             if changed:
                 names = " and ".join(changed)
                 raise CodeScoutError(

@@ -1,9 +1,9 @@
 """Claim a run's folder: one process at a time, and only with a config that continues that run."""
 
-import json
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing, sole_writer
 from codescout_jax.runs.folder import PROVENANCE, RUN_FORMAT, VALIDATION, RunFolder
+from codescout_jax.runs.metric_lines import read_metric_lines
+from codescout_jax.runs.origin import ORIGIN, Origin, stored_origin
 
 _PACKAGES = (
     "codescout-jax",
@@ -31,20 +33,29 @@ _PACKAGES = (
 
 
 @contextmanager
-def claim(config: Config) -> Iterator[None]:
-    """Hold `config.run_dir`, and write the config into it."""
+def claim(config: Config) -> Iterator[Origin]:
+    """Hold `config.run_dir`, and write the config into it. Yields what a resume must keep."""
     folder = RunFolder(config.run_dir)
     complaint = f"Another process is training in {folder.path}. Stop it, or set another run_dir."
     with sole_writer(folder.path, complaint):
         before = stored_config(folder)
         if before is None:
             _check_unused(folder)
+            origin = Origin()
         else:
             _check_same_run(folder, before, config)
-        values = config.model_dump(mode="json") | {PROVENANCE: _provenance(config.model.path)}
-        with replacing(folder.config) as draft:
-            draft.write_text(yaml.safe_dump(values, sort_keys=False))
-        yield
+            _check_checkpoints(folder, before)
+            origin = stored_origin(folder, before)
+        write_config(config, origin)
+        yield origin
+
+
+def write_config(config: Config, origin: Origin) -> None:
+    """Replace the config.yaml of a run that has been claimed."""
+    provenance = _provenance(config.model.path) | {ORIGIN: asdict(origin)}
+    values = config.model_dump(mode="json") | {PROVENANCE: provenance}
+    with replacing(RunFolder(config.run_dir).config) as draft:
+        draft.write_text(yaml.safe_dump(values, sort_keys=False))
 
 
 def stored_config(folder: RunFolder) -> Config | None:
@@ -93,5 +104,24 @@ def _check_same_run(folder: RunFolder, stored: Config, config: Config) -> None:
 
 
 def _has_trained(folder: RunFolder) -> bool:
-    lines = folder.metrics.read_text().split("\n")[:-1] if folder.metrics.exists() else []
-    return any(json.loads(line)["step"] for line in lines) or any(folder.checkpoints.glob("*"))
+    return _last_logged_step(folder) > 0 or any(folder.checkpoints.glob("*"))
+
+
+def _check_checkpoints(folder: RunFolder, stored: Config) -> None:
+    """A run that crashed before its first save starts again. One that lost its saves does not."""
+    step = _last_logged_step(folder)
+    if not step or folder.saved_steps():
+        return
+    # A save is written in the background, but is whole before the next one begins.
+    saves_begun = (step - 1) // (stored.checkpoint.every + stored.loss.updates_per_batch - 1)
+    if saves_begun > 1 or folder.export().exists() or not folder.checkpoints.exists():
+        raise CodeScoutError(
+            f"{folder.path} was trained to step {step}, but {folder.checkpoints} holds no "
+            "checkpoint. Starting again would replace its metrics, episodes and exports. "
+            "Put the checkpoints back to resume it, or set another run_dir."
+        )
+
+
+def _last_logged_step(folder: RunFolder) -> int:
+    lines = read_metric_lines(folder.metrics, quiet=True)
+    return max((line["step"] for line in lines), default=0)

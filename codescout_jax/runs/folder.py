@@ -1,6 +1,7 @@
 """Where everything in a run's folder is. No other file spells out these names."""
 
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 RUN_FORMAT = 1
@@ -9,6 +10,8 @@ PROVENANCE = "provenance"
 """The key under which a run's config.yaml keeps that number and the package versions."""
 VALIDATION = "eval"
 """The stage under which validations are logged and stored."""
+STAGES = ("sft", "rl", VALIDATION)
+"""In the order in which the lines of one step are written."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class RunFolder:
         """Where `report` writes by default."""
         return self.path / "report.html"
 
+    def next_abandoned(self) -> "RunFolder":
+        """A new place for metrics and episodes that a resume takes out of the run."""
+        places = (self.path / "abandoned" / str(number) for number in count(1))
+        return RunFolder(next(place for place in places if not place.exists()))
+
     def export(self, step: int | None = None) -> Path:
         """The Hugging Face folder of a step; by default, of the finished run."""
         return self.path / "export" / ("final" if step is None else f"step-{step}")
@@ -84,6 +92,10 @@ class RunFolder:
         """Of whole checkpoints: one that is still being written has a suffix on its number."""
         names = (folder.name for folder in self.checkpoints.glob("*"))
         return sorted(int(name) for name in names if name.isdecimal())
+
+    def saved_position(self, step: int) -> Path:
+        """The JSON file that a checkpoint keeps beside its arrays."""
+        return self.checkpoints / str(step) / "position" / "metadata"
 
     def saved_weight_files(self, step: int) -> list[Path]:
         """The files that hold a checkpoint's weights."""

@@ -5,7 +5,6 @@ import math
 import os
 import textwrap
 import time
-from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
@@ -14,6 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from codescout_jax.episodes.records import Episode
 from codescout_jax.files import replacing
 from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.metric_lines import read_metric_lines
 
 _SAMPLE_CHARACTERS = 20_000
 
@@ -27,11 +27,8 @@ class MetricsLog:
         self._boards = folder.tensorboard
         self._resumed_step = resumed_step
         self._writers: dict[str, EventFileWriter] = {}
-        text = self._path.read_text() if self._path.exists() else ""
-        written = text.split("\n")[:-1]  # A crash may have cut the last line.
-        self.lines: list[dict[str, Any]] = [
-            line for line in map(json.loads, written) if line["step"] <= resumed_step
-        ]
+        written = read_metric_lines(self._path)
+        self.lines = [line for line in written if line["step"] <= resumed_step]
         with replacing(self._path) as draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
 

@@ -1,25 +1,28 @@
 """What a run leaves in its folder as it goes. Only the first host writes."""
 
+import logging
+import shutil
 from collections.abc import Sequence
 
 from codescout_jax.episodes.records import Group
 from codescout_jax.episodes.store import write_groups
 from codescout_jax.runs.folder import VALIDATION, RunFolder
+from codescout_jax.runs.metric_lines import read_metric_lines
 from codescout_jax.runs.metrics import MetricsLog
 from codescout_jax.runtime import hosts
 
+logger = logging.getLogger(__name__)
+
 
 class Recorder:
-    """Writes each step's metrics and episodes. What was written after `resumed_step` is removed."""
+    """Writes each step's metrics and episodes. What came after `resumed_step` is set aside."""
 
     def __init__(self, folder: RunFolder, resumed_step: int) -> None:
         self._folder = folder
         self._log = None
         if hosts.is_leader():
+            _set_aside(folder, resumed_step)
             self._log = MetricsLog(folder, resumed_step)
-            for (_, step), path in folder.episode_files().items():
-                if step > resumed_step:
-                    path.unlink()
         self.lines = self._log.lines if self._log else []
         """Those of metrics.jsonl. Empty on the other hosts."""
         self.validated = hosts.from_leader(
@@ -45,3 +48,24 @@ class Recorder:
         """Flush TensorBoard's files."""
         if self._log:
             self._log.close()
+
+
+def _set_aside(folder: RunFolder, resumed_step: int) -> None:
+    """Keep the later steps' episodes, and the metrics as they are, if a resume will drop any."""
+    episodes = [path for (_, step), path in folder.episode_files().items() if step > resumed_step]
+    written = folder.metrics.read_bytes() if folder.metrics.exists() else b""
+    lines = read_metric_lines(folder.metrics, quiet=True)
+    kept = sum(line["step"] <= resumed_step for line in lines)
+    if not episodes and kept == sum(bool(text.strip()) for text in written.splitlines()):
+        return
+    abandoned = folder.next_abandoned()
+    abandoned.episodes.mkdir(parents=True)
+    abandoned.metrics.write_bytes(written)
+    for path in episodes:
+        shutil.move(path, abandoned.episodes)
+    logger.warning(
+        "The run goes on from step %d. Its metrics as they were, and any later episodes, "
+        "are kept in %s.",
+        resumed_step,
+        abandoned.path,
+    )

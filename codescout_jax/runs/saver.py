@@ -8,6 +8,7 @@ import jax
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.source import ModelSource
 from codescout_jax.runs.checkpoints import Checkpoints
+from codescout_jax.runtime import hosts
 
 
 class Saver:
@@ -33,11 +34,6 @@ class Saver:
                 "The training data has changed since the last checkpoint, so the run's position "
                 "in it means nothing. Put the data back, or set another run_dir."
             )
-        if saved["model"] != base.commit:
-            raise CodeScoutError(
-                f"The hub's {base.settings.path} is now at commit {base.commit}, and this run "
-                f"began on another. Set model.revision={saved['model']} to go on."
-            )
         self.position = saved["tasks"]
 
     def save(self, step: int, arrays: dict[str, Any]) -> None:
@@ -45,6 +41,12 @@ class Saver:
         if step and step not in self._checkpoints.steps:
             position = {"data": self._fingerprint, "tasks": self.position, "model": self._commit}
             self._checkpoints.save(step, arrays, position)
+
+    def check(self) -> None:
+        """Stop every host if a save has failed in the background on any."""
+        has_failed = self._checkpoints.has_failed()
+        if hosts.on_any_host(has_failed):
+            raise self._checkpoints.give_up()
 
     def restore(self, step: int, name: str, arrays: Any) -> Any:
         """The saved item `name`. It deletes `arrays`, whose place it takes, to make room."""

@@ -1,8 +1,8 @@
 """The one training loop, for SFT and RL, synchronous or not.
 
 A batch goes one way: the stage's updates, their rows, the learner. Then it is logged, observed,
-saved and validated. After a crash the run resumes from its last checkpoint, forgets what was logged
-after it, and validates if that is still owed.
+saved and validated. After a crash the run resumes from its last checkpoint, sets aside what was
+logged after it, and validates if that is still owed.
 """
 
 import logging
@@ -117,6 +117,7 @@ class Loop:
         last = first + stage.steps
         with StageProgress(stage.name, self.step, last) as progress:
             while True:
+                self.saver.check()
                 is_due = _is_due(self.validate_every, self.step - stage.steps_per_batch, self.step)
                 if is_due or self.step in (first, last):
                     self._validate(learner)
@@ -140,7 +141,10 @@ class Loop:
         with self.stopwatch("update"):
             packs = [pack_update(update, self.compute.layout) for update in batch.updates]
         optimizer = stage.method.optimizer
-        rates = [learning_rate(optimizer, done + index, stage.steps) for index in range(len(packs))]
+        rates = [
+            learning_rate(optimizer, done + index, stage.steps, stage.planned_steps)
+            for index in range(len(packs))
+        ]
 
         self._is_mid_batch = True  # Until its end, the weights match no position in the data.
         results = learner.train(packs, rates)

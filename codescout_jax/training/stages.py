@@ -33,11 +33,18 @@ class Stage(Protocol):
     name: str
     """Its label in the metrics."""
     steps: int
+    planned_steps: int
+    """`steps` when the stage began."""
     steps_per_batch: int
     method: Method
 
     def batch(self, done: int, model: Decoder, step: int) -> Batch:
         """What follows `done` updates of this stage, when the run is at `step` with `model`."""
+
+
+def sft_steps(rows: Sequence[Episode], settings: SftSettings) -> int:
+    """The updates that `sft.epochs` over these rows take."""
+    return math.ceil(len(rows) / settings.batch_size) * settings.epochs
 
 
 class SftStage:
@@ -47,14 +54,20 @@ class SftStage:
     steps_per_batch = 1
 
     def __init__(
-        self, rows: Sequence[Episode], settings: SftSettings, max_tokens: int, seed: int
+        self,
+        rows: Sequence[Episode],
+        settings: SftSettings,
+        max_tokens: int,
+        seed: int,
+        steps: int | None = None,
     ) -> None:
         self._row_count = len(rows)
         self._batch_size = settings.batch_size
         self._max_tokens = max_tokens
         self._order = endless_order(rows, seed, shuffle=settings.shuffle)
         self._steps_per_epoch = math.ceil(len(rows) / settings.batch_size)
-        self.steps = self._steps_per_epoch * settings.epochs
+        self.steps = sft_steps(rows, settings) if steps is None else steps
+        self.planned_steps = self.steps
         self.method = Method.sft(settings.optimizer)
 
     def batch(self, done: int, model: Decoder, step: int) -> Batch:
@@ -81,12 +94,14 @@ class RlStage:
         loss: LossSettings,
         *,
         steps: int,
+        planned_steps: int,
         max_new_tokens: int,
     ) -> None:
         self._rollouts = rollouts
         self._loss = loss
         self._max_new_tokens = max_new_tokens
         self.steps = steps
+        self.planned_steps = planned_steps
         self.steps_per_batch = loss.updates_per_batch
         self.method = method
 

@@ -28,9 +28,10 @@ from codescout_jax.plan.checks import check_settings
 from codescout_jax.rollout.rollouts import Rollouts
 from codescout_jax.rollout.source import GroupSource
 from codescout_jax.runs.checkpoints import Checkpoints
-from codescout_jax.runs.claim import claim
+from codescout_jax.runs.claim import claim, write_config
 from codescout_jax.runs.exporter import Exporter
 from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.origin import Origin
 from codescout_jax.runs.recorder import Recorder
 from codescout_jax.runs.saver import Saver
 from codescout_jax.runtime import hosts
@@ -38,7 +39,7 @@ from codescout_jax.runtime.stopwatch import Stopwatch
 from codescout_jax.training.diagnoses import LiveDiagnoses
 from codescout_jax.training.inputs import Inputs, load_inputs
 from codescout_jax.training.loop import Loop, Observer, StepRecord
-from codescout_jax.training.stages import RlStage, SftStage, Stage
+from codescout_jax.training.stages import RlStage, SftStage, Stage, sft_steps
 from codescout_jax.training.validation import LossValidation, TaskValidation, Validation
 
 logger = logging.getLogger(__name__)
@@ -61,17 +62,19 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
     folder = RunFolder(config.run_dir)
     with ExitStack() as stack:
         # All that can be refused comes before the weights, which are slow to load.
-        hosts.from_leader(lambda: stack.enter_context(claim(config)))
+        origin = hosts.from_leader(lambda: stack.enter_context(claim(config)))
         mesh = make_mesh(config.mesh)
-        base = ModelSource.open(config.model, weights=False)
+        base = origin.open_base(config.model)
         check_divisible(base.config, mesh)
         base.config.check_context(config.context)
         inputs = load_inputs(config, Chat.load(base.folder, config.model.template_args))
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         stack.callback(checkpoints.close)
         saver = Saver(checkpoints, inputs.fingerprints, base)
+        origin = _completed(origin, config, base, inputs, saver.resumed_step)
+        hosts.from_leader(lambda: write_config(config, origin))
 
-        base = ModelSource.open(config.model)
+        base = ModelSource.open(base.settings)
         compute = Compute.choose(mesh, base.config, config.model, config.trainer, config.context)
         model = _load_weights(base, compute, saver, config.seed)
         self_check(compute.kernels, base.config, compute.dtype)
@@ -109,11 +112,21 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
             if inputs.source and rollouts:
                 new_engine = partial(_new_engine, config, base, inputs.source)
                 stack.enter_context(rollouts.running(new_engine, saver.position))
-            model = loop.run(_stages(config, inputs, rollouts), model)
+            model = loop.run(_stages(config, origin, inputs, rollouts), model)
         except StoppedError:
             return Result(loop.step, False, recorder.lines)
         exporter.write(model, loop.step, folder.export())
         return Result(loop.step, True, recorder.lines)
+
+
+def _completed(
+    origin: Origin, config: Config, base: ModelSource, inputs: Inputs, resumed_step: int
+) -> Origin:
+    """Fix what is not fixed yet."""
+    sft_length = origin.sft_steps
+    if sft_length is None:
+        sft_length = max(sft_steps(inputs.sft_rows, config.sft), resumed_step) if config.sft else 0
+    return Origin(config.model.revision, base.commit, sft_length, origin.rl_steps or config.steps)
 
 
 def _load_weights(base: ModelSource, compute: Compute, saver: Saver, seed: int) -> Decoder:
@@ -137,15 +150,24 @@ def _new_engine(config: Config, base: ModelSource, source: GroupSource) -> Engin
     )
 
 
-def _stages(config: Config, inputs: Inputs, rollouts: Rollouts | None) -> list[Stage]:
+def _stages(
+    config: Config, origin: Origin, inputs: Inputs, rollouts: Rollouts | None
+) -> list[Stage]:
     stages: list[Stage] = []
     if config.sft:
-        stages.append(SftStage(inputs.sft_rows, config.sft, config.sft_tokens, config.seed))
+        rows = inputs.sft_rows
+        stages.append(SftStage(rows, config.sft, config.sft_tokens, config.seed, origin.sft_steps))
     if config.steps and rollouts:
         loss = config.effective_loss
-        method = Method.rl(loss, config.optimizer, config.rollout.temperature)
-        limit = config.rollout.max_new_tokens
-        stages.append(RlStage(rollouts, method, loss, steps=config.steps, max_new_tokens=limit))
+        stage = RlStage(
+            rollouts,
+            Method.rl(loss, config.optimizer, config.rollout.temperature),
+            loss,
+            steps=config.steps,
+            planned_steps=origin.rl_steps or config.steps,
+            max_new_tokens=config.rollout.max_new_tokens,
+        )
+        stages.append(stage)
     return stages
 
 

@@ -72,10 +72,30 @@ def test_a_run_in_progress(tmp_path):
         b"\xff",
     ],
 )
-def test_a_damaged_line_is_named(tmp_path, line):
-    (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\n' + line + b"\n")
-    with pytest.raises(CodeScoutError, match="Line 2 of"):
-        load_run(tmp_path)
+def test_a_damaged_line_is_named_and_the_rest_are_read(tmp_path, line, warnings):
+    lines = [b'{"stage": "rl", "step": 1}', line, b"", b'{"stage": "rl", "step": 2}', b""]
+    (tmp_path / "metrics.jsonl").write_bytes(b"\r\n".join(lines))
+    assert load_run(tmp_path).metrics["step"].tolist() == [1, 2]
+    assert f"1 damaged line(s) of {tmp_path}/metrics.jsonl, the first at line 2" in warnings.text
+
+
+def test_a_damaged_or_stray_episode_file_is_named_and_the_rest_are_read(tmp_path, warnings):
+    episodes = {("rl", step): [group(episode())] for step in (1, 2, 3)}
+    write_run(tmp_path, healthy_lines([1.0, 2.0, 3.0]), episodes=episodes)
+    path = tmp_path / "episodes" / "rl-000002.parquet"
+    whole = path.read_bytes()
+    half = len(whole) // 2
+    stray = pd.DataFrame({"a": [1]}).to_parquet()
+    damages = [b"", whole[:half], bytes(len(whole)), whole[:4] + bytes(half) + whole[4 + half :]]
+    for content in [*damages, stray]:
+        path.write_bytes(content)
+        run = load_run(tmp_path)
+        assert run.episodes()["step"].tolist() == [1, 3]
+        assert write_report(run, tmp_path / "report.html", steps=[1, 2]).exists()
+        assert warnings.text.count(f"Skipped: {path}") == 2
+        warnings.clear()
+        with pytest.raises(CodeScoutError, match="rl-000002.parquet"):
+            run.groups(2)
 
 
 def test_a_newer_format_and_a_wrong_folder_are_refused(tmp_path):

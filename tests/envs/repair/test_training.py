@@ -7,13 +7,17 @@ from pathlib import Path
 import pytest
 
 from codescout_jax.chat.messages import Reply, ToolCall
+from codescout_jax.chat.template import Chat
 from codescout_jax.config.load import load_config
 from codescout_jax.data.sources import load_tasks
+from codescout_jax.data.warm_start import demonstration_rows
 from codescout_jax.envs.build import build_env
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.models import tiny
 from codescout_jax.rollout.agent import play
 from codescout_jax.rollout.policies import ScriptPolicy
 from codescout_jax.training.train import train
-from tests.envs.repair.helpers import shown
+from tests.envs.repair.helpers import CALC_FIX, make_env, shown, task_of
 
 PAGE = (Path(__file__).parents[3] / "docs" / "extending.md").read_text()
 CODE, SETTINGS = (
@@ -79,3 +83,21 @@ def test_the_cpu_recipe_takes_updates_from_test_rewards(tmp_path, python):
     for step in steps:
         parts = [step[f"reward/{name}"] for name in ("maintenance", "progress", "resolved")]
         assert step["reward/mean"] == pytest.approx(sum(parts))
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [("true", "it changes nothing"), ("echo >> calc/__init__.py", "it mends no failing test")],
+)
+def test_a_demonstration_that_repairs_nothing_is_left_out(tmp_path, calc, python, command, reason):
+    def rows_of(command):
+        env = make_env(tmp_path, python)
+        edit = Reply(tool_calls=(ToolCall("bash", {"command": command}),))
+        env.demonstrate = lambda messages: Reply("Done.") if len(messages) > 2 else edit
+        config = load_config("repair_smoke", ["rollout.context=9999"])
+        settings = {"sft": config.sft, "rollout": config.rollout, "max_tokens": 9999, "seed": 0}
+        return demonstration_rows(env, Chat.load(tiny.cached_folder()), [task_of(calc)], **settings)
+
+    assert len(rows_of(CALC_FIX)) == 1
+    with pytest.raises(CodeScoutError, match=reason):
+        rows_of(command)
