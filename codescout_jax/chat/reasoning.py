@@ -23,11 +23,6 @@ def opens_thinking(reply: str) -> bool:
     return reply.lstrip().startswith(THINK)
 
 
-def began_inside_thinking(reply: str) -> bool:
-    """Whether the reply closes a block that it did not open. For when its prompt is not at hand."""
-    return END_THINK in reply and not opens_thinking(reply)
-
-
 def without_opening_tag(reply: str) -> str:
     """What follows the tag, in a reply that `opens_thinking`."""
     return reply.lstrip().removeprefix(THINK)
@@ -38,10 +33,12 @@ def split_reasoning(reply: str, began_inside: bool = False) -> tuple[str | None,
 
     `began_inside` says that the prompt opened the block. If it never closes, all is reasoning.
     """
-    if not began_inside:
-        if not opens_thinking(reply):
-            return None, reply
+    if began_inside:
+        reply = reply.lstrip("\n").removeprefix(THINK)  # A model may open the block again.
+    elif opens_thinking(reply):
         reply = without_opening_tag(reply)
+    else:
+        return None, reply
     reasoning, _, answer = reply.partition(END_THINK)
     return reasoning.strip("\n"), answer.lstrip("\n")
 

@@ -1,8 +1,8 @@
 """A model's own chat template, probed to learn how a turn ends and how tools are written."""
 
 import logging
-import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from codescout_jax.chat import tool_calls
+from codescout_jax.chat import call_formats, tool_calls
 from codescout_jax.chat.encoding import Encoder
-from codescout_jax.chat.messages import Message, Reply, Tool
-from codescout_jax.chat.reasoning import join_reasoning, opens_thinking
+from codescout_jax.chat.messages import Message, Reply, Tool, ToolCall
+from codescout_jax.chat.model_files import declared_stop_ids, load_tokenizer
+from codescout_jax.chat.reasoning import ends_inside_thinking, join_reasoning, opens_thinking
 from codescout_jax.errors import CodeScoutError
 
 logger = logging.getLogger(__name__)
@@ -21,12 +22,20 @@ logger = logging.getLogger(__name__)
 _MARK = "PROBE7f3a91"
 _ASK: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": _MARK}
+_LLAMA_END = "<|eot_id|>"
+_LLAMA_CALL_END = "<|eom_id|>"
+_HEADER_TOKENS = 32  # Enough of a prompt's end to hold a think tag, even spelled byte by byte.
 
 
 class Chat:
     """Turns messages into a model's prompts, and its sampled ids into replies."""
 
-    def __init__(self, tokenizer: Any, template_args: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_args: dict[str, Any] | None = None,
+        stop_ids: Sequence[int] = (),
+    ) -> None:
         if not tokenizer.chat_template:
             raise CodeScoutError(
                 f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model."
@@ -47,34 +56,28 @@ class Chat:
         self.turn_closing = self.end_token + ("\n" if has_newline else "")
         """The end token, with the newline after it where the template has one."""
         self.end_id = self.encoder.token_id(self.end_token)
-        self.stop_ids = tuple(sorted({self.end_id, tokenizer.eos_token_id} - {None}))
+        self.stop_ids = tuple(sorted({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None}))
 
         function = {
             "name": "probe",
             "description": _MARK,
             "parameters": {"type": "object", "properties": {}},
         }
-        called = Reply(tool_calls=(tool_calls.ToolCall("called", {}),)).message()
+        called = Reply(tool_calls=(ToolCall("called", {}),)).message()
         probe = self._apply([_ASK, called], [{"type": "function", "function": function}])
-        self.has_tool_support = _MARK in probe and tool_calls.OPEN in probe
+        self.has_tool_support = _MARK in probe and call_formats.OPEN in probe
         """Without it, tools are listed in the system message and calls are written Hermes-style."""
-        self._read_call = tool_calls.read_hermes_call
+        self._call_format: call_formats.CallFormat = call_formats.hermes
         if self.has_tool_support and "<function=called>" in probe:
-            self._read_call = tool_calls.read_qwen3_coder_call
+            self._call_format = call_formats.qwen3_coder
+        elif not self.has_tool_support and (self.end_token == _LLAMA_END or '"called"' in probe):
+            self._call_format = call_formats.llama
 
     @classmethod
     def load(cls, folder: Path, template_args: dict[str, Any] | None = None) -> "Chat":
         """From the tokenizer files in a model's folder."""
-        # Otherwise transformers warns that torch is absent.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        # AutoTokenizer would import torch, where that is installed.
-        from transformers import PreTrainedTokenizerFast
-
-        if not (folder / "tokenizer.json").is_file():
-            raise CodeScoutError(
-                f"{folder} has no tokenizer.json. Copy the base model's tokenizer files there."
-            )
-        chat = cls(PreTrainedTokenizerFast.from_pretrained(folder), template_args)
+        tokenizer = load_tokenizer(folder)
+        chat = cls(tokenizer, template_args, declared_stop_ids(folder, tokenizer))
         if not chat.has_tool_support:
             logger.info(
                 "This chat template has no <tool_call> format; "
@@ -89,6 +92,8 @@ class Chat:
         if tools and not self.has_tool_support:
             prepared = _with_tool_list(prepared, tools)
             tools = ()
+        if not all(map(_has_properties, tools)) and self._needs_properties:
+            tools = [_with_properties(tool) for tool in tools]
         return self._apply(prepared, tools, add_generation_prompt=True)
 
     def render_after_turn(self, messages: Sequence[Message]) -> str:
@@ -121,7 +126,7 @@ class Chat:
         self, prompt: NDArray[np.int32], sampled: NDArray[np.int32], messages: Sequence[Message]
     ) -> NDArray[np.int32]:
         """The next prompt. Earlier ids are kept as they are; only the new messages are encoded."""
-        is_closed = len(sampled) and sampled[-1] == self.end_id
+        is_closed = self.encoder.decode(sampled[-1:]) in (self.end_token, _LLAMA_CALL_END)
         closing = "" if is_closed else self.end_token
         new = self.encoder.encode(closing + self.render_after_turn(messages))
         return np.concatenate([prompt, sampled, new])
@@ -131,21 +136,41 @@ class Chat:
         has_stopped = len(sampled) and sampled[-1] in self.stop_ids
         return sampled[:-1] if has_stopped else sampled
 
-    def parse(self, sampled: NDArray[np.int32], tools: Sequence[Tool] = ()) -> Reply:
-        """The reply that the sampled ids spell. `tools` gives the types of arguments."""
+    def parse(
+        self,
+        sampled: NDArray[np.int32],
+        tools: Sequence[Tool] = (),
+        prompt: NDArray[np.int32] | None = None,
+    ) -> Reply:
+        """The reply that the sampled ids spell. `tools` gives the types of arguments.
+
+        `prompt` tells whether the reply begins inside a think block. Without it, that is guessed.
+        """
+        thinking = None
+        if prompt is not None:
+            thinking = ends_inside_thinking(self.encoder.decode(prompt[-_HEADER_TOKENS:]))
         text = self.encoder.decode(self.without_stop(sampled))
-        return self.parse_text(text, tools)
+        return tool_calls.parse_reply(text, self._call_format, tools, thinking)
 
     def parse_text(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
-        """As `parse`, for a text without its end token."""
-        return tool_calls.parse_reply(text, self._read_call, tools)
+        """The content and calls of an answer: a text without its reasoning and its end token."""
+        return tool_calls.parse_answer(text, self._call_format, tools)
+
+    @cached_property
+    def _needs_properties(self) -> bool:
+        """Whether the template fails on a function that declares no parameters."""
+        try:
+            self._apply([_ASK], [{"type": "function", "function": {"name": "probe"}}])
+        except (CodeScoutError, TypeError):
+            return True
+        return False
 
     def _prepare(self, message: Message) -> Message:
         message = message | {"content": message.get("content") or ""}
         message = self._shield(message, tags=message["role"] == "tool")
         if self.has_tool_support or not message.get("tool_calls"):
             return message
-        calls = [tool_calls.write_hermes_call(call["function"]) for call in message["tool_calls"]]
+        calls = [call_formats.write_hermes_call(call["function"]) for call in message["tool_calls"]]
         return {
             "role": message["role"],
             "content": "\n".join(filter(None, [message["content"], *calls])),
@@ -180,11 +205,22 @@ class Chat:
             ) from error
 
 
+def _has_properties(tool: Tool) -> bool:
+    parameters = tool["function"].get("parameters") or {}
+    return parameters.get("properties") is not None
+
+
+def _with_properties(tool: Tool) -> Tool:
+    parameters = tool["function"].get("parameters") or {"type": "object"}
+    parameters = parameters | {"properties": parameters.get("properties") or {}}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+
 def _with_tool_list(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-    lines = [f"Tools (call as JSON in {tool_calls.OPEN} tags):"]
+    lines = [f"Tools (call as JSON in {call_formats.OPEN} tags):"]
     for tool in tools:
         function = tool["function"]
-        arguments = ", ".join((function.get("parameters") or {}).get("properties", {}))
+        arguments = ", ".join((function.get("parameters") or {}).get("properties") or {})
         lines.append(f"{function['name']}({arguments}): {function.get('description', '')}")
     if messages[0]["role"] == "system":
         lines.insert(0, messages[0]["content"])

@@ -49,6 +49,8 @@ async def play(
             messages += result
         outcome = await _grade(session, ending, turns, messages)
 
+    if hasattr(policy, "cut_replies"):  # A script has no limit on its replies.
+        stats["turns/cut"] = float(policy.cut_replies)
     if not math.isfinite(outcome.reward):
         raise CodeScoutError(
             f"The reward of {task.instance_id} is {outcome.reward}. Its parts: {outcome.parts}"

@@ -10,8 +10,10 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
 
+from codescout_jax.chat.call_formats import any_format
 from codescout_jax.chat.messages import Message, Reply, Tool, ToolCall
-from codescout_jax.chat.tool_calls import parse_reply, read_hermes_call
+from codescout_jax.chat.schemas import STRICT_JSON
+from codescout_jax.chat.tool_calls import parse_reply
 from codescout_jax.config.evaluation import ENDPOINT_KEY
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.episodes.records import Call
@@ -42,6 +44,8 @@ class _WireCall(BaseModel):
 class _WireMessage(BaseModel):
     content: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    """vLLM's and OpenRouter's name for the same."""
     tool_calls: list[_WireCall] | None = None
 
 
@@ -168,6 +172,8 @@ class EndpointPolicy:
         self.calls: list[Call] = []
         self.usage: list[tuple[int, int] | None] = []
         """The prompt and sampled tokens of each request, if the server told."""
+        self.cut_replies = 0
+        """Replies that the server ended for their length."""
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
         """Raises ContextFullError beyond `context`, even if the server has more room."""
@@ -199,6 +205,7 @@ class EndpointPolicy:
         self.usage.append((usage.prompt_tokens, usage.completion_tokens) if usage else None)
         if usage and usage.prompt_tokens + usage.completion_tokens > self._context:
             raise ContextFullError
+        self.cut_replies += choice.finish_reason == "length"
         return self._read(choice.message, tools)
 
     def _read(self, message: _WireMessage, tools: list[Tool]) -> Reply:
@@ -207,9 +214,11 @@ class EndpointPolicy:
         A server without a tool parser leaves the calls in the text. They are read as our own
         engines' are.
         """
-        wire = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
+        wire = message.model_dump(exclude={"tool_calls", "reasoning"}, exclude_none=True)
         wire = {"role": "assistant", "content": "", **wire}
-        reply = parse_reply(message.content or "", read_hermes_call, tools)
+        reasoning = message.reasoning_content or message.reasoning
+        thinking = False if reasoning else None  # The server has split it off, or we must guess.
+        reply = parse_reply(message.content or "", any_format, tools, thinking)
         calls = reply.tool_calls
         if message.tool_calls:
             calls = tuple(_read_call(call.function) for call in message.tool_calls)
@@ -230,14 +239,13 @@ class EndpointPolicy:
                 for id_, call in zip(self._unanswered, calls, strict=True)
             ]
         self._history.append(wire)
-        reasoning = message.reasoning_content or reply.reasoning
-        return Reply(reply.content, calls, reasoning, reply.trailing)
+        return Reply(reply.content, calls, reasoning or reply.reasoning, reply.trailing)
 
 
 def _read_call(function: _Function) -> ToolCall:
     arguments = function.arguments or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = STRICT_JSON.decode(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         return ToolCall(function.name, {}, f"The arguments are not valid JSON: {error}.")
     if not isinstance(arguments, dict):

@@ -62,6 +62,8 @@ class TokenPolicy:
         self._max_new_tokens = max_new_tokens
         self._messages_seen = 0
         self.calls: list[Call] = []
+        self.cut_replies = 0
+        """Replies that `max_new_tokens` ended."""
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
         """A reply that the context cuts off is recorded before ContextFullError is raised."""
@@ -85,7 +87,8 @@ class TokenPolicy:
         self.calls.append(Call(prompt, drawn.tokens, drawn.logprobs, drawn.versions, text))
         if drawn.finish == "length" and limit == room:
             raise ContextFullError
-        return self._chat.parse(drawn.tokens, tools)
+        self.cut_replies += drawn.finish == "length"
+        return self._chat.parse(drawn.tokens, tools, prompt)
 
 
 class ScriptPolicy:

@@ -31,6 +31,7 @@ def talk(monkeypatch):
             context=200,
             max_new_tokens=50,
         )
+        run.policy = policy
         messages, replies = [{"role": "user", "content": "hi"}], []
         try:
             for _ in range(turns):
@@ -78,6 +79,15 @@ def test_calls_left_in_the_text_are_read(talk):
     reply, _ = talk(completion(text), turns=2)
     assert (reply.tool_calls, reply.trailing) == ((ToolCall("a", {}),), "more")
     assert talk.server.requests[1]["messages"][1] == {"role": "assistant", "content": text}
+
+
+def test_reasoning_is_no_answer_and_a_cut_reply_is_counted(talk):
+    draft = "<tool_call>\n<function=a>\n</function>\n</tool_call>"
+    split = {"choices": [{"message": {"reasoning": "Hm"}, "finish_reason": "length"}]}
+    first, second = talk(completion(f"{draft}</think>{draft}"), (200, split), turns=2)
+    assert (first.reasoning, first.tool_calls) == (draft, (ToolCall("a", {}),))
+    assert (second.reasoning, second.content) == ("Hm", "")
+    assert talk.policy.cut_replies == 1
 
 
 def test_passing_faults_are_waited_out(talk):
