@@ -151,12 +151,12 @@ _UNTAGGED_END = re.compile(rf"{_END}|\s*</function>")
 
 _CLOSE_PARAMETER = "</parameter>"
 _INNER_TAG = re.compile(
-    r"<parameter=[^>\n]+>[^\n]*?</parameter>"
+    r"<parameter=[^>\n]+>(?:(?!<parameter=).)*?</parameter>"
     r"|(?P<opens>^[ \t]*<parameter=[^>\n]+>(?![^\n]*</parameter>))"
     r"|(?P<closes></parameter>)",
     re.MULTILINE,
 )
-_TAGS_TO_LINE_END = re.compile(r"(?:<[^<>\n]+>[ \t]*)+$", re.MULTILINE)
+_TAGS_TO_LINE_END = re.compile(r"(?:<[^<>\n]+>[ \t]*){1,3}$", re.MULTILINE)
 _OWN_LINE_TAG = re.compile(rf"^[ \t]*(?:<parameter=([^>\n]+)>|{CLOSE}$)", re.MULTILINE)
 _CLOSE_TAGS = f"Close each <parameter=KEY> with </parameter>, then write </function>{CLOSE}."
 

@@ -18,6 +18,21 @@ _MUST_BE = {
     "mlp_only_layers": ([], None),
     "decoder_sparse_step": (1, None),
 }
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "num_experts",
+    "num_local_experts",
+    "num_experts_per_tok",
+)
+_CURE = "Correct it, or download it again."
 
 
 @dataclass(frozen=True)
@@ -64,10 +79,12 @@ class DecoderConfig:
                 raise CodeScoutError(
                     f"This {family} model sets {key}={hf[key]!r}, which is not supported."
                 )
+        given = {key: value for key, value in hf.items() if value is not None}
+        _check_types(given)
         try:
-            return cls._read(hf, family)
+            return cls._read(given, family)
         except KeyError as error:
-            raise CodeScoutError(f"The model's config.json lacks {error}.") from error
+            raise CodeScoutError(f"The model's config.json lacks {error}. {_CURE}") from error
 
     @classmethod
     def _read(cls, hf: dict[str, Any], family: str) -> "DecoderConfig":
@@ -114,3 +131,18 @@ class DecoderConfig:
                 f"The context is {tokens} tokens, but the model has {self.context} positions. "
                 "Lower rollout.context (in SFT, sft.max_tokens), or stretch it with model.yarn."
             )
+
+
+def _check_types(hf: dict[str, Any]) -> None:
+    for key, value in hf.items():
+        if key in _SIZES and not (type(value) is int and value > 0):
+            wanted = "a whole number above 0"
+        elif key in ("tie_word_embeddings", "norm_topk_prob") and value not in (True, False):
+            wanted = "true or false"
+        elif key == "rms_norm_eps" and not (type(value) in (int, float) and value >= 0):
+            wanted = "a number"
+        else:
+            continue
+        raise CodeScoutError(
+            f"The model's config.json sets {key} to {value!r:.80}, which is not {wanted}. {_CURE}"
+        )

@@ -19,11 +19,18 @@ logger = logging.getLogger(__name__)
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 
+_SPELLED_AS = "4.51.0"  # The first release with Qwen3, whose config.json is spelled as ours is.
+
 
 def write_model(folder: Path, source: ModelSource, tensors: Tensors, dtype: str) -> None:
     """Write what transformers loads: the weights, config.json and the tokenizer."""
     write_weights(tensors, folder)
-    (folder / "config.json").write_text(json.dumps(source.hf_config(dtype), indent=2) + "\n")
+    base = json.loads((source.folder / "config.json").read_text(encoding="utf-8-sig"))
+    # Without a version, transformers 4.57 warns that the tokenizer is a faulty one of Mistral's.
+    version = base.get("transformers_version") or _SPELLED_AS
+    config = source.hf_config(dtype) | {"transformers_version": version}
+    config.pop("transformers_weights", None)  # It names a file of the base model's.
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     _copy_base_files(source, folder)
 
 

@@ -4,9 +4,7 @@ Each host reads only the slices that its devices hold.
 """
 
 import zlib
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,15 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from safetensors import SafetensorError, safe_open
 
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.names import hf_names
-from codescout_jax.models.save import hf_shapes
 from codescout_jax.models.sharding import check_divisible, sharding
 from codescout_jax.models.source import ModelSource
+from codescout_jax.models.stored import StoredTensor, open_tensors
 
 
 def compute_dtype(settings: ModelSettings, platform: str) -> jnp.dtype:
@@ -69,9 +66,7 @@ def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
 def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
     """The seed draws new LoRA adapters, which start as no change to the model."""
     model = abstract_model(source, mesh)
-    with ExitStack() as files:
-        stored = _open_tensors(source.folder, files)
-        _check_tensors(source, stored)
+    with open_tensors(source) as stored:
         weights: dict[str, jax.Array] = {}
         for name, parameter in model.parameters().items():
             like = parameter.get_value()
@@ -83,48 +78,8 @@ def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
     return model.with_weights(weights)
 
 
-def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
-    stored: dict[str, Any] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        try:
-            file = files.enter_context(safe_open(path, framework="numpy"))
-        except SafetensorError as error:
-            raise CodeScoutError(
-                f"{path} is damaged ({error}). Download or export it again."
-            ) from error
-        stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    if not stored:
-        raise CodeScoutError(
-            f"{folder} holds no model*.safetensors. Other weight formats are not read."
-        )
-    return stored
-
-
-def _check_tensors(source: ModelSource, stored: dict[str, Any]) -> None:
-    expected = hf_shapes(source.config)
-    # A tied checkpoint may hold its head a second time, and old ones hold RoPE's frequencies.
-    extra = [
-        name
-        for name in stored.keys() - expected
-        if name != "lm_head.weight" and "rotary_emb" not in name
-    ]
-    shared = expected.keys() & stored.keys()
-    misshapen = [name for name in shared if tuple(stored[name].get_shape()) != expected[name]]
-    for problem, names in (
-        ("lacks", expected.keys() - stored.keys()),
-        ("has no use for", extra),
-        ("has the wrong shape for", misshapen),
-    ):
-        if names:
-            raise CodeScoutError(
-                f"The model in {source.folder} {problem} {len(names)} tensors, "
-                f"such as {min(names)}. "
-                "Its weights are incomplete, or do not match its config.json."
-            )
-
-
 def _read_shard(
-    stored: dict[str, Any],
+    stored: dict[str, StoredTensor],
     names: dict[tuple[int, ...], str],
     like: jax.ShapeDtypeStruct,
     shard: Any,
@@ -136,7 +91,7 @@ def _read_shard(
     block = np.empty([len(span) for span in ranges], like.dtype)
     for place in np.ndindex(block.shape[:stacked_axes]):
         index = tuple(span[i] for span, i in zip(ranges, place, strict=False))
-        block[place] = stored[names[index]][within]
+        block[place] = stored[names[index]].read(within)
     return block
 
 

@@ -9,13 +9,32 @@ from numpy.typing import NDArray
 
 from codescout_jax.errors import CodeScoutError
 
+_ORIGINAL = "original_max_position_embeddings"
+_NUMBERS = {
+    "rope_theta",
+    "factor",
+    "attention_factor",
+    "beta_slow",
+    "beta_fast",
+    "low_freq_factor",
+    "high_freq_factor",
+    _ORIGINAL,
+}
+
 
 def hf_rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
     """The settings in one mapping, as transformers 5 keeps them.
 
     Version 4 splits them into `rope_theta` and `rope_scaling`.
     """
-    parameters = dict(hf.get("rope_scaling") or hf.get("rope_parameters") or {})
+    is_object = isinstance(hf, dict)
+    given = (hf.get("rope_scaling") or hf.get("rope_parameters") or {}) if is_object else None
+    if not isinstance(given, dict):
+        raise CodeScoutError(
+            "The model's config.json, or the RoPE settings in it, are no JSON object. "
+            "Correct the file, or download it again."
+        )
+    parameters = dict(given)
     old_name = parameters.pop("type", "default")
     parameters.setdefault("rope_type", old_name)
     parameters.setdefault("rope_theta", hf.get("rope_theta") or 10_000.0)
@@ -41,6 +60,12 @@ class Rope:
         """From the contents of config.json. Refuses settings that are not implemented."""
         given = hf_rope_parameters(hf)
         kind = given["rope_type"]
+        for key in given.keys() & _NUMBERS:
+            if not (type(given[key]) in (int, float) and given[key] > 0):
+                raise CodeScoutError(
+                    f"The model's config.json sets RoPE's {key} to {given[key]!r:.80}. "
+                    "Make it a number above 0."
+                )
         theta = float(given["rope_theta"])
         for key, default in (("partial_rotary_factor", 1), ("mscale", None), ("truncate", True)):
             if given.get(key, hf.get(key, default)) != default:
@@ -52,7 +77,13 @@ class Rope:
                 f"RoPE of type '{kind}' is not supported; default, yarn and llama3 are."
             )
         factor = float(given["factor"])
-        original = given.get("original_max_position_embeddings", hf["max_position_embeddings"])
+        original = given.get(_ORIGINAL, hf["max_position_embeddings"])
+        if hf.get(_ORIGINAL, original) != original:
+            # Transformers 5 would take the outer one, and others the inner.
+            raise CodeScoutError(
+                f"The model's config.json sets {_ORIGINAL} to {hf[_ORIGINAL]!r:.80} outside its "
+                f"RoPE settings, which give {original}. Set it in the RoPE settings alone."
+            )
         if kind == "llama3":
             slow_turns = given["low_freq_factor"]
             fast_turns = given["high_freq_factor"]

@@ -4,6 +4,8 @@ import asyncio
 import importlib.util
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +23,7 @@ from codescout_jax import files
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models import tiny
 from codescout_jax.models.save import hf_tensors, write_weights
 from codescout_jax.models.source import ModelSource
 from codescout_jax.runs.agent_settings import read_agent_settings
@@ -194,6 +197,24 @@ def test_transformers_4_57_gives_the_same_logits(exports, tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / f"{number}.npy"), logits, atol=1e-4)
     # The fault that this guards against: 4.57 misreads the RoPE of the folder that 5 wrote.
     assert np.abs(np.load(tmp_path / "3.npy") - exports["tied"][2]).max() > 0.5
+
+
+@pytest.mark.integration
+def test_transformers_4_57_finds_no_fault_in_an_exports_tokenizer(shared_data, tmp_path):
+    """It looks only at vocabularies as large as Qwen3's."""
+    base = shutil.copytree(tiny.cached_folder(), tmp_path / "base")
+    for name in ("tokenizer.json", "Qwen3-4B/tokenizer_config.json"):
+        shutil.copyfile(shared_data / "models" / name, base / Path(name).name)
+    exporter(base).write(load(base), 1, tmp_path / "out")
+    script = "import transformers\nfor name in ('base', 'out'):\n"
+    script += "    transformers.PreTrainedTokenizerFast.from_pretrained(name)"
+    environment = os.environ | {"PYTHONPATH": str(transformers_4()), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    # The base names no version, and draws the false warning.
+    assert re.findall(rb"from '(\w+)' with an incorrect regex", done.stderr) == [b"base"]
 
 
 @pytest.mark.integration

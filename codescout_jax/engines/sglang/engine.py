@@ -29,6 +29,7 @@ from codescout_jax.engines.sglang.weights import Snapshot, WeightStore
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.models.save import hf_shapes, hf_tensors
 from codescout_jax.models.source import ModelSource
+from codescout_jax.models.stored import open_tensors
 
 if TYPE_CHECKING:
     from codescout_jax.models.decoder import Decoder
@@ -89,7 +90,8 @@ class SGLangEngine:
             source.config.check_context(context)
             key = secrets.token_hex(32)
             python = find_python(settings)
-            launch = Launch(settings, python, source.folder, config, context, dtype, log_dir, key)
+            files = _weight_files(source, training)
+            launch = Launch(settings, python, files, config, context, dtype, log_dir, key)
             self._shared = Shared(settings, training, key, check, launch)
         count = len(settings.urls) or settings.servers
         self.servers = [Server(index, self._shared) for index in range(count)]
@@ -283,6 +285,18 @@ class SGLangEngine:
                 raise error
         if errors and all(isinstance(error, RefusedError) for error in errors):
             raise InfrastructureError(f"No server took the new weights. {errors[0]}")
+
+
+def _weight_files(source: ModelSource, training: bool) -> tuple[Path, ...]:
+    """Checked here, because a server loads whatever part of a model it finds."""
+    with open_tensors(source) as stored:
+        for name, tensor in stored.items():
+            if tensor.name != name and not training:  # In training, the trainer sends the weights.
+                raise CodeScoutError(
+                    f"{tensor.path} stores {name} as {tensor.name}, where SGLang may miss it. "
+                    "Set engine.kind=jax, or load and save the model with transformers."
+                )
+        return tuple(sorted({tensor.path for tensor in stored.values()}))
 
 
 def _has_stopped(request: Request, progress: _Progress) -> bool:

@@ -61,7 +61,8 @@ class Launch:
 
     settings: EngineSettings
     python: Path
-    weights: Path
+    weights: tuple[Path, ...]
+    """The model's safetensors files."""
     config: dict[str, Any]
     """Replaces the weights' own config.json. No update reads it again, so this fixes RoPE."""
     context: int
@@ -179,8 +180,10 @@ class ServerProcess:
 
 
 def _link_model(launch: Launch, folder: Path) -> Path:
+    """A folder with the model's own shards alone, since SGLang may load any that it finds."""
     folder.mkdir()
-    for file in launch.weights.glob("*.safetensors*"):
-        (folder / file.name).symlink_to(file.resolve())
+    for number, file in enumerate(launch.weights, 1):
+        name = f"model-{number:05}-of-{len(launch.weights):05}.safetensors"
+        (folder / name).symlink_to(file.resolve())
     (folder / "config.json").write_text(json.dumps(launch.config))
     return folder

@@ -30,7 +30,7 @@ def test_each_server_has_its_own_gpus(tmp_path):
     for others in ({"kind": "jax"}, {"urls": ["http://127.0.0.1:1"]}, {"device": "cpu"}):
         assert EngineSettings(**{"kind": "sglang", **others}).server_gpus == ()
     settings = EngineSettings(kind="sglang", servers=2, tensor_parallel=2, first_gpu=2)
-    launch = Launch(settings, tmp_path, tmp_path, {}, 64, "bfloat16", tmp_path, "secret")
+    launch = Launch(settings, tmp_path, (), {}, 64, "bfloat16", tmp_path, "secret")
     assert [launch.environment(index, tmp_path)["CUDA_VISIBLE_DEVICES"] for index in range(2)] == [
         "2,3",
         "4,5",
