@@ -104,10 +104,9 @@ def llama(text: str, place: int, tools: Sequence[Tool]) -> Found | None:
 
     Tagged calls are read too, because that is how its prompt asks for them.
     """
-    separator = _SEPARATOR.match(text, place)
-    assert separator
-    if _is_bare_call(text[separator.end() :], tools):
-        return _untagged_json(text, place, separator.end())
+    body = _after_space(text, place)
+    if _is_bare_call(text[body:], tools):
+        return _untagged_json(text, place, body)
     start = text.find(PYTHON_TAG, place)
     if start < 0 or OPEN in text[place:start]:
         return hermes(text, place, tools)
