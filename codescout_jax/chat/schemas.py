@@ -64,7 +64,7 @@ def typed(text: str, key: str, parameters: Any) -> Any:
     return _first_fit(text, scalars, [_read_any_case])
 
 
-def _first_fit(text: str, types: list[type], readers: Sequence[Callable[[str], Any]]) -> Any:
+def _first_fit(text: str, types: Sequence[type], readers: Sequence[Callable[[str], Any]]) -> Any:
     for read in readers:
         try:
             value = read(text.strip())
