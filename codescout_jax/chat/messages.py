@@ -6,7 +6,7 @@ from typing import Any
 Message = dict[str, Any]
 """`role` and `content`. An assistant's may have `reasoning_content` and `tool_calls`.
 
-A call's arguments are an object, not JSON text.
+A call's arguments are an object, not JSON text. In SFT, a turn with `train: False` is context only.
 """
 
 Tool = dict[str, Any]

@@ -1,8 +1,10 @@
 """`codescout inspect`."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +15,21 @@ from codescout_jax.errors import CodeScoutError
 if TYPE_CHECKING:
     from codescout_jax.chat.template import Chat
     from codescout_jax.config.model import ModelSettings
-    from codescout_jax.data.conversations import Conversation
+    from codescout_jax.data.conversations import Conversation, Reading
     from codescout_jax.episodes.records import Episode
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+logger = logging.getLogger(__name__)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@contextmanager
+def _visible_errors() -> Iterator[None]:
+    """An error may quote the data."""
+    try:
+        yield
+    except CodeScoutError as error:
+        raise CodeScoutError(_visible(str(error))) from error
 
 
 @click.command()
@@ -43,6 +56,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
     "--as-sft", is_flag=True, help="Encode stored episodes again from their messages, as RFT does."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
+@_visible_errors()
 def command(
     file: str,
     model: str | None,
@@ -57,6 +71,7 @@ def command(
         raise click.UsageError("Give --model, or --config to use a recipe's.")
     from codescout_jax.config.load import load_config
     from codescout_jax.config.sft import SftSettings
+    from codescout_jax.data.conversations import Ignored
     from codescout_jax.episodes.view import view
 
     config = load_config(name) if name else None
@@ -71,20 +86,38 @@ def command(
         sft = sft.model_copy(update={"history": history})
 
     results = []
-    for conversation in _chosen(file, rows):
+    ignored = Ignored()
+    for index, conversation in _chosen(file, rows):
         place = conversation.row.place
+        unused: list[str] = []
         if conversation.stored is None or as_sft:
-            mask = view(conversation.encode(chat, sft), chat.encoder.decode, max_tokens)
+            reading = conversation.read(sft)
+            ignored.add(reading)
+            unused = sorted(reading.ignored)
+            mask = view(_encoded(reading, chat), chat.encoder.decode, max_tokens)
         else:
             _check_tokenizer(conversation.stored, chat, place)
             mask = view(conversation.stored, chat.encoder.decode)
-        shown = {"source": place} | mask
+        shown = {"source": place, "row": index, "ignored": unused} | mask
         if as_json:
             results.append(shown)
         else:
             _print(shown)
+    for line in ignored.lines():
+        logger.warning(_visible(line))
     if as_json:
         click.echo(json.dumps(results))
+
+
+def _encoded(reading: "Reading", chat: "Chat") -> "Episode":
+    """The row as SFT trains on it, before any cut to length. One that is left out has no calls."""
+    from codescout_jax.data.encoding import demonstration
+    from codescout_jax.episodes.records import Episode
+
+    written = reading.written
+    if reading.left_out:
+        return Episode(written.name, untrained=reading.left_out)
+    return demonstration(chat, written.name, written.messages, written.tools, written.history)
 
 
 def _load_chat(model: str | None, of_recipe: "ModelSettings | None") -> "Chat":
@@ -102,12 +135,12 @@ def _load_chat(model: str | None, of_recipe: "ModelSettings | None") -> "Chat":
     return Chat.load(folder, of_recipe.template_args if of_recipe else trained_with)
 
 
-def _chosen(file: str, rows: tuple[int, ...]) -> Iterator["Conversation"]:
+def _chosen(file: str, rows: tuple[int, ...]) -> Iterator[tuple[int, "Conversation"]]:
     from codescout_jax.data.conversations import ChosenRows
 
     chosen = ChosenRows(file, rows)
     for index, conversation in chosen:
-        yield conversation
+        yield index, conversation
         if rows and index == max(rows):
             return  # The rest of the file, which may be long, is not read.
     if chosen.missing is not None:
@@ -127,7 +160,10 @@ def _check_tokenizer(episode: "Episode", chat: "Chat", place: str) -> None:
 
 def _print(shown: dict[str, Any]) -> None:
     """Trained text gets brackets as well as colour, so that the mask survives a pipe."""
-    title = f"{shown['source']}: {shown['trained_tokens']} of {shown['tokens']} tokens trained"
+    title = shown["source"]
+    if f", row {shown['row']}" not in title:
+        title += f" (row {shown['row']})"
+    title += f": {shown['trained_tokens']} of {shown['tokens']} tokens trained"
     if shown["untrained"]:
         title += f" ({shown['untrained']})"
     click.secho(_visible(title), bold=True)
@@ -144,4 +180,8 @@ def _print(shown: dict[str, Any]) -> None:
 
 def _visible(text: str) -> str:
     """Spell out control characters. Tool output has many, and they could recolour the mask."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(lambda match: _escaped(ord(match[0])), text)
+
+
+def _escaped(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"

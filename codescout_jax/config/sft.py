@@ -20,6 +20,8 @@ class SftSettings(Settings):
     rows: Path | None = None
     """A JSON or CSV file of row indices, from 0: train on these rows of `data.train` alone, in this
     order."""
+    group: str | int | float | None = None
+    """Of a `rows` file that has several groups, as in a `group` column, take only this one."""
     min_reward: float | None = None
     """Keep only the stored episodes, or rows with a `reward` column, that earned at least this."""
     reward_part: str | None = None
@@ -45,6 +47,8 @@ class SftSettings(Settings):
                 "`rows` and `min_reward` choose among conversations; "
                 f"source={self.source} reads none"
             )
+        if self.group is not None and not self.rows:
+            raise ValueError("`group` chooses among the groups in `rows`, so it needs that file")
         if self.reward_part and self.min_reward is None:
             raise ValueError("`reward_part` needs `min_reward`")
         return self

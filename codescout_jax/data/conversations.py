@@ -2,16 +2,15 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from codescout_jax.chat.conversations import normalize_messages, normalize_tools
-from codescout_jax.chat.messages import Message, Tool
-from codescout_jax.chat.template import Chat
+from codescout_jax.chat.conversations import MESSAGE_COLUMNS, Reader
 from codescout_jax.config.sft import SftSettings
-from codescout_jax.data.encoding import demonstration
+from codescout_jax.data.encoding import Written
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.episodes.store import is_episode_file, read_groups
 from codescout_jax.errors import CodeScoutError
@@ -21,8 +20,18 @@ from codescout_jax.tasks.shards import find_files
 
 logger = logging.getLogger(__name__)
 
-_MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _ROUNDING = 1e-9  # A reward is a sum of floats.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What SFT makes of a row."""
+
+    written: Written
+    left_out: str | None = None
+    """Why it isn't trained on."""
+    ignored: Collection[str] = ()
+    """What the row holds that is not used."""
 
 
 @dataclass(frozen=True)
@@ -36,36 +45,24 @@ class Conversation:
     stored: Episode | None = None
     """The episode that it came from, with the ids that its own model sampled."""
 
-    def encode(self, chat: Chat, settings: SftSettings) -> Episode:
-        """The row as SFT trains on it, and as `inspect` shows it, before any cut to length.
-
-        A row that SFT leaves out has no calls, and its `untrained` gives the reason.
-        """
+    def read(self, settings: SftSettings, unread: Collection[str] = ()) -> Reading:
+        """The row in our own form, whichever layout it has, without the fields in `unread`."""
+        place = self.row.place
         reason = self._reason_to_skip(settings)
         if reason:
-            return Episode(self.row.place, untrained=reason)
-        messages, tools = self.parse()
-        return demonstration(chat, self.row.place, messages, tools, settings.history)
-
-    def parse(self) -> tuple[list[Message], list[Tool]]:
-        """Its messages and tools in our own form, whichever layout the row has."""
+            return Reading(Written(place, ()), reason)
         if self.stored:
-            return self.stored.messages, self.stored.tools
-        values = self.row.values
-        column = next((name for name in _MESSAGE_COLUMNS if values.get(name) is not None), None)
-        if column is None:
-            raise self.row.error(
-                f"it has no `messages` or `conversations`. Its fields are: {', '.join(values)}."
-            )
+            stored = self.stored
+            return Reading(Written(place, stored.messages, stored.tools, settings.history))
+        reader = Reader(unread)
         try:
-            messages = normalize_messages(values[column])
-            # ShareGPT keeps the system message in a column of its own.
-            if values.get("system") and messages[0]["role"] != "system":
-                system = normalize_messages([{"role": "system", "content": values["system"]}])
-                messages = system + messages
-            return messages, normalize_tools(values.get("tools"))
+            messages, tools = reader.row(self.row.values)
         except CodeScoutError as error:
             raise self.row.error(str(error)) from error
+        turns = [message for message in messages if message["role"] == "assistant"]
+        if turns and not any(turn.get("train", True) for turn in turns):
+            reason = "every assistant turn is flagged as not trained"
+        return Reading(Written(place, messages, tools, settings.history), reason, reader.ignored)
 
     def reward(self, part: str | None = None) -> float:
         """The whole reward, or the part of it that is named."""
@@ -108,6 +105,28 @@ class Conversation:
         return "reward under sft.min_reward" if is_low else None
 
 
+class Ignored:
+    """A tally of what rows hold that is not used."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, reading: Reading) -> None:
+        """Count a row."""
+        for what in sorted(reading.ignored):
+            self._counts[what] += 1
+            self._first.setdefault(what, reading.written.name)
+
+    def lines(self) -> list[str]:
+        """One warning for each kind."""
+        return [
+            f"Ignored in {count} {'row' if count == 1 else 'rows'}: {what} "
+            f"(first: {self._first[what]})."
+            for what, count in self._counts.most_common()
+        ]
+
+
 class ChosenRows:
     """One pass over the rows that `indices` names, or over all if it is empty, in file order."""
 
@@ -132,25 +151,33 @@ class ChosenRows:
 
 def read_conversations(source: str | Path) -> Iterator[Conversation]:
     """From what `read_rows` takes, a run's folder, its folder of episodes, or one episode file."""
+    index = 0
     for path in _files(source):
-        yield from _stored_episodes(path) if is_episode_file(path) else _written_rows(path)
+        first = index
+        is_stored = is_episode_file(path)
+        for conversation in _stored_episodes(path) if is_stored else _written_rows(path):
+            row = conversation.row
+            if not row.place:
+                # Rows that have no line are numbered as `sft.rows` and `inspect --row` take them.
+                place = f"{source}, row {index} in {path.name}" if first else f"{path}, row {index}"
+                task = f" ({conversation.stored.task_id})" if conversation.stored else ""
+                row = Row(row.values, place + task)
+            yield Conversation(row, conversation.stored)
+            index += 1
 
 
 def _stored_episodes(path: Path) -> Iterator[Conversation]:
-    episodes = (episode for group in read_groups(path) for episode in group.episodes)
-    for number, episode in enumerate(episodes, 1):
-        values = {"reward": episode.reward, "reward_parts": episode.reward_parts}
-        row = Row(values, f"{path}, episode {number} ({episode.task_id})")
-        yield Conversation(row, episode)
+    for group in read_groups(path):
+        for episode in group.episodes:
+            values = {"reward": episode.reward, "reward_parts": episode.reward_parts}
+            yield Conversation(Row(values, place=""), episode)
 
 
 def _written_rows(path: Path) -> Iterator[Conversation]:
     with path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1"
     for row in read_rows(path):
-        if is_parquet:
-            row = Row(_without_padding(row.values), row.place)
-        yield Conversation(row)
+        yield Conversation(Row(_without_padding(row.values), place="") if is_parquet else row)
 
 
 def _files(source: str | Path) -> list[Path]:
@@ -176,7 +203,7 @@ def _files(source: str | Path) -> list[Path]:
 def _without_padding(value: Any, key: str = "") -> Any:
     """Remove the nulls that Parquet adds: it gives each object the keys of all in its column."""
     if isinstance(value, dict):
-        is_message = key in _MESSAGE_COLUMNS  # A message's content may truly be null.
+        is_message = key in MESSAGE_COLUMNS  # A message's content may truly be null.
         return {
             name: _without_padding(item, name)
             for name, item in value.items()

@@ -2,14 +2,19 @@
 
 import csv
 import json
+import logging
 import re
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codescout_jax.errors import CodeScoutError
 
+logger = logging.getLogger(__name__)
+
 MAX_BYTES = 64 * 2**20
 _NAMES = re.compile(r"(row[ _-]?)?(index|indices|indexes|idx)|rows?|row[ _-]?ids?", re.IGNORECASE)
+_GROUP = re.compile(r"groups?|group[ _-]?(id|name|index|idx|number)", re.IGNORECASE)
 _WHOLE = re.compile(r"\+?(\d{1,15})(\.0*)?", re.ASCII)
 _COMMENT_OR_EXCEL_HINT = re.compile(r"#( .*)?|sep=.")
 _SEPARATORS = ",;\t|"
@@ -17,19 +22,26 @@ _SAMPLE_LINES = 10
 _SAMPLE_CHARS = 4096
 
 
-def read_indices(path: Path) -> list[int]:
-    """The indices, in the file's order.
+class _Entry(NamedTuple):
+    place: str
+    value: Any
+    group: Any = None
+    """None in a file without groups."""
+
+
+def read_indices(path: Path, group: str | float | None = None) -> list[int]:
+    """The indices, in the file's order: of one group, or of all.
 
     The file is a JSON list, or an object that holds one; or CSV with one column, one line, or a
-    column named `index` or `row`.
+    column named `index` or `row`. Groups are a `group` column, or the lists of a JSON object.
     """
     text = _read_text(path.expanduser())
     is_json = text.lstrip().startswith(("[", "{"))
-    entries = _from_json(text, path) if is_json else _from_csv(text, path)
+    entries = _from_json(text, path, group is not None) if is_json else _from_csv(text, path)
     if not entries:
         raise CodeScoutError(f"{path} lists no row indices.")
     indices = []
-    for place, value in entries:
+    for place, value, _ in _of_group(entries, group, path):
         whole = _WHOLE.fullmatch(str(value).strip())
         if not whole:
             raise CodeScoutError(
@@ -37,6 +49,35 @@ def read_indices(path: Path) -> list[int]:
             )
         indices.append(int(whole[1]))
     return indices
+
+
+def _of_group(entries: list[_Entry], group: str | float | None, path: Path) -> list[_Entry]:
+    names = list(dict.fromkeys(_name(entry.group) for entry in entries if entry.group is not None))
+    listed = f"{str(names)[1:-1]:.200}"
+    if group is None:
+        if len(names) > 1:
+            logger.warning(
+                "%s has %d groups, and all are trained on. Set sft.group to choose one of: %s.",
+                path,
+                len(names),
+                listed,
+            )
+        return entries
+    if not names:
+        raise CodeScoutError(f"sft.group is set, but {path} has no column named `group`.")
+    if _name(group) not in names:
+        raise CodeScoutError(f"{path} has no group {group!r}. Set sft.group to one of: {listed}.")
+    unnamed = next((entry for entry in entries if not _name(entry.group)), None)
+    if unnamed:  # A spreadsheet saves merged cells so.
+        raise CodeScoutError(f"{path}, {unnamed.place}: the group is empty. Fill it in.")
+    return [entry for entry in entries if _name(entry.group) == _name(group)]
+
+
+def _name(group: Any) -> str:
+    """A group is the same whether it is written 3, "3" or 3.0."""
+    text = "" if group is None else str(group).strip()
+    whole = _WHOLE.fullmatch(text)
+    return str(int(whole[1])) if whole else text
 
 
 def _read_text(path: Path) -> str:
@@ -53,18 +94,38 @@ def _read_text(path: Path) -> str:
         ) from error
 
 
-def _from_json(text: str, path: Path) -> list[tuple[str, Any]]:
+def _from_json(text: str, path: Path, wants_group: bool) -> list[_Entry]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CodeScoutError(f"{path} is not valid JSON: {error}.") from error
     if isinstance(value, dict):
-        lists = {key: item for key, item in value.items() if isinstance(item, list)}
-        value = list(lists.values())[_choose(list(lists), path, "list")]
-    return [(f"item {number}", item) for number, item in enumerate(value, 1)]
+        return _from_lists(value, path, wants_group)
+    if not value or not all(isinstance(item, dict) for item in value):
+        return [_Entry(f"item {number}", item) for number, item in enumerate(value, 1)]
+    header = list(dict.fromkeys(name for item in value for name in item))
+    rows = [[item.get(name) for name in header] for item in value]
+    return _from_table(header, [(f"item {n}", row) for n, row in enumerate(rows, 1)], path)
 
 
-def _from_csv(text: str, path: Path) -> list[tuple[str, Any]]:
+def _from_lists(value: dict[str, Any], path: Path, wants_group: bool) -> list[_Entry]:
+    """The lists of an object are the columns of a table, or one of them is wanted, or groups."""
+    lists = {key: item for key, item in value.items() if isinstance(item, list)}
+    has_indices = any(_NAMES.fullmatch(name.strip()) for name in lists)
+    if has_indices and any(_GROUP.fullmatch(name.strip()) for name in lists):
+        rows = enumerate(zip_longest(*lists.values()), 1)
+        return _from_table(list(lists), [(f"item {n}", list(row)) for n, row in rows], path)
+    if wants_group and not has_indices:
+        return [
+            _Entry(f"{name!r:.40}, item {number}", item, name)
+            for name, items in lists.items()
+            for number, item in enumerate(items, 1)
+        ]
+    items = list(lists.values())[_choose(list(lists), path, "list")]
+    return [_Entry(f"item {number}", item) for number, item in enumerate(items, 1)]
+
+
+def _from_csv(text: str, path: Path) -> list[_Entry]:
     rows = _csv_rows(text, path)
     if not rows:
         return []
@@ -73,12 +134,12 @@ def _from_csv(text: str, path: Path) -> list[tuple[str, Any]]:
     if has_header:
         return _named_column(first, rows[1:], path)
     if len(rows) == 1:
-        return [(first_place, cell) for cell in first if cell.strip()]
+        return [_Entry(first_place, cell) for cell in first if cell.strip()]
     if any(_holds_text(cells[1:]) for _, cells in rows):
         raise CodeScoutError(
             f"{path} has several columns and no header. Name the one with the indices `index`."
         )
-    return [(place, cells[0]) for place, cells in rows]
+    return [_Entry(place, cells[0]) for place, cells in rows]
 
 
 def _csv_rows(text: str, path: Path) -> list[tuple[str, list[str]]]:
@@ -104,17 +165,29 @@ def _separator(lines: list[str]) -> str:
     return ","  # A file of one column has no separator.
 
 
-def _named_column(
-    header: list[str], rows: list[tuple[str, list[str]]], path: Path
-) -> list[tuple[str, Any]]:
-    column = _choose(header, path, "column")
+def _named_column(header: list[str], rows: list[tuple[str, list[str]]], path: Path) -> list[_Entry]:
     for place, cells in rows:
         if _holds_text(cells[len(header) :]):
             raise CodeScoutError(
                 f"{path}, {place}: more cells than the header, {header!r:.80}. "
                 "Remove any text above the header, and write 1000, not 1,000."
             )
-    return [(place, cells[column] if column < len(cells) else "") for place, cells in rows]
+    padding = [""] * len(header)
+    return _from_table(header, [(place, cells + padding) for place, cells in rows], path)
+
+
+def _from_table(header: list[str], rows: list[tuple[str, list[Any]]], path: Path) -> list[_Entry]:
+    groups = [position for position, name in enumerate(header) if _GROUP.fullmatch(name.strip())]
+    column = _choose(header, path, "column")
+    group = next((position for position in groups if position != column), None)
+    used = (column, group)
+    others = [name for position, name in enumerate(header) if name.strip() and position not in used]
+    if others:
+        logger.warning("Ignored in %s: the columns %s.", path, f"{str(others)[1:-1]:.200}")
+    return [
+        _Entry(place, cells[column], None if group is None else _name(cells[group]))
+        for place, cells in rows
+    ]
 
 
 def _holds_text(cells: list[str]) -> bool:
@@ -127,8 +200,9 @@ def _choose(names: list[str], path: Path, what: str) -> int:
     if len(names) > 1 and len(named) == 1:
         return named[0]
     if len(names) != 1:
+        cure = " To take one of them, set sft.group." if what == "list" and names else ""
         raise CodeScoutError(
             f"{path} must have one {what}, or just one that is named `index`. "
-            f"It has {names!r:.200}."
+            f"It has {names!r:.200}.{cure}"
         )
     return 0

@@ -7,10 +7,9 @@ import tempfile
 import weakref
 from array import array
 from pathlib import Path
-from typing import Any
 
+from codescout_jax.data.packed import digest_input, unpack
 from codescout_jax.episodes.records import Episode
-from codescout_jax.episodes.store import decode_calls, encode_calls
 
 
 class Spool:
@@ -28,15 +27,11 @@ class Spool:
         self.digest = hashlib.sha256()
         """Of every row's ids and mask, and of nothing else."""
 
-    def append(self, episode: Episode) -> None:
-        """Only the name and the calls are kept."""
-        calls: list[dict[str, Any]] = [call | {"text": ""} for call in encode_calls(episode.calls)]
-        for turn, call in enumerate(calls):
-            rest = call["prompt_rest"]
-            sampled = call["sampled"]
-            sizes = (turn, call["parent"], call["shared"], len(rest), len(sampled))
-            self.digest.update(repr(sizes).encode() + rest.tobytes() + sampled.tobytes())
-        written = self._file.write(pickle.dumps((episode.task_id, calls)))
+    def append(self, name: str, packed: bytes) -> None:
+        """Add a row, as `pack` gave it."""
+        for piece in digest_input(packed):
+            self.digest.update(piece)
+        written = self._file.write(pickle.dumps((name, packed)))
         self._ends.append(self._ends[-1] + written)
         self._file.flush()
 
@@ -46,5 +41,5 @@ class Spool:
     def __getitem__(self, index: int) -> Episode:
         start = self._ends[index]
         end = self._ends[index + 1]
-        name, calls = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return Episode(name, decode_calls(calls))
+        name, packed = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return Episode(name, unpack(packed))

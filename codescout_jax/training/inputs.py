@@ -4,9 +4,12 @@ This is the one place that tells conversations, our own agent and an outside age
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from codescout_jax.chat.conversations import UNREAD_BY_FIRST_RELEASE
 from codescout_jax.chat.template import Chat
 from codescout_jax.config.env import ExternalSettings
 from codescout_jax.config.root import Config
@@ -24,6 +27,7 @@ from codescout_jax.rollout.source import AgentSource, GroupSource
 from codescout_jax.runtime import hosts
 from codescout_jax.tasks.digest import fingerprints
 from codescout_jax.tasks.task import Task
+from sandboxes.repositories import cache_root
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +59,46 @@ def load_inputs(config: Config, chat: Chat) -> Inputs:
 
 def _conversations(config: Config, sft: SftSettings, chat: Chat) -> Inputs:
     """Each host reads them for itself: they are too large to pass around."""
-    rows, validation, fingerprint = load_sft_rows(
-        config.data, sft, chat, max_tokens=config.sft_tokens, scratch=config.run_dir
+    load = partial(
+        load_sft_rows,
+        settings=sft,
+        chat=chat,
+        max_tokens=config.sft_tokens,
+        scratch=config.run_dir,
+        cache=cache_root(config.repos.cache_dir) / "conversations",
     )
+    rows, validation, fingerprint = load(config.data)
     own = (fingerprint, len(validation))
     if hosts.on_any_host(own != hosts.from_leader(lambda: own)):
         raise CodeScoutError("The hosts read different conversations. Give each the same files.")
-    return Inputs([fingerprint], sft_rows=rows, validation_rows=validation)
+
+    def as_first_release() -> str | None:
+        logger.info("The rows differ from the checkpoint's. Reading them as version 0.1 did.")
+        data = config.data.model_copy(update={"validation": None})
+        before, _, digest = load(data, unread=UNREAD_BY_FIRST_RELEASE)
+        return digest if len(before) == len(rows) else None  # Or the positions would differ.
+
+    digests = _Digests([fingerprint], as_first_release)
+    return Inputs(digests, sft_rows=rows, validation_rows=validation)
+
+
+class _Digests(list[str]):
+    """They also hold the digest of an earlier release, which is computed only if it is needed."""
+
+    def __init__(self, present: list[str], earlier: Callable[[], str | None]) -> None:
+        super().__init__(present)
+        self._earlier = earlier
+
+    def __contains__(self, digest: Any) -> bool:
+        if super().__contains__(digest):
+            return True
+        if digest != self._earlier():
+            return False
+        logger.warning(
+            "The data is unchanged, but the run began under a version that ignored some of its "
+            "fields. From here on they are used."
+        )
+        return True
 
 
 def _for_own_agent(config: Config, chat: Chat) -> Inputs:

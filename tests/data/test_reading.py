@@ -119,7 +119,7 @@ USER = {"role": "user", "content": "?"}
         ),
         ({"messages": [USER, {"role": "assistant", "text": "."}]}, "Message 2 has no `content`"),
         (
-            {"messages": [USER, {"role": "assistant", "content": ".", "weight": 0}]},
+            {"messages": [USER, {"role": "assistant", "content": ".", "weight": 0.5}]},
             "Message 2 has a `weight`",
         ),
         (
