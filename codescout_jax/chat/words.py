@@ -7,6 +7,7 @@ text can be cut at those places without changing an id. Any other tokenizer gets
 
 import json
 import re
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -23,14 +24,21 @@ Span = tuple[int, int]
 _OTHER = r"\x00-/:-@\[-`{-\x7f"  # ASCII, but no letter or digit
 _ASCII_WORD = re.compile(r"[^A-Za-z0-9]*+[A-Za-z0-9]*+")
 _WORD = re.compile(rf"{_ASCII_WORD.pattern}(?:(?![{_OTHER}]){_ASCII_WORD.pattern})*")
-_KNOWN_PATTERNS = {
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + middle + r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for middle in (
-        r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*",  # Qwen2 and Qwen3
-        r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",  # Qwen3.5
-        r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",  # Llama 3
+_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+_END = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_ASCII_PATTERNS = {
+    rf"{_START}[^\r\n\p{{L}}\p{{N}}]?{middle}{_END}": re.compile(
+        rf"{_START}[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]{{1,{digits}}}| ?[^\sA-Za-z0-9]+{_END}", re.ASCII
+    )
+    for middle, digits in (
+        (r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+", 1),  # Qwen2 and Qwen3
+        (r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+", 1),  # Qwen3.5
+        (r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+", 3),  # Llama 3
     )
 }
+"""The tokenizers' patterns that we know, and what each comes to on ASCII text."""
+_BYTE_LEVEL = {byte: 256 + number for number, byte in enumerate([*range(33), 127])}
+"""How a byte-level vocabulary writes the ASCII characters that don't print."""
 _ID_BYTES = 4
 _MAX_WORDS = 2**18
 _MAX_WORD_CHARS = 200
@@ -41,10 +49,16 @@ class WordEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self.cuts_words = _can_cut(encoder.tokenizer)
-        """False if each text goes to the tokenizer whole."""
-        self._known = _Words(lambda word: encoder.encode_plain(word).ids)
+        self._pattern = _ascii_pattern(encoder.tokenizer)
+        self._model = encoder.tokenizer.model
+        self._known = _Memory(self._word)
+        self._merged = _Memory(self._merge)
         self._starts_in = lru_cache(maxsize=1024)(self._token_starts)
+
+    @property
+    def cuts_words(self) -> bool:
+        """False if each text goes to the tokenizer whole."""
+        return self._pattern is not None
 
     def encode(
         self, texts: Sequence[tuple[str, Sequence[Span]]]
@@ -98,21 +112,30 @@ class WordEncoder:
         pattern = _ASCII_WORD if piece.isascii() else _WORD
         return b"".join(map(self._known.__getitem__, pattern.findall(piece)))
 
+    def _word(self, word: str) -> bytes:
+        if self._pattern and word.isascii():
+            return b"".join(map(self._merged.__getitem__, self._pattern.findall(word)))
+        return array("i", self._encoder.encode_plain(word).ids).tobytes()
+
+    def _merge(self, match: str) -> bytes:
+        tokens = self._model.tokenize(match.translate(_BYTE_LEVEL))
+        return array("i", [token.id for token in tokens]).tobytes()
+
     def _control(self, token: str) -> bytes:
-        return np.int32(self._encoder.token_id(token)).tobytes()
+        return array("i", [self._encoder.token_id(token)]).tobytes()
 
     def _token_starts(self, word: str) -> list[int]:
         return [start for start, _ in self._encoder.encode_plain(word).offsets]
 
 
-class _Words(dict[str, bytes]):
+class _Memory(dict[str, bytes]):
     """The ids of the words seen so far. A plain dict, since the look-up is most of the work."""
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, encode: Callable[[str], bytes]) -> None:
         self._encode = encode
 
     def __missing__(self, word: str) -> bytes:
-        ids = np.array(self._encode(word), np.int32).tobytes()
+        ids = self._encode(word)
         if len(self) >= _MAX_WORDS:
             self.clear()
         if len(word) <= _MAX_WORD_CHARS:
@@ -126,22 +149,22 @@ def _first(starts: list[int], place: int) -> int:
     return bisect_left(starts, starts[holder])
 
 
-def _can_cut(tokenizer: Tokenizer) -> bool:
-    """Whether every stage of the tokenizer is one for which the cuts are known to be safe."""
+def _ascii_pattern(tokenizer: Tokenizer) -> re.Pattern[str] | None:
+    """None unless every stage of the tokenizer is one for which the cuts are known to be safe."""
     added = tokenizer.get_added_tokens_decoder().values()
     if any(own.lstrip or own.rstrip or own.single_word or own.normalized for own in added):
-        return False
+        return None
     if getattr(tokenizer.model, "dropout", None) or tokenizer.pre_tokenizer is None:
-        return False
+        return None
     if tokenizer.normalizer and json.loads(tokenizer.normalizer.__getstate__()) != {"type": "NFC"}:
-        return False
+        return None
     after = tokenizer.post_processor
     if after and b'"trim_offsets":true' in after.__getstate__():
-        return False
+        return None
     match json.loads(tokenizer.pre_tokenizer.__getstate__()).get("pretokenizers"):
         case [
             {"type": "Split", "pattern": {"Regex": found}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
         ]:
-            return found in _KNOWN_PATTERNS
-    return False
+            return _ASCII_PATTERNS.get(found)
+    return None
