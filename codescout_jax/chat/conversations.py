@@ -7,6 +7,7 @@ spelling that we have never seen can't be lost in silence.
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -31,12 +32,14 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL_IDS = ("tool_call_id", "call_id", "tool_use_id", "id")
 _TRAIN_FLAGS = ("loss", "train", "step_loss_mask", "loss_mask", "training", "trainable", "weight")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_EMPTY: tuple[Any, ...] = ("", [], {})
 _BOOKKEEPING = re.compile(r"(.*_)?id|type|index|reward|reward_parts")
 """Fields that can't change the text."""
 
 UNREAD_BY_FIRST_RELEASE = frozenset(
     ("thinking", "refusal", "args", "input", "input_schema", "functions", "system_prompt")
 ).union(_CALL_IDS, _TRAIN_FLAGS)
+"""Without these, a conversation gets the ids that version 0.1 gave it."""
 
 
 def normalize_messages(raw: Any) -> list[Message]:
@@ -65,9 +68,7 @@ class Reader:
                 f"it has no `messages` or `conversations`. Its fields are: {_names(values)}."
             )
         messages = self.messages(self._take(columns, *MESSAGE_COLUMNS) or [])
-        tools: list[Tool] = []
-        for name in ("tools", "functions"):
-            tools = tools or self.tools(self._take(columns, name), name)
+        tools = self.tools(self._take(columns, "tools")) or self._functions(columns)
 
         system = self._take(columns, "system", "system_prompt")
         if system and messages[0]["role"] != "system":
@@ -91,12 +92,20 @@ class Reader:
             linked += self._message(item, f"Message {number}")
         return in_call_order(linked, self.ignored)
 
-    def tools(self, raw: Any, column: str = "tools") -> list[Tool]:
+    def tools(self, raw: Any) -> list[Tool]:
         """Tools in OpenAI's wrapper. Keys keep their order, because the template prints them."""
         if raw is None or raw == "":
             return []
-        items = _parsed(raw, (list, dict), f"`{column}`")
+        items = _parsed(raw, (list, dict), "`tools`")
         return [self._tool(item, f"Tool {number}") for number, item in _numbered(items)]
+
+    def _functions(self, columns: dict[str, Any]) -> list[Tool]:
+        """OpenAI's older column. Data sets of code use that name for other things too."""
+        try:
+            return self.tools(self._take(columns, "functions"))
+        except CodeScoutError:
+            self.ignored.add("the column 'functions', which is no list of tools that have a `name`")
+            return []
 
     def _tool(self, raw: Any, place: str) -> Tool:
         tool = _parsed(raw, dict, place)
@@ -132,7 +141,7 @@ class Reader:
         else:
             calls = self._take(fields, "tool_calls") or self._take(fields, "function_call") or []
             calls = _parsed(calls, (list, dict), f"{place}'s `tool_calls`")
-        if not calls and not given.keys() & {*_CONTENT, *_REASONING, "refusal"}:
+        if not (calls or content or given.keys() & {*_CONTENT, *_REASONING, "refusal"}):
             raise CodeScoutError(
                 f"{place} has no `content` (or `value`). Its fields are {_names(given)}."
             )
@@ -162,17 +171,17 @@ class Reader:
             linked.result_name = self._take(fields, "name")
         self._note(fields, f"{{}} in {role} messages")
 
-        yield from (self._result(part, place) for part in parts["tool_result"])
+        for part in parts["tool_result"]:
+            yield self._result(part, place)
         if text or calls or reasoning or not parts["tool_result"]:
             yield linked
 
     def _parts(self, content: Any, place: str) -> dict[str, list[Any]]:
         """The content by kind. Text and reasoning are strings, to be joined as they are."""
-        parts: dict[str, list[Any]] = {
-            kind: [] for kind in ("text", "reasoning", "tool_use", "tool_result")
-        }
+        parts: dict[str, list[Any]] = defaultdict(list)
         if content is None or isinstance(content, str):
-            return parts | {"text": [content or ""]}
+            parts["text"].append(content or "")
+            return parts
         if not isinstance(content, list):
             raise CodeScoutError(
                 f"{place}'s content must be a string, a list of parts or null, "
@@ -225,12 +234,14 @@ class Reader:
     def _result(self, fields: dict[str, Any], place: str) -> Linked:
         result_id = self._id(fields)
         parts = self._parts(self._take(fields, "content"), place)
-        text = "".join(parts.pop("text"))
+        text = "".join(parts.pop("text", ()))
         self._note(fields | parts, "{} in tool results")
         return Linked({"role": "tool", "content": text}, result_id=result_id)
 
     def _is_trained(self, fields: dict[str, Any], role: str, place: str) -> bool:
         """False for an assistant turn that a flag excludes. Other roles have no use for it."""
+        if not fields:
+            return True
         flags = {}
         for name in _TRAIN_FLAGS:
             if name not in fields or name in self._unread:
@@ -256,17 +267,19 @@ class Reader:
 
     def _take(self, fields: dict[str, Any], *names: str) -> Any:
         """The first of these fields that isn't empty. It is removed, and so are its copies."""
-        present = [name for name in names if name in fields and name not in self._unread]
-        filled = [fields[name] for name in present if not _is_empty(fields[name])]
-        value = filled[0] if filled else None
-        for name in present:
+        value = None
+        for name in names:
+            if name not in fields or name in self._unread:
+                continue
+            if value is None and fields[name] not in _EMPTY:
+                value = fields[name]
             if fields[name] == value:
                 del fields[name]
         return value
 
     def _note(self, left: dict[str, Any], wording: str) -> None:
         for name, value in left.items():
-            if not _is_empty(value) and not _BOOKKEEPING.fullmatch(str(name)):
+            if value not in _EMPTY and not _BOOKKEEPING.fullmatch(str(name)):
                 self.ignored.add(wording.format(f"{name!r:.40}"))
 
 
@@ -277,10 +290,6 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
         for name, value in fields.items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, str | list | dict) and not value
 
 
 def _numbered(items: list[Any] | dict[str, Any]) -> Iterator[tuple[int, Any]]:

@@ -21,6 +21,8 @@ def in_call_order(linked: list[Linked], ignored: set[str]) -> list[Message]:
     """The messages, with each round's results sorted. Links that can't be shown join `ignored`."""
     messages = [item.message for item in linked]
     for turns, places in _rounds(linked):
+        if not places:
+            continue
         ids = [call_id for turn in turns for call_id in turn.call_ids]
         calls = [call for turn in turns for call in turn.message.get("tool_calls", ())]
         results = _sorted([linked[place] for place in places], ids, ignored)
@@ -55,9 +57,8 @@ def _rounds(linked: list[Linked]) -> Iterator[tuple[list[Linked], list[int]]]:
 
 def _sorted(results: list[Linked], ids: list[str], ignored: set[str]) -> list[Linked]:
     """Results that name no call take the calls that are left, in order."""
-    if not any(ids) or not any(result.result_id for result in results):
-        if not ids and any(result.result_id for result in results):
-            ignored.add("the id of a result that answers no call of the turn before it")
+    named = [result.result_id for result in results]
+    if named == ids or not any(named) or (ids and not any(ids)):
         return results
     free = list(range(len(ids)))
     positions: dict[int, int] = {}

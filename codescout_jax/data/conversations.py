@@ -187,8 +187,14 @@ def _files(source: str | Path) -> list[Path]:
     if episodes.is_dir():
         folder = episodes
     files = sorted(folder.glob("*.parquet")) if folder.is_dir() else []
-    if not (files and is_episode_file(files[0])):
+    if not any(map(is_episode_file, files)):
         return find_files(str(source))
+    if folder == RunFolder(folder.parent).episodes:
+        for path in [path for path in files if not is_episode_file(path)]:
+            logger.warning(
+                "Skipped %s: it is no readable episode file. Restore or remove it.", path
+            )
+            files.remove(path)
     of_training = [path for path in files if not path.name.startswith(f"{VALIDATION}-")]
     if not of_training:
         raise CodeScoutError(

@@ -87,6 +87,14 @@ def test_validation_and_proxy_episodes_are_not_trained_on(tmp_path):
             encoded(tmp_path, tmp_path / "teacher")
 
 
+def test_a_stray_file_among_the_episodes_is_named_and_skipped(tmp_path, caplog):
+    teacher = store(tmp_path / "teacher", tiny_chat())
+    (RunFolder(teacher).episodes / "a.parquet").write_bytes(b"PAR1 cut short")
+    kept, _, _ = encoded(tmp_path, teacher, "sft.max_tokens=1024")
+    assert [row.task_id.split()[-1] for row in kept] == ["(right)", "(bonus)", "(both)"]
+    assert "a.parquet: it is no readable episode file" in caplog.text
+
+
 def test_the_reward_filter(tmp_path):
     teacher = store(tmp_path / "teacher", tiny_chat())
     kept, _, _ = encoded(tmp_path, teacher / "episodes", "sft.min_reward=3", "sft.max_tokens=1024")

@@ -11,7 +11,7 @@ import pytest
 from codescout_jax.chat.conversations import Reader
 from codescout_jax.data.indices import read_indices
 from codescout_jax.errors import CodeScoutError
-from tests.chat.helpers import TOOLS, tiny_chat
+from tests.chat.helpers import TOOLS
 from tests.data.helpers import as_lists, chats, cli, encoded, recipe, write_jsonl
 
 USER = {"role": "user", "content": "?"}
@@ -139,6 +139,7 @@ def test_results_follow_their_calls_in_any_order_of_arrival():
         ([calling("a"), result("a") | {"name": "g"}], {}, "a result's 'name'"),
         ([ANSWER], {"chat_template_kwargs": {"a": 1}}, "the column 'chat_template_kwargs'"),
         ([ANSWER], {"tools": TOOLS, "functions": [{"name": "g"}]}, "the column 'functions'"),
+        ([ANSWER], {"functions": ["main"]}, "the column 'functions'"),
         ([ANSWER], {"system": "a", "system_prompt": "b"}, "the column 'system_prompt'"),
     ],
 )
@@ -193,7 +194,6 @@ def test_groups_in_a_run(tmp_path, caplog):
 
 
 def test_inspect_numbers_rows_as_it_takes_them(tmp_path):
-    tiny_chat()
     (tmp_path / "shards").mkdir()
     for shard in range(2):
         pq.write_table(pa.Table.from_pylist(chats(2)), tmp_path / "shards" / f"{shard}.parquet")
