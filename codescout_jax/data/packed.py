@@ -28,7 +28,7 @@ def pack(chains: Sequence[Chain]) -> bytes:
         pieces = []
         for call in encode_calls([call for chain in chains for call in chain.calls()]):
             own = [call["prompt_rest"], call["sampled"]]
-            counts.append((call["parent"], call["shared"], *map(len, own)))
+            counts.append((call["parent"], call["shared"], len(own[0]), len(own[1])))
             pieces += own
     return np.concatenate([[len(counts)], *counts, *pieces], dtype=np.int32).tobytes()
 
