@@ -1,8 +1,10 @@
 """A model's own chat template, probed to learn how a turn ends and how tools are written."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +157,21 @@ class Chat:
     def parse_text(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
         """The content and calls of an answer: a text without its reasoning and its end token."""
         return tool_calls.parse_answer(text, self._call_format, tools)
+
+    def digest(self) -> bytes:
+        """Of all that decides a conversation's ids: the tokenizer, the template, and our code."""
+        facts = [
+            self._tokenizer.chat_template,
+            self._tokenizer.special_tokens_map,
+            self._template_args,
+            self.render([_ASK]),  # Some templates print the date.
+            [version(name) for name in ("transformers", "tokenizers", "jinja2")],
+        ]
+        digest = hashlib.sha256(ascii(facts).encode())
+        digest.update(self.encoder.tokenizer.to_str().encode())
+        for source in sorted(Path(__file__).parent.glob("*.py")):
+            digest.update(source.read_bytes())
+        return digest.digest()
 
     @cached_property
     def _needs_properties(self) -> bool:

@@ -2,14 +2,13 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from codescout_jax.console import printable
 from codescout_jax.errors import CodeScoutError
 
 if TYPE_CHECKING:
@@ -19,17 +18,6 @@ if TYPE_CHECKING:
     from codescout_jax.episodes.records import Episode
 
 logger = logging.getLogger(__name__)
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-@contextmanager
-def _visible_errors() -> Iterator[None]:
-    """An error may quote the data."""
-    try:
-        yield
-    except CodeScoutError as error:
-        raise CodeScoutError(_visible(str(error))) from error
 
 
 @click.command()
@@ -56,7 +44,6 @@ def _visible_errors() -> Iterator[None]:
     "--as-sft", is_flag=True, help="Encode stored episodes again from their messages, as RFT does."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
-@_visible_errors()
 def command(
     file: str,
     model: str | None,
@@ -104,7 +91,7 @@ def command(
         else:
             _print(shown)
     for line in ignored.lines():
-        logger.warning(_visible(line))
+        logger.warning(line)
     if as_json:
         click.echo(json.dumps(results))
 
@@ -166,22 +153,13 @@ def _print(shown: dict[str, Any]) -> None:
     title += f": {shown['trained_tokens']} of {shown['tokens']} tokens trained"
     if shown["untrained"]:
         title += f" ({shown['untrained']})"
-    click.secho(_visible(title), bold=True)
+    click.secho(printable(title), bold=True)
     for turn in shown["turns"]:
         rewound = turn["rewound_tokens"]
         if rewound:
             click.secho(f"\n[a branch: without the last {rewound} tokens above]", fg="yellow")
-        click.secho(_visible(turn["context_text"]), dim=True, nl=False)
+        click.secho(printable(turn["context_text"]), dim=True, nl=False)
         if turn["trained_text"]:
-            click.secho(f"⟦{_visible(turn['trained_text'])}⟧", fg="green", bold=True, nl=False)
-        click.secho(_visible(turn["untrained_text"]), fg="red", nl=False)
+            click.secho(f"⟦{printable(turn['trained_text'])}⟧", fg="green", bold=True, nl=False)
+        click.secho(printable(turn["untrained_text"]), fg="red", nl=False)
     click.echo("\n")
-
-
-def _visible(text: str) -> str:
-    """Spell out control characters. Tool output has many, and they could recolour the mask."""
-    return _CONTROL.sub(lambda match: _escaped(ord(match[0])), text)
-
-
-def _escaped(code: int) -> str:
-    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"

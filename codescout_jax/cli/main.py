@@ -40,7 +40,7 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except (CodeScoutError, SandboxError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(console.printable(str(error))) from error
         except OSError as error:
             if error.errno in (None, errno.EPIPE):  # click ends quietly on a closed pipe.
                 raise

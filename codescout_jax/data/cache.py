@@ -15,7 +15,6 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from codescout_jax.chat.identity import chat_digest
 from codescout_jax.chat.template import Chat
 from codescout_jax.data import encoding, packed
 from codescout_jax.data.encoding import Written
@@ -38,7 +37,7 @@ class RowCache:
     """The rows that one tokenizer and template have encoded."""
 
     def __init__(self, root: Path, chat: Chat) -> None:
-        digest = hashlib.sha256(chat_digest(chat))
+        digest = hashlib.sha256(chat.digest())
         for module in (encoding, packed):  # No stale row outlives a change of the code.
             digest.update(Path(str(module.__file__)).read_bytes())
         self._root = root
