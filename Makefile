@@ -52,7 +52,7 @@ lint: .venv/.installed-test
 test: .venv/.installed-test programs
 	$(BIN)/$(PYTEST) -m "not integration and not accel"
 
-# Real SGLang servers, agents, a browser, OCI images and installs of the package itself.
+# Real SGLang servers, agents, a browser, OCI images, installs of the package itself, and long trainings.
 test-integration: .venv/.installed-test .venv-clients/.installed programs
 	@bash launch/install_programs.sh chromium:chromium fc-list:fontconfig skopeo:skopeo umoci:umoci
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu

@@ -1,6 +1,7 @@
 """Save a run as it trains, and go on from where it was saved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,17 +12,25 @@ from codescout_jax.runs.checkpoints import Checkpoints
 from codescout_jax.runtime import hosts
 
 
+@dataclass(frozen=True)
+class Fingerprint:
+    """It changes with the training data. A position in other data would mean nothing."""
+
+    digest: str
+    is_older_form: Callable[[str], bool]
+    """Whether a digest is what an earlier release saved for the same data. It may be slow."""
+
+    def matches(self, saved: str) -> bool:
+        """Whether a checkpoint that holds this digest was trained on the same data."""
+        return saved == self.digest or self.is_older_form(saved)
+
+
 class Saver:
-    """A run's checkpoints, with what they are valid for: its training data and its base model.
+    """A run's checkpoints, with what they are valid for: its training data and its base model."""
 
-    `fingerprints` all stand for the present data. The first is the one that is saved.
-    """
-
-    def __init__(
-        self, checkpoints: Checkpoints, fingerprints: Sequence[str], base: ModelSource
-    ) -> None:
+    def __init__(self, checkpoints: Checkpoints, data: Fingerprint, base: ModelSource) -> None:
         self._checkpoints = checkpoints
-        self._fingerprint = fingerprints[0]
+        self._fingerprint = data.digest
         self._commit = base.commit
         self.resumed_step = max(checkpoints.steps, default=0)
         self.position: dict[str, Any] | None = None
@@ -29,7 +38,7 @@ class Saver:
         if not self.resumed_step:
             return
         saved = checkpoints.position(self.resumed_step)
-        if saved["data"] not in fingerprints:
+        if not data.matches(saved["data"]):
             raise CodeScoutError(
                 "The training data has changed since the last checkpoint, so the run's position "
                 "in it means nothing. Put the data back, or set another run_dir."

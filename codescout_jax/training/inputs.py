@@ -4,10 +4,9 @@ This is the one place that tells conversations, our own agent and an outside age
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from codescout_jax.chat.conversations import UNREAD_BY_FIRST_RELEASE
 from codescout_jax.chat.template import Chat
@@ -26,6 +25,7 @@ from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.source import ProxySource, check_can_serve
 from codescout_jax.rollout.source import AgentSource, GroupSource
 from codescout_jax.runs.folder import RunFolder
+from codescout_jax.runs.saver import Fingerprint
 from codescout_jax.runtime import hosts
 from codescout_jax.tasks.digest import fingerprints
 from codescout_jax.tasks.task import Task
@@ -38,8 +38,7 @@ logger = logging.getLogger(__name__)
 class Inputs:
     """Each part is empty if the run has no use for it."""
 
-    fingerprints: Sequence[str]
-    """They change with the training data. A position in other data would mean nothing."""
+    fingerprint: Fingerprint
     source: GroupSource | None = None
     validation_tasks: Sequence[Task] = ()
     sft_rows: Sequence[Episode] = ()
@@ -69,38 +68,31 @@ def _conversations(config: Config, sft: SftSettings, chat: Chat) -> Inputs:
         scratch=config.run_dir,
         cache=cache_root(config.repos.cache_dir) / "conversations",
     )
-    rows, validation, fingerprint = load(config.data)
-    own = (fingerprint, len(validation))
+    rows, validation, digest = load(config.data)
+    own = (digest, len(validation))
     if hosts.on_any_host(own != hosts.from_leader(lambda: own)):
         raise CodeScoutError("The hosts read different conversations. Give each the same files.")
 
-    def as_first_release() -> str | None:
+    def is_of_first_release(saved: str) -> bool:
         logger.info("The rows differ from the checkpoint's. Reading them as version 0.1 did.")
         data = config.data.model_copy(update={"validation": None})
-        before, _, digest = load(data, unread=UNREAD_BY_FIRST_RELEASE)
-        return digest if len(before) == len(rows) else None  # Or the positions would differ.
-
-    digests = _Digests([fingerprint], as_first_release)
-    return Inputs(digests, sft_rows=rows, validation_rows=validation)
-
-
-class _Digests(list[str]):
-    """They also hold the digest of an earlier release, which is computed only if it is needed."""
-
-    def __init__(self, present: list[str], earlier: Callable[[], str | None]) -> None:
-        super().__init__(present)
-        self._earlier = earlier
-
-    def __contains__(self, digest: Any) -> bool:
-        if super().__contains__(digest):
-            return True
-        if digest != self._earlier():
+        old_rows, _, old_digest = load(data, unread=UNREAD_BY_FIRST_RELEASE)
+        # With another number of rows, the saved position would name another row.
+        if old_digest != saved or len(old_rows) != len(rows):
             return False
         logger.warning(
             "The data is unchanged, but the run began under a version that ignored some of its "
             "fields. From here on they are used."
         )
         return True
+
+    fingerprint = Fingerprint(digest, is_of_first_release)
+    return Inputs(fingerprint, sft_rows=rows, validation_rows=validation)
+
+
+def _fingerprint(tasks: Sequence[Task]) -> Fingerprint:
+    current, *older = fingerprints(tasks)
+    return Fingerprint(current, lambda saved: saved in older)
 
 
 def _for_own_agent(config: Config, chat: Chat) -> Inputs:
@@ -136,7 +128,7 @@ def _for_own_agent(config: Config, chat: Chat) -> Inputs:
         batching=config.batching,
         seed=config.seed,
     )
-    return Inputs(fingerprints(tasks), source if config.steps or held_out else None, held_out, rows)
+    return Inputs(_fingerprint(tasks), source if config.steps or held_out else None, held_out, rows)
 
 
 def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inputs:
@@ -151,7 +143,7 @@ def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inp
 
     tasks, held_out = hosts.from_leader(read)
     task_at = task_order(tasks, config.seed) if env.agent else None
-    return Inputs(fingerprints(tasks), ProxySource(setup, chat, task_at), held_out)
+    return Inputs(_fingerprint(tasks), ProxySource(setup, chat, task_at), held_out)
 
 
 def _check_repositories(config: Config, tasks: Sequence[Task]) -> None:

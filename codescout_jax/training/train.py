@@ -70,7 +70,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         inputs = load_inputs(config, Chat.load(base.folder, config.model.template_args))
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         stack.callback(checkpoints.close)
-        saver = Saver(checkpoints, inputs.fingerprints, base)
+        saver = Saver(checkpoints, inputs.fingerprint, base)
         origin = _completed(origin, config, base, inputs, saver.resumed_step)
         hosts.from_leader(lambda: write_config(config, origin))
 

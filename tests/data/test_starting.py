@@ -50,7 +50,7 @@ def test_only_new_content_is_encoded(tmp_path, encodings):
     first = start("one", path)
     assert len(encodings) == 5
     again = start("one", path)
-    assert (encodings, again.fingerprints) == ([], first.fingerprints)
+    assert (encodings, again.fingerprint.digest) == ([], first.fingerprint.digest)
     assert list(map(as_lists, again.sft_rows)) == list(map(as_lists, first.sft_rows))
 
     rows[1]["messages"][1]["loss"] = False
@@ -206,8 +206,8 @@ def test_a_released_run_knows_its_data(tmp_path, caplog, rows, released, is_corr
     """`released` is what version 0.1 put in a checkpoint for these rows."""
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     config = recipe(tmp_path, path, "sft.max_tokens=512", f"repos.cache_dir={tmp_path}")
-    fingerprints = load_inputs(config, tiny_chat()).fingerprints
+    fingerprint = load_inputs(config, tiny_chat()).fingerprint
     with caplog.at_level(logging.WARNING):
-        assert released in fingerprints
+        assert fingerprint.matches(released)
     assert ("From here on they are used" in caplog.text) == is_corrected
-    assert "0" * 64 not in fingerprints
+    assert not fingerprint.matches("0" * 64)

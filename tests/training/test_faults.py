@@ -12,6 +12,8 @@ from codescout_jax.training.train import train
 from tests.training import toy
 from tests.training.helpers import read_metrics
 
+pytestmark = pytest.mark.integration
+
 TRAIN = [sys.executable, "-m", "codescout_jax", "train", "--config"]
 
 
