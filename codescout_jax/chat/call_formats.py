@@ -16,6 +16,8 @@ OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
 FUNCTION = "<function="
 PYTHON_TAG = "<|python_tag|>"
+OPENINGS = (OPEN, FUNCTION, PYTHON_TAG)
+"""A call in any format begins with one of these, unless it is Llama's JSON at an answer's start."""
 
 
 @dataclass(frozen=True)

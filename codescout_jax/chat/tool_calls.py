@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from codescout_jax.chat.call_formats import OPEN, CallFormat, Found
+from codescout_jax.chat.call_formats import CallFormat, Found
 from codescout_jax.chat.messages import Reply, Tool
 from codescout_jax.chat.reasoning import END_THINK, THINK, split_reasoning
-
-__all__ = ["OPEN", "parse_answer", "parse_reply"]
 
 # A block that is never closed must begin a line, or an answer couldn't mention the tag.
 _LATER_THINKING = re.compile(

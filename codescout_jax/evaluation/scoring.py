@@ -55,7 +55,7 @@ def score_predictions(tasks: Sequence[Task], predictions: Predictions) -> dict[s
 
 def _warn_of_empty_levels(tasks: Sequence[Task], predictions: Predictions) -> None:
     """A level that a whole file lacks is more often misspelt than meant."""
-    sides = {
+    sides: dict[str, Sequence[Locations | None]] = {
         "task's labels name": [task.gold for task in tasks],
         "prediction names": list(predictions.answers.values()),
     }

@@ -190,7 +190,8 @@ class Completions:
             if pieces[-1].finish == "stop" or not left or cut_at_stop(text, request.stop)[1]:
                 return
             if show:
-                await show(partial_reply(text, job.rendering.thinking, request.stop))
+                has_tools = bool(job.rendering.tools)
+                await show(partial_reply(text, job.rendering.thinking, request.stop, has_tools))
 
     async def _generate(self, request: Request) -> Generation:
         try:

@@ -7,8 +7,8 @@ one message is refused, so is every later call of the session.
 import json
 from typing import Any
 
-from codescout_jax.chat.conversations import normalize_messages, normalize_tools
-from codescout_jax.chat.messages import Message, Tool
+from codescout_jax.chat.conversations import normalize_messages
+from codescout_jax.chat.messages import Message
 from codescout_jax.chat.template import Chat
 from codescout_jax.errors import CodeScoutError
 
@@ -49,28 +49,12 @@ class HistoryReader:
             message["content"] = _joined(message["content"], separator)
         if role != "assistant":
             return message
-        refusal = message.pop("refusal", None)
-        if not message.get("content"):
-            message["content"] = refusal
+        message.setdefault("content", None)
         if isinstance(message.get("tool_calls"), list):
             message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
         if message.get("function_call"):
             message["function_call"] = _function(message["function_call"])
         return message
-
-
-def read_tools(given: list[dict[str, Any]] | None) -> list[Tool]:
-    """Tools or the older `functions`. `properties: null` means that there are none."""
-    return normalize_tools([_without_null_properties(tool) for tool in given or ()])
-
-
-def _without_null_properties(tool: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(tool.get("function"), dict):
-        return tool | {"function": _without_null_properties(tool["function"])}
-    parameters = tool.get("parameters")
-    if isinstance(parameters, dict) and parameters.get("properties", {}) is None:
-        return tool | {"parameters": parameters | {"properties": {}}}
-    return tool
 
 
 def _joined(parts: list[Any], separator: str) -> str | list[Any]:

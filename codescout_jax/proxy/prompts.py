@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codescout_jax.chat.conversations import normalize_tools
 from codescout_jax.chat.messages import Message, Tool
 from codescout_jax.chat.reasoning import ends_inside_thinking
 from codescout_jax.chat.template import Chat
 from codescout_jax.episodes.records import Ids
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy.calls import chain_keys
-from codescout_jax.proxy.history import TEMPLATE_ERRORS, HistoryReader, read_tools
+from codescout_jax.proxy.history import TEMPLATE_ERRORS, HistoryReader
 from codescout_jax.proxy.sessions import Sessions
 from codescout_jax.proxy.turns import TurnEncoder
 from codescout_jax.proxy.wire import ChatRequest, RefusalError
@@ -76,7 +77,7 @@ class Renderer:
     def render(self, request: ChatRequest) -> Rendering:
         """Messages that the template can't show are refused with a 400."""
         with _refusing():
-            tools = read_tools(request.tools or request.functions)
+            tools = normalize_tools(request.tools or request.functions)
             turns = self._sessions.turns(request.messages, tools)
         thinking = ends_inside_thinking(self._chat.encoder.decode(turns.header))
         return Rendering(turns.closed, turns.keys, turns.header, tools, thinking)

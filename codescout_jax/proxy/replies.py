@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from codescout_jax.chat.call_formats import OPENINGS
 from codescout_jax.chat.messages import Reply
 from codescout_jax.chat.reasoning import END_THINK, THINK, split_reasoning
-from codescout_jax.chat.tool_calls import OPEN
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> tuple[str, bool]:
@@ -20,10 +20,11 @@ def whole_reply(text: str, thinking: bool, read_calls: Callable[[str], Reply] | 
     `thinking` says that the prompt opened a think block.
     """
     reasoning, answer = split_reasoning(text, thinking)
-    content, opened, rest = answer.partition(OPEN)
-    parsed = read_calls(opened + rest) if read_calls and opened else None
-    if parsed is None or any(call.error for call in parsed.tool_calls):
+    parsed = read_calls(answer) if read_calls else Reply(answer)
+    if not parsed.tool_calls or any(call.error for call in parsed.tool_calls):
         return Reply(answer, reasoning=reasoning)
+    from_first_call = answer.removeprefix(parsed.content).lstrip()
+    content = answer.removesuffix(from_first_call)
     # Templates put back one newline before a call. Stripping more would make the next prompt fork
     # from this reply.
     content = content.removesuffix("\n") if content.strip() else ""
@@ -31,13 +32,16 @@ def whole_reply(text: str, thinking: bool, read_calls: Callable[[str], Reply] | 
     return Reply(content, parsed.tool_calls, reasoning)
 
 
-def partial_reply(text: str, thinking: bool, stops: Sequence[str]) -> Reply:
+def partial_reply(text: str, thinking: bool, stops: Sequence[str], has_tools: bool) -> Reply:
     """As much of an unfinished text as no later token can change."""
     text = text.rstrip("\ufffd")  # This may be the first bytes of a character.
     text = _without_unfinished(text, stops)
-    text = _without_unfinished(text, (THINK, END_THINK, OPEN))
+    text = _without_unfinished(text, (THINK, END_THINK, *OPENINGS))
     reasoning, answer = split_reasoning(text, thinking)
-    return Reply(answer.partition(OPEN)[0].rstrip(), reasoning=reasoning)
+    if has_tools and answer.lstrip().startswith("{"):  # It may become one of Llama's calls.
+        return Reply("", reasoning=reasoning)
+    content, _ = cut_at_stop(answer, OPENINGS)
+    return Reply(content.rstrip(), reasoning=reasoning)
 
 
 def _without_unfinished(text: str, markers: Sequence[str]) -> str:

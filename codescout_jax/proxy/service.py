@@ -14,7 +14,7 @@ from codescout_jax import console
 from codescout_jax.chat.template import Chat
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.forest import common_prefix
-from codescout_jax.episodes.records import Episode, Group
+from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy import batches, calls, status
 from codescout_jax.proxy.completions import Completions
@@ -140,6 +140,11 @@ class Proxy:
                 forks += 1
             before = np.concatenate([call.prompt, call.sampled])
         episode.stats["proxy/forks"] = forks
+        episode.stats["turns/cut"] = sum(map(self._is_cut, episode.calls))
+
+    def _is_cut(self, call: Call) -> bool:
+        is_longest = len(call.sampled) >= self._setup.rollout.max_new_tokens
+        return is_longest and call.sampled[-1] not in self._chat.stop_ids
 
     async def record_outcomes(self, outcomes: Mapping[str, str]) -> None:
         """Note what an update made of each report, by its id."""

@@ -132,7 +132,8 @@ def _prefix_digests(messages: list[Message], tools: list[Tool]) -> list[bytes]:
     """A hash of the tools and the first n messages, for each n from 0."""
     running = hashlib.sha256()
     digests = []
-    for value in (tools, *messages):
+    values: list[Any] = [tools, *messages]
+    for value in values:
         running.update(marshal.dumps(value, _MARSHAL_VERSION))
         digests.append(running.digest())
     return digests

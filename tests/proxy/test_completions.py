@@ -76,7 +76,7 @@ def test_nothing_that_was_streamed_is_taken_back(parts, thinking, stops):
     for size in range(len(data) + 1):
         text = data[:size].decode(errors="replace")
         if not cut_at_stop(text, stops)[1]:
-            early = partial_reply(text, thinking, stops)
+            early = partial_reply(text, thinking, stops, has_tools=True)
             assert whole.content.startswith(early.content)
             assert (whole.reasoning or "").startswith(early.reasoning or "")
 
