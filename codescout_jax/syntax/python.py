@@ -1,14 +1,16 @@
 """Python's definitions, read with the interpreter's own parser."""
 
 import ast
+import gc
 import re
 import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-_PARSING = threading.Lock()  # `catch_warnings` changes the state of the whole process.
+_PARSING = threading.Lock()  # Warning filters and the collector belong to the whole process.
 
 
 def parse_python(source: bytes) -> ast.Module:
@@ -17,10 +19,25 @@ def parse_python(source: bytes) -> ast.Module:
         raise ValueError("a bare carriage return makes Python and git number its lines differently")
     try:
         # The warnings are about escapes in other people's strings.
-        with _PARSING, warnings.catch_warnings(action="ignore"):
+        with _PARSING, _collector_paused(), warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(str(error).replace("<unknown>, ", "")) from error
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection can let another thread parse meanwhile, which breaks Python before 3.11.8.
+
+    See https://github.com/python/cpython/issues/106905.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def walk(tree: ast.AST) -> Iterator[tuple[Function | ast.ClassDef, str | None, str | None]]:

@@ -1,3 +1,5 @@
+import ast
+import gc
 import random
 import subprocess
 import sys
@@ -116,3 +118,17 @@ def test_locate_finds_the_lines(tmp_path, path, names, start, exists, note):
     if exists is None:
         note = f"the name was not checked: {note}"
     assert (found.start_line, found.exists, found.note) == (start, exists, note)
+
+
+def test_a_parse_is_not_upset_by_another_that_the_collector_lets_in():
+    def parse_another(phase, info):
+        ast.parse("1")
+
+    source = b"def f(x):\n    return [x, x + 1]\n" * 500
+    gc.callbacks.append(parse_another)
+    try:
+        found = definitions("a.py", source)
+    finally:
+        gc.callbacks.remove(parse_another)
+    assert len(found) == 500
+    assert gc.isenabled()
