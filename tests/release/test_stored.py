@@ -80,7 +80,10 @@ def test_report(folder):
 
 def test_inspect(folder):
     shown = json.loads(codescout(folder, *helpers.INSPECT, "--row", "0", "--json"))
-    assert lost(EXPECTED["commands"]["inspect"], shown) == {}
+    (release,) = EXPECTED["commands"]["inspect"]
+    # The release called this row "episode 1", which is not the number that --row takes.
+    source = release["source"].replace("episode 1", "row 0")
+    assert lost([release | {"source": source}], shown) == {}
 
 
 def test_export_gives_the_releases_files(folder):
