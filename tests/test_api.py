@@ -24,6 +24,7 @@ def own_environment():
         yield
 
 
+@pytest.mark.integration
 def test_objects_train_resume_and_evaluate_inside_a_running_event_loop(tmp_path):
     lengths = []
 

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -36,7 +37,14 @@ def _unless_after_failed_write(event: "sys.UnraisableHookArgs") -> None:
         _report_unraisable(event)
 
 
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    """Orbax raises the first write that fails. asyncio logs the others as never retrieved."""
+    frames = traceback.walk_tb(record.exc_info[2]) if record.exc_info else ()
+    return not any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
+
+
 sys.unraisablehook = _unless_after_failed_write
+logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
 
 
 @dataclass

@@ -1,9 +1,12 @@
 """A checkpoint whose files were damaged after it was written."""
 
+import asyncio
+import gc
 from contextlib import closing
 
 import jax
 import pytest
+from orbax.checkpoint._src.serialization import serialization
 
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.runs.checkpoints import Checkpoints
@@ -28,3 +31,17 @@ def test_damaged_weights_are_named(tmp_path, damage, which):
     with closing(Checkpoints(tmp_path, read_only=True)) as checkpoints:  # noqa: SIM117
         with pytest.raises(CodeScoutError, match=f"{tmp_path}/1 can't be read.*move it away"):
             checkpoints.restore(1, "weights", weights)
+
+
+def test_asyncio_reports_a_lost_error_unless_it_is_one_more_of_orbaxs(caplog):
+    async def own():
+        raise ValueError("our own fault")
+
+    async def lose(work):
+        await asyncio.wait([asyncio.create_task(work)])
+
+    asyncio.run(lose(serialization.async_serialize_from_host(None, {})))
+    asyncio.run(lose(own()))
+    gc.collect()
+    assert "our own fault" in caplog.text
+    assert "async_serialize_from_host" not in caplog.text
