@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 
 import platformdirs
 
@@ -51,6 +52,8 @@ def start_jax(server_gpus: tuple[int, ...]) -> None:
     has_own_cache = bool(os.environ.get("JAX_COMPILATION_CACHE_DIR"))
     variables = trainer_environment(os.environ, server_gpus)
     os.environ.update(variables)  # On every host, since their devices must match.
+    if "JAX_COMPILATION_CACHE_DIR" in variables:
+        mend_compilation_cache(Path(variables["JAX_COMPILATION_CACHE_DIR"]))
 
     import jax
 
@@ -70,6 +73,14 @@ def start_jax(server_gpus: tuple[int, ...]) -> None:
             "JAX has already taken the GPUs that the SGLang servers need. "
             "Restart Python, and train before anything else uses JAX."
         )
+
+
+def mend_compilation_cache(folder: Path) -> None:
+    """JAX stores nothing more once an entry lacks its access time, as after a kill mid-write."""
+    for entry in folder.glob("*-cache"):
+        access_time = folder / f"{entry.name.removesuffix('-cache')}-atime"
+        if not access_time.exists():
+            access_time.touch()  # Empty reads as the oldest.
 
 
 def _trainer_gpus(environment: Mapping[str, str], server_gpus: tuple[int, ...]) -> list[str]:

@@ -1,10 +1,11 @@
 import signal
 
 import pytest
+from jax._src.lru_cache import LRUCache
 
 from codescout_jax.config.load import load_config
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runtime.devices import trainer_environment
+from codescout_jax.runtime.devices import mend_compilation_cache, trainer_environment
 from codescout_jax.runtime.signals import StopRequest
 
 
@@ -35,6 +36,15 @@ def test_the_users_own_settings_are_kept():
         {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5", "JAX_COMPILATION_CACHE_DIR": "elsewhere"}
     )
     assert not {"XLA_CLIENT_MEM_FRACTION", "JAX_COMPILATION_CACHE_DIR"} & own.keys()
+
+
+def test_the_compilation_cache_takes_entries_again_after_half_a_write(tmp_path):
+    cache = LRUCache(str(tmp_path), max_size=1000)
+    cache.put("first", b"program")
+    (tmp_path / "first-atime").unlink()
+    mend_compilation_cache(tmp_path)
+    cache.put("second", b"another")
+    assert (cache.get("first"), cache.get("second")) == (b"program", b"another")
 
 
 def test_a_signal_ends_a_run_that_is_still_loading_and_is_only_noted_later():
