@@ -100,7 +100,7 @@ class CustomEnvSettings(Settings):
 
 
 class RewardSettings(Settings):
-    """One term of the reward."""
+    """One term of the reward. A name alone is short for `{fn: NAME}`."""
 
     fn: str
     """A built-in reward, or `your.module:function`. It is called as `fn(attempt, **args)`, with a
@@ -110,6 +110,11 @@ class RewardSettings(Settings):
     """The episode's reward is the weighted sum of all entries."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments of the function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_bare_name(cls, value: Any) -> Any:
+        return {"fn": value} if isinstance(value, str) else value
 
 
 def _kind(value: Any) -> str:

@@ -154,3 +154,9 @@ def test_a_trait_holds_for_the_keys_inside_its_section():
     assert Config.has_trait("rollout.attempts", MAY_CHANGE)
     assert not Config.has_trait("rollout.group_size", MAY_CHANGE)
     assert not Config.has_trait("data.validation", MAY_CHANGE)
+
+
+def test_a_reward_may_be_given_by_its_name_alone():
+    short = load_config("smoke", ["rewards=[efficient_f1_reward, {fn: multiturn_reward}]"])
+    full = load_config("smoke", ["rewards=[{fn: efficient_f1_reward}, {fn: multiturn_reward}]"])
+    assert short == full
