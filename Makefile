@@ -36,6 +36,8 @@ install: .venv/.installed programs
 # Keeps the versions that are locked already. To move one: make lock UPGRADE="jax flax"
 lock: | $(BIN)/uv
 	$(PLAIN_UV) lock --python $(BIN)/python $(addprefix --upgrade-package=,$(UPGRADE))
+	$(PLAIN_UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \
+	  launch/sglang-gpu.in --output-file launch/sglang-gpu.txt >/dev/null
 
 programs:
 	@bash launch/install_programs.sh

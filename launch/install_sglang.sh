@@ -3,12 +3,12 @@
 #
 #   launch/install_sglang.sh [gpu|cpu] [--dry-run]
 #
-#   gpu        for NVIDIA GPUs (the default)
+#   gpu        for NVIDIA GPUs (the default): the versions in sglang-gpu.txt, and the compilers that SGLang runs
 #   cpu        for tests only: SGLang's own code on a plain CPU, a set-up that its makers do not support
 #   --dry-run  resolve the packages, and install nothing
 #
 # SGLANG_VENV (default: .venv-sglang in the checkout), SGLANG_VERSION and PYTHON override the defaults.
-# Running it again does nothing, unless this script or one of those has changed.
+# Running it again does nothing, unless this script, its pins or one of those has changed.
 set -euo pipefail
 
 route=gpu dry_run=
@@ -20,17 +20,36 @@ for argument in "$@"; do
   esac
 done
 
-# The full dependency set of 1.0.1 does not resolve, so GPUs get the release before it.
-if [[ $route == gpu ]]; then version=${SGLANG_VERSION:-0.5.23}; else version=${SGLANG_VERSION:-1.0.1}; fi
-venv=${SGLANG_VENV:-$(cd "$(dirname "$0")/.." && pwd)/.venv-sglang}
+here=$(cd "$(dirname "$0")" && pwd)
+pinned=$(sed -n 's/^sglang==//p' "$here/sglang-gpu.in")
+if [[ $route == gpu ]]; then version=${SGLANG_VERSION:-$pinned}; else version=${SGLANG_VERSION:-1.0.1}; fi
+venv=${SGLANG_VENV:-$(dirname "$here")/.venv-sglang}
 if [[ -n $dry_run ]]; then
   venv=$(mktemp -d)
   trap 'rm -rf "$venv"' EXIT
 fi
 
+site_packages() { "$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
+
+# SGLang's builds expect a toolkit as NVIDIA's installer lays it out. The trainer names this one in CUDA_HOME.
+lay_out_toolkit() {
+  local toolkit driver
+  toolkit=$(site_packages)/nvidia/cu13
+  ln -sfn lib "$toolkit/lib64"
+  ln -sfn libcudart.so.13 "$toolkit/lib/libcudart.so"
+  ln -sfnr "$toolkit" "$venv/cuda"
+  # A container often has the driver's library under its versioned name alone.
+  driver=$(PATH=$PATH:/sbin ldconfig -p | awk '$1 == "libcuda.so.1" && /64/ && !found++ {print $NF}')
+  if [[ -n $driver ]]; then
+    mkdir -p "$toolkit/lib/stubs"
+    ln -sfn "$driver" "$toolkit/lib/stubs/libcuda.so"
+  fi
+}
+
 receipt=$venv/codescout-receipt
-wanted="$route $version $(cksum <"$0")"
+wanted="$route $version $(cat "$0" "$here/sglang-gpu.txt" | cksum)"
 if [[ -f $receipt && $(<"$receipt") == "$wanted" ]]; then
+  [[ $route == cpu ]] || lay_out_toolkit  # The driver may be new, as when an image was built without a GPU.
   echo "SGLang $version ($route) is already in $venv"
   exit
 fi
@@ -40,11 +59,18 @@ if [[ -f $receipt && $(<"$receipt") != "$route "* ]]; then
 fi
 
 "${PYTHON:-python3}" -m venv "$venv"
-"$venv/bin/pip" install --quiet --disable-pip-version-check uv
+"$venv/bin/pip" install --quiet --disable-pip-version-check uv==0.13.15
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" $dry_run "$@"; }
 
 if [[ $route == gpu ]]; then
-  install --prerelease=allow "sglang==$version"
+  [[ -n $dry_run ]] || bash "$here/install_programs.sh" g++:g++
+  if [[ $version == "$pinned" ]]; then
+    install --requirements "$here/sglang-gpu.txt"
+  else
+    echo "Only SGLang $pinned has pins, so $version gets the newest packages that it allows." >&2
+    sed "s/^sglang==.*/sglang==$version/" "$here/sglang-gpu.in" | install --requirements -
+  fi
+  [[ -n $dry_run ]] || lay_out_toolkit
 else
   # Through pip, which honours a CPU build of torch where one is configured.
   "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile $dry_run torch==2.13.0
@@ -56,12 +82,16 @@ else
     xgrammar==0.2.9 zstandard
 
   # Two imports that fail without CUDA, of things that a text model on a CPU never calls.
-  packages=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+  packages=$(site_packages)
   printf '%s\n' "import sys, types; sys.modules.setdefault('torchvision._meta_registrations', types.ModuleType('unused'))" \
     >"$packages/codescout_without_cuda.pth"
   mkdir -p "$packages/vllm"
   : >"$packages/vllm/__init__.py"
   printf '%s\n' "rotary_embedding = None" >"$packages/vllm/_custom_ops.py"
+  # Its LoRA layers ask for pinned memory, which only a GPU's driver can give.
+  lora=$packages/sglang/srt/lora
+  [[ -n $dry_run ]] || sed -i 's/pin_memory=True/pin_memory=False/; s/\.pin_memory()//' \
+    "$lora/layers.py" "$lora/backend/torch_backend.py"
 fi
 
 if [[ -n $dry_run ]]; then

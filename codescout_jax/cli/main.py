@@ -21,6 +21,7 @@ COMMANDS = (
     "export",
     "report",
     "plan",
+    "bench",
     "doctor",
 )
 

@@ -36,7 +36,8 @@ class EngineSettings(Settings):
     max_batch: PositiveInt = 16
     """`jax` only: the requests decoded together."""
     cache_tokens: PositiveInt | None = None
-    """`jax` only: the size of the KV cache. By default, `max_batch` full contexts."""
+    """`jax` only: the size of the KV cache. By default, what the free memory holds, up to
+    `max_batch` full contexts."""
     servers: PositiveInt = 4
     """`sglang` only: how many servers the trainer starts."""
     tensor_parallel: PositiveInt = 1

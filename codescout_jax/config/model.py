@@ -45,8 +45,8 @@ class ModelSettings(Settings):
     """A hub branch, tag or commit. A run keeps the commit that it began on, and another revision
     must lead there."""
     compute_dtype: Annotated[Literal["auto", "float32", "bfloat16"], DECIDES_SCORE] = "auto"
-    """`auto` is bfloat16 on accelerators and float32 on a CPU. Trained weights are always kept in
-    float32."""
+    """`auto` is bfloat16, or float32 on a device without it: a CPU, a T4 or a V100. Trained weights
+    are always kept in float32."""
     yarn: Annotated[YarnSettings | None, DECIDES_SCORE] = None
     """Stretch the context with YaRN, in the trainer, the servers and the export alike."""
     lora: LoraSettings | None = None

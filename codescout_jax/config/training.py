@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from codescout_jax.config.base import DECIDES_SCORE, SHAPES_CALLS, Settings
 from codescout_jax.config.rollout import Sampling
 
+KernelSetting = Literal["auto", "fused", "cudnn", "mosaic", "xla"]
+
 
 class OptimizerSettings(Settings):
     """Each stage starts with a fresh state."""
@@ -90,9 +92,9 @@ class TrainerSettings(Settings):
     remat: Literal["full", "keep_attention", "keep_matmuls"] = "full"
     """What the backward pass computes again. Each choice computes less than the last, and needs
     more memory."""
-    kernels: Literal["auto", "fused", "xla"] = "auto"
-    """How attention and experts are computed. `auto` takes the fused kernels on H100 and TPU, and
-    XLA's elsewhere."""
+    kernels: KernelSetting = "auto"
+    """How attention and experts are computed. `auto` takes the fastest fused route that the device
+    has, or else XLA's."""
     profile_steps: tuple[PositiveInt, ...] = ()
     """Write a profiler trace of these updates to the run's TensorBoard folder."""
     max_logprob_gap: PositiveFloat = 0.5

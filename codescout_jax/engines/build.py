@@ -23,9 +23,13 @@ def build_engine(
     log_dir: Path,
     training: bool,
     lock_step: bool,
+    trainer_bytes: int = 0,
 ) -> Engine:
-    """An engine that is not yet started. Only SGLang reads `log_dir` and `training`."""
-    dtype = compute_dtype(source.settings, devices[0].platform)
+    """An engine that is not yet started.
+
+    Only SGLang reads `log_dir` and `training`, and only the built-in one the last two.
+    """
+    dtype = compute_dtype(source.settings, devices[0])
     if settings.kind == "sglang":
         return SGLangEngine(
             settings, source, context=context, dtype=dtype.name, log_dir=log_dir, training=training
@@ -35,5 +39,11 @@ def build_engine(
             "engine.urls names SGLang servers, but engine.kind is jax. Set engine.kind=sglang."
         )
     return BuiltinEngine(
-        settings, source.config, devices, dtype, context=context, lock_step=lock_step
+        settings,
+        source.config,
+        devices,
+        dtype,
+        context=context,
+        lock_step=lock_step,
+        trainer_bytes=trainer_bytes,
     )

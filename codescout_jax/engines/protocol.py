@@ -1,5 +1,6 @@
 """What the rest of the project asks of a sampler."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -45,6 +46,8 @@ class Engine(Protocol):
 
     max_tokens: int
     """The most that a prompt and its new tokens may add up to. Known once `start` returns."""
+    merges_adapters: bool
+    """Whether it adds adapters to the frozen weights, and so reads those at every update."""
 
     async def start(self) -> None:
         """Get ready, starting any servers."""
@@ -52,11 +55,13 @@ class Engine(Protocol):
     async def generate(self, request: Request) -> Generation:
         """Raises InfrastructureError when it can't. Cancelling the call frees the generation."""
 
-    async def update_weights(self, model: "Decoder", version: int) -> None:
+    async def update_weights(
+        self, model: "Decoder", version: int, copied: Callable[[], None] = lambda: None
+    ) -> None:
         """Every token drawn after this returns comes from `model`.
 
-        Requests in flight go on, and none is lost. The engine keeps no reference to the model's
-        arrays, which the trainer's next update destroys.
+        Requests in flight go on, and none is lost. It calls `copied` as soon as it no longer needs
+        the model's arrays, which the trainer's next update destroys.
         """
 
     def caller(self) -> AbstractContextManager[None]:
@@ -66,7 +71,7 @@ class Engine(Protocol):
         """
 
     def drain_metrics(self) -> dict[str, float]:
-        """Counts since the last call, named `engine/…`."""
+        """Counts since the last call, named `engine/…`, and `time/sampler_idle`."""
 
     async def close(self) -> None:
         """Stop, and free all that `start` took."""

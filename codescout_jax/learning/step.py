@@ -1,7 +1,8 @@
 """The jitted train step, for SFT and RL alike: accumulate a gradient, then apply it."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -21,9 +22,14 @@ from codescout_jax.models.attention import forest_attention
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.head import target_logprobs
-from codescout_jax.models.kernels.choose import Kernels, choose_kernel
+from codescout_jax.models.kernels.check import self_check
+from codescout_jax.models.kernels.choose import Kernels, kernel_routes
+from codescout_jax.models.kernels.timing import fastest_route
 from codescout_jax.models.load import compute_dtype, is_trained
 from codescout_jax.models.sharding import sharding, shards
+from codescout_jax.runtime import hosts
+
+logger = logging.getLogger(__name__)
 
 Sums = dict[str, jax.Array]
 
@@ -65,7 +71,8 @@ class Compute:
     mesh: Mesh
     model: ModelSettings
     dtype: jnp.dtype
-    kernels: Kernels
+    routes: tuple[Kernels, ...]
+    """Those that the device can run."""
     layout: RowLayout
     remat: str
 
@@ -80,11 +87,34 @@ class Compute:
     ) -> Self:
         """For sequences of up to `context` tokens."""
         device = mesh.devices.flat[0]
-        dtype = compute_dtype(model, device.platform)
-        kernels = choose_kernel(trainer.kernels, device, dtype, shape)
-        unit = math.lcm(kernels.tile, shards("tokens_alone", mesh))
+        dtype = compute_dtype(model, device)
+        routes = kernel_routes(trainer.kernels, device, dtype, shape)
+        unit = math.lcm(routes[0].tile, shards("tokens_alone", mesh))
         layout = row_layout(trainer, context, unit, shards("rows", mesh))
-        return cls(mesh, model, dtype, kernels, layout, trainer.remat)
+        return cls(mesh, model, dtype, routes, layout, trainer.remat)
+
+    @property
+    def kernels(self) -> Kernels:
+        """The route in use."""
+        return self.routes[0]
+
+    def tried(self, shape: DecoderConfig) -> Self:
+        """With the fastest of its routes, checked on the devices. Every host must call it."""
+        route = self.kernels
+        if len(self.routes) > 1:
+            tokens = self.layout.budgets[-1].tokens
+            ways = shards("heads_alone", self.mesh)
+            own_heads = replace(shape, heads=shape.heads // ways, kv_heads=shape.kv_heads // ways)
+            # The hosts must all compile the same program, so one of them measures.
+            name = hosts.from_leader(
+                lambda: fastest_route(self.routes, own_heads, self.dtype, tokens).name
+            )
+            route = next(own for own in self.routes if own.name == name)
+        if route.name != "xla":
+            kind = self.mesh.devices.flat[0].device_kind
+            logger.info("Using the fused %s kernels on %s.", route.name, kind)
+        self_check(route, shape, self.dtype)
+        return replace(self, routes=(route,))
 
     def split(self, model: Decoder) -> tuple[Weights, Weights]:
         """The weights that are trained, and those that are frozen."""

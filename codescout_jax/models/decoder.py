@@ -86,8 +86,8 @@ class SelfAttention(nnx.Module):
             self.q_norm = RMSNorm(*norm, eps=config.norm_eps)
             self.k_norm = RMSNorm(*norm, eps=config.norm_eps)
 
-    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
-        """`x` and the result are [rows, tokens, width]."""
+    def inputs(self, x: jax.Array, rotation: Rotation) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values of `x` [rows, tokens, width], as `Attend` takes them."""
         rows, tokens = x.shape[:2]
 
         def by_head(projected: jax.Array) -> jax.Array:
@@ -104,7 +104,11 @@ class SelfAttention(nnx.Module):
         # means that each array is sent once and whole.
         q = constrain(_rotate(q, rotation), "rows", "tokens", "heads")
         k = constrain(_rotate(k, rotation), "rows", "tokens", "heads")
-        mixed = attend(q, k, v).reshape(rows, tokens, -1)
+        return q, k, v
+
+    def output(self, mixed: jax.Array) -> jax.Array:
+        """From what `Attend` gives to [rows, tokens, width]."""
+        mixed = mixed.reshape(*mixed.shape[:2], -1)
         return self.o_proj(constrain(mixed, "rows", "tokens", "heads"))
 
 
@@ -136,7 +140,17 @@ class Layer(nnx.Module):
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
         """`x` and the result are [rows, tokens, width]."""
-        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
+        return self.after_attention(x, attend(*self.before_attention(x, rotation)))
+
+    def before_attention(
+        self, x: jax.Array, rotation: Rotation
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values."""
+        return self.self_attn.inputs(self.input_layernorm(x), rotation)
+
+    def after_attention(self, x: jax.Array, mixed: jax.Array) -> jax.Array:
+        """The layer's output, from its input and attention's output."""
+        x = x + self.self_attn.output(mixed)
         x = constrain(x, "rows", "tokens_alone")
         x = x + self.mlp(self.post_attention_layernorm(x))
         return constrain(x, "rows", "tokens_alone")

@@ -15,16 +15,22 @@ from jax.sharding import Mesh
 
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.names import hf_names
 from codescout_jax.models.sharding import check_divisible, sharding
 from codescout_jax.models.source import ModelSource
 from codescout_jax.models.stored import StoredTensor, open_tensors
+from codescout_jax.runtime.accelerators import cuda_generation
 
 
-def compute_dtype(settings: ModelSettings, platform: str) -> jnp.dtype:
-    """`model.compute_dtype`, where `auto` is float32 on a CPU and bfloat16 elsewhere."""
-    automatic = "float32" if platform == "cpu" else "bfloat16"
+def compute_dtype(settings: ModelSettings, device: jax.Device) -> jnp.dtype:
+    """`model.compute_dtype`, where `auto` is bfloat16 if the device has it, and else float32.
+
+    A T4 has float16 too, but small gradients would round to zero in it, with no sign of that.
+    """
+    lacks_bfloat16 = device.platform == "cpu" or cuda_generation(device) in range(8)
+    automatic = "float32" if lacks_bfloat16 else "bfloat16"
     return jnp.dtype(automatic if settings.compute_dtype == "auto" else settings.compute_dtype)
 
 
@@ -36,12 +42,15 @@ def is_trained(name: str, settings: ModelSettings) -> bool:
 
 
 def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
+    """`shaped_model` for a model's files."""
+    return shaped_model(source.config, source.settings, mesh)
+
+
+def shaped_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> Decoder:
     """The model with each weight's shape, type and sharding, and no memory.
 
     Trained weights are float32. Frozen ones need no such copy, and have the compute type.
     """
-    config = source.config
-    settings = source.settings
     check_divisible(config, mesh)
     if config.experts and settings.lora:
         mlp_targets = {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets}
@@ -50,7 +59,7 @@ def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
             raise CodeScoutError(
                 f"Experts take no adapters. Remove {names} from model.lora.targets."
             )
-    frozen = compute_dtype(settings, mesh.devices.flat[0].platform)
+    frozen = compute_dtype(settings, mesh.devices.flat[0])
     model = Decoder(config, settings.lora)
     shapes: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(

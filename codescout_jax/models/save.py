@@ -1,9 +1,12 @@
 """The decoder's weights as Hugging Face tensors and files."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +42,11 @@ def merged_weight(
         adapter = (weights[f"{base}lora_A"], weights[f"{base}lora_B"])
     scale = model.lora.alpha / model.lora.rank if model.lora else 0.0
     return _merge(weights[name], adapter, layer, scale, jnp.dtype(dtype))
+
+
+def layer_copy(weight: jax.Array, layer: int | None, dtype: DTypeLike) -> jax.Array:
+    """A new array with one layer of a weight, or all of an unstacked one."""
+    return _merge(weight, None, layer, 0.0, jnp.dtype(dtype))
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -81,27 +89,36 @@ def hf_tensors(model: Decoder, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarr
                     yield hf_name, tensor[index[1:]]
 
 
+class Tensor(Protocol):
+    """An array, or what becomes one when it is written."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its size."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
 def write_weights(
-    tensors: Iterable[tuple[str, np.ndarray]], folder: Path, shard_bytes: int = SHARD_BYTES
+    tensors: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    shard_bytes: int = SHARD_BYTES,
+    threads: int = 1,
 ) -> None:
-    """Write sharded safetensors and their index, holding one shard in memory."""
+    """Write sharded safetensors and their index. Each thread holds one shard in memory."""
     contents: list[list[str]] = []
-    shard: dict[str, np.ndarray] = {}
-    held = total = 0
-
-    def flush() -> None:
-        save_file(shard, folder / f"{len(contents)}.part", metadata={"format": "pt"})
-        contents.append(list(shard))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and held + tensor.nbytes > shard_bytes:
-            flush()
-            held = 0
-        shard[name] = np.ascontiguousarray(tensor)
-        held += tensor.nbytes
-        total += tensor.nbytes
-    flush()
+    total = 0
+    with ThreadPoolExecutor(threads, thread_name_prefix="weights") as pool:
+        writes: deque[Future[None]] = deque()
+        for shard in _shards(tensors, shard_bytes):
+            path = folder / f"{len(contents)}.part"
+            contents.append(list(shard))
+            total += sum(tensor.nbytes for tensor in shard.values())
+            writes.append(pool.submit(_write_shard, shard, path))
+            if len(writes) == threads:
+                writes.popleft().result()
+        for write in writes:
+            write.result()
 
     if len(contents) == 1:
         (folder / "0.part").rename(folder / "model.safetensors")
@@ -113,3 +130,22 @@ def write_weights(
         weight_map |= dict.fromkeys(names, file_name)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    held = 0
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > limit:
+            yield shard
+            shard = {}
+            held = 0
+        shard[name] = tensor
+        held += tensor.nbytes
+    yield shard
+
+
+def _write_shard(shard: dict[str, Tensor], path: Path) -> None:
+    """It empties the shard, to free the memory."""
+    arrays = {name: np.ascontiguousarray(shard.pop(name)) for name in list(shard)}
+    save_file(arrays, path, metadata={"format": "pt"})

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from codescout_jax.config.root import Config
 from codescout_jax.config.training import TrainerSettings
 from codescout_jax.models.config import DecoderConfig
-from codescout_jax.plan.samplers import cache_tokens, samples
+from codescout_jax.plan.samplers import samples
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,6 @@ def advise(
     if memory["temporaries"] > excess:  # Otherwise no saving in activations is enough.
         found += _fewer_activations(config.trainer, config.context, model, mesh)
     found += _more_devices(config, mesh)
-    if not config.model.lora and memory["optimizer"] + memory["gradient"] > excess:
-        reason = "Adapters need almost no gradient or moments. It is another run."
-        found.append(Advice(["model.lora.rank=32"], reason))
     if memory["temporaries"] > 2 * excess:
         keys = []
         if config.sft:
@@ -50,7 +47,7 @@ def _fewer_copies(
         reason = "Shard the weights and moments over all the devices."
         yield Advice(["mesh.data=1", "mesh.fsdp=null"], reason)
     context = config.rollout.context
-    cached = cache_tokens(config.engine, context)
+    cached = config.engine.cache_tokens or 0  # By default it has already shrunk to fit.
     if "engine_cache" in memory and cached > context:
         tokens_that_fit = int(cached * (1 - excess / memory["engine_cache"]))
         tokens = max(tokens_that_fit // context, 1) * context

@@ -9,15 +9,15 @@ from typing import Any
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.root import Config
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.runtime.devices import memory_fraction, trainer_environment
+from codescout_jax.runtime.accelerators import ACCELERATORS, Accelerator
+from codescout_jax.runtime.devices import memory_fraction, trainer_gpus
 
-CAPACITY = {"h100": 84_942_979_072, "v6e": 33_550_237_184}
-"""Bytes a device, as CUDA and the TPU compiler count them."""
 MAX_SHARE = 0.9
 """Of a device's memory. The rest is for fragmentation, compiled code and collectives' buffers."""
 GPUS_A_HOST = 8
 
-_EXTRAS = {"h100": ("cuda", ("jax-cuda13-plugin", "tokamax")), "v6e": ("tpu", ("libtpu",))}
+_CUDA_EXTRA = ("cuda", ("jax-cuda13-plugin", "tokamax"))
+_TPU_EXTRA = ("tpu", ("libtpu",))
 _TPU_SLICES = {
     1: "1x1",
     4: "2x2",
@@ -28,27 +28,6 @@ _TPU_SLICES = {
     128: "8x16",
     256: "16x16",
 }
-
-# XLA's description of the GPU, which it would otherwise read from the driver.
-_H100 = f"""
-gpu_device_info {{
-  name: "NVIDIA H100 80GB HBM3"
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
-  device_memory_size: {CAPACITY["h100"]} memory_bandwidth: 3352320000000 l2_cache_size: 52428800
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
-  dnn_version: "9.29.0" cub_version: "3.1.2"
-}}
-platform_name: "CUDA"
-dnn_version_info {{ major: 9 minor: 29 patch: 0 }}
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
 
 
 def detached_environment(hardware: HardwareSettings) -> dict[str, str]:
@@ -68,52 +47,56 @@ def detached_environment(hardware: HardwareSettings) -> dict[str, str]:
 
 
 def trainer_device_count(config: Config) -> int:
-    """How many devices the launcher would leave to the trainer, beside the run's own servers."""
-    device = config.hardware.device
-    count = config.hardware.count
-    if device == "v6e" and count not in _TPU_SLICES:
+    """How many devices the launcher would leave to the trainer, on all hosts."""
+    return _host_count(config.hardware) * trainer_devices_a_host(config)
+
+
+def trainer_devices_a_host(config: Config) -> int:
+    """Hosts must match, so each leaves the servers' GPUs alone, though only the first runs them."""
+    hardware = config.hardware
+    on_a_host = hardware.count // _host_count(hardware)
+    taken = config.server_gpus
+    if not taken:
+        return on_a_host
+    if hardware.device == "v6e":
         raise CodeScoutError(
-            f"No v6e slice has {count} chips. Set hardware.count to one of {list(_TPU_SLICES)}."
+            "The SGLang servers need GPUs, but hardware.device is v6e. Set engine.kind=jax."
         )
-    if device == "h100" and count > GPUS_A_HOST and count % GPUS_A_HOST:
+    if taken[-1] >= on_a_host:
+        cure = "Change engine.first_gpu, engine.servers or hardware.count."
+        if on_a_host == 1:
+            cure = "On one GPU, set engine.kind=jax, as the recipe codescout_4b_one_gpu does."
+        raise CodeScoutError(
+            f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, "
+            f"but their host has {on_a_host}. {cure}"
+        )
+    return len(trainer_gpus({}, taken))
+
+
+def _host_count(hardware: HardwareSettings) -> int:
+    count = hardware.count
+    if hardware.device == "v6e":
+        if count not in _TPU_SLICES:
+            raise CodeScoutError(
+                f"No v6e slice has {count} chips. Set hardware.count to one of {list(_TPU_SLICES)}."
+            )
+        return count // 4 if count > 8 else 1
+    if count > GPUS_A_HOST and count % GPUS_A_HOST:
         raise CodeScoutError(
             f"hardware.count is {count}, but several hosts need a multiple of {GPUS_A_HOST} GPUs."
         )
-    taken = config.server_gpus
-    if not taken:
-        return count
-    if device != "h100":
-        raise CodeScoutError(
-            f"The SGLang servers need GPUs, but hardware.device is {device}. Set engine.kind=jax."
-        )
-    first_host = min(count, GPUS_A_HOST)
-    if taken[-1] >= first_host:
-        raise CodeScoutError(
-            f"The SGLang servers take GPUs {taken[0]} to {taken[-1]}, "
-            f"but their host has {first_host}. "
-            "Change engine.first_gpu, engine.servers or hardware.count."
-        )
-    visible = trainer_environment({}, taken)["CUDA_VISIBLE_DEVICES"]
-    return len(visible.split(",")) + count - first_host
-
-
-def first_host_count(hardware: HardwareSettings, trainer_devices: int) -> int:
-    """How many of the trainer's devices are on the host that plays the episodes."""
-    count = hardware.count
-    per_host = 4 if hardware.device == "v6e" and count > 8 else min(count, GPUS_A_HOST)
-    on_other_hosts = count - per_host
-    return trainer_devices - on_other_hosts
+    return max(count // GPUS_A_HOST, 1)
 
 
 def memory_limit(hardware: HardwareSettings, environment: Mapping[str, str]) -> int:
     """A run fits if it needs fewer bytes a device than this."""
-    share = min(MAX_SHARE, memory_fraction(environment)) if hardware.device == "h100" else MAX_SHARE
-    return int(share * CAPACITY[hardware.device])
+    share = MAX_SHARE if hardware.device == "v6e" else min(MAX_SHARE, memory_fraction(environment))
+    return int(share * ACCELERATORS[hardware.device].memory)
 
 
 def check_installed(hardware: HardwareSettings) -> None:
     """Raise, with the install command, if this device's compiler is missing."""
-    extra, packages = _EXTRAS[hardware.device]
+    extra, packages = _TPU_EXTRA if hardware.device == "v6e" else _CUDA_EXTRA
     for package in packages:
         try:
             version(package)
@@ -127,8 +110,8 @@ def check_installed(hardware: HardwareSettings) -> None:
 
 
 @contextmanager
-def detached_devices(hardware: HardwareSettings, count: int) -> Iterator[list[Any]]:
-    """The first `count` of the hardware's devices. Kernels must be traced inside this block."""
+def detached_devices(hardware: HardwareSettings, each_host: int) -> Iterator[list[Any]]:
+    """The first devices of each of the hardware's hosts. Kernels must be traced in this block."""
     check_installed(hardware)
     os.environ.update(detached_environment(hardware))
 
@@ -136,6 +119,7 @@ def detached_devices(hardware: HardwareSettings, count: int) -> Iterator[list[An
     from jax.experimental import topologies
 
     jax.devices()  # registers the plug-ins
+    on_a_host = hardware.count // _host_count(hardware)
     with ExitStack() as stack:
         if hardware.device == "v6e":
             bounds = {"chips_per_host_bounds": (1, 1, 1)} if hardware.count == 1 else {}
@@ -145,9 +129,37 @@ def detached_devices(hardware: HardwareSettings, count: int) -> Iterator[list[An
             import tokamax
 
             stack.enter_context(tokamax.config.cross_compile(True))
-            hosts = -(-hardware.count // GPUS_A_HOST)
-            shape = f"{hosts}x1x{min(hardware.count, GPUS_A_HOST)}"
             topology = topologies.get_topology_desc(
-                platform="cuda", target_config=_H100, topology=shape
+                platform="cuda",
+                target_config=_xla_description(ACCELERATORS[hardware.device]),
+                topology=f"{_host_count(hardware)}x1x{on_a_host}",
             )
-        yield topology.devices[:count]
+        yield [own for index, own in enumerate(topology.devices) if index % on_a_host < each_host]
+
+
+def _xla_description(gpu: Accelerator) -> str:
+    """What XLA would otherwise read from the driver. The rates only steer its choice of tiles."""
+    assert gpu.capability is not None
+    major, minor = gpu.capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    threads = {(7, 5): 1024, (8, 9): 1536}.get(gpu.capability, 2048)
+    shared_memory = 1024 * gpu.shared_memory
+    return f"""
+gpu_device_info {{
+  name: "{gpu.kind}"
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+  device_memory_size: {gpu.memory} memory_bandwidth: {gpu.bandwidth:.0f} l2_cache_size: 52428800
+  core_count: {gpu.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {threads}
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared_memory}
+  shared_memory_per_core: {shared_memory + 1024}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.29.0" cub_version: "3.1.2"
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 29 patch: 0 }}
+device_description_str: "{gpu.kind}"
+"""

@@ -1,20 +1,32 @@
 """What sampling needs of the devices, by arithmetic: neither engine's programs are compiled."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 
-from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.forward import sampler_mesh
+from codescout_jax.engines.builtin.memory import Footprint, cache_bytes_a_token
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.sharding import sharding, shards
-from codescout_jax.plan.programs import device_bytes
 
 SERVER_SHARE = 0.8
 """About how much of a GPU SGLang gives to weights and KV cache together."""
+
+
+@dataclass(frozen=True)
+class Samplers:
+    """A run's SGLang servers, or its one built-in engine."""
+
+    count: int
+    devices_each: int
+    max_batch: int
+    cache_tokens: int
+    """Of each."""
+    memory: dict[str, int] = field(default_factory=dict)
+    """The bytes that it holds on each of the trainer's devices for the whole run, by part."""
 
 
 def samples(config: Config) -> bool:
@@ -23,49 +35,41 @@ def samples(config: Config) -> bool:
     return config.plays_episodes and (bool(config.steps) or validates)
 
 
-def cache_tokens(engine: EngineSettings, context: int) -> int:
-    """The size of the built-in engine's KV cache."""
-    return engine.cache_tokens or engine.max_batch * context
-
-
 def model_bytes(model: DecoderConfig, dtype: jnp.dtype) -> int:
     """The size of one whole copy of the weights, without adapters."""
     return sum(weight.size for weight in Decoder(model).weights().values()) * dtype.itemsize
 
 
-def engine_memory(
-    engine: EngineSettings,
-    context: int,
+def builtin_engine(
+    config: Config,
     model: DecoderConfig,
     devices: Sequence[jax.Device],
     dtype: jnp.dtype,
-) -> dict[str, int]:
-    """The bytes a device that the built-in engine holds for the whole run.
+    *,
+    limit: int,
+    trainer_bytes: int,
+) -> Samplers:
+    """The engine on its host's `devices`, with the cache that it would give itself."""
+    settings = config.engine
+    context = config.rollout.context
+    footprint = Footprint.of(model, config.model.lora, devices, dtype, settings.max_batch)
+    tokens = max(footprint.cache_tokens(settings, context, limit, trainer_bytes), context)
+    memory = {
+        "engine_weights": footprint.weights,
+        "engine_cache": tokens * footprint.a_token,
+        "engine_temporaries": footprint.temporaries,
+    }
+    return Samplers(1, sampler_mesh(model, devices).size, settings.max_batch, tokens, memory)
 
-    `devices` are those of its host. SGLang holds nothing on them.
-    """
-    if engine.kind != "jax":
-        return {}
-    mesh = sampler_mesh(model, devices)
-    weights = [
-        jax.ShapeDtypeStruct(weight.shape, dtype, sharding=sharding(mesh, *weight.axes))
-        for weight in Decoder(model).parameters().values()
-    ]
-    token_bytes = _cache_bytes_a_token(model, dtype, shards("heads", mesh))
-    cache = cache_tokens(engine, context) * token_bytes
-    return {"engine_weights": device_bytes(weights), "engine_cache": cache}
 
-
-def server_cache_tokens(
-    engine: EngineSettings, model: DecoderConfig, dtype: jnp.dtype, capacity: int
-) -> int | None:
-    """About how many tokens of KV cache each of the trainer's own SGLang servers has room for."""
-    if not engine.server_gpus:
-        return None
-    ways = engine.tensor_parallel
+def sglang_servers(
+    config: Config, model: DecoderConfig, dtype: jnp.dtype, capacity: int
+) -> Samplers:
+    """Servers that the run attaches to are taken to be like those that it would start."""
+    settings = config.engine
+    ways = settings.tensor_parallel
     room = max(SERVER_SHARE * capacity - model_bytes(model, dtype) / ways, 0)
-    return int(room / _cache_bytes_a_token(model, dtype, ways))
-
-
-def _cache_bytes_a_token(model: DecoderConfig, dtype: jnp.dtype, ways: int) -> int:
-    return 2 * model.layers * max(model.kv_heads // ways, 1) * model.head_dim * dtype.itemsize
+    tokens = int(room / cache_bytes_a_token(model, dtype, ways))
+    return Samplers(
+        len(settings.urls) or settings.servers, ways, config.rollout.concurrency, tokens
+    )

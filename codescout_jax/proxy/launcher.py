@@ -83,14 +83,20 @@ class Launcher:
             check_failures([Group("", list(self._recent))], self._settings.max_failure_rate)
         return len(self._groups)
 
-    async def start_group(self) -> None:
+    async def start_group(self, after: asyncio.Future[None] | None = None) -> None:
         """Start the rollouts that have no report yet, of the next task that has any."""
         missing: list[str] = []
         while not missing:
             place = next(self._places)
             names = [f"launched-{place}-{rollout}" for rollout in range(self._settings.group_size)]
             missing = [name for name in names if not await self._store.run(reports.is_filed, name)]
-        group = asyncio.create_task(together(self._play_and_file(place, name) for name in missing))
+
+        async def play() -> None:
+            if after:
+                await asyncio.shield(after)
+            await together(self._play_and_file(place, name) for name in missing)
+
+        group = asyncio.create_task(play())
         group.add_done_callback(lambda _: self._server.changed.set())
         self._groups.add(group)
 

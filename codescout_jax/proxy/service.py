@@ -86,8 +86,11 @@ class Proxy:
             )
             console.stderr.print(message, soft_wrap=True)  # Not logged, because logs get copied.
 
-    async def take(self, batch: int) -> list[Group]:
-        """Wait for the groups of batch number `batch`. A launcher is kept busy meanwhile."""
+    async def take(self, batch: int, synced: asyncio.Future[None] | None = None) -> list[Group]:
+        """Wait for the groups of batch number `batch`. A launcher is kept busy meanwhile.
+
+        Its new groups play only once the batch's own weights have arrived, when `synced` is done.
+        """
         batching = self._setup.batching
         staleness = self._setup.rollout.max_staleness
         size = batching.groups
@@ -105,7 +108,7 @@ class Proxy:
                 wanted = min(staleness + 1, batching.batches - batch) * size
                 supply = await self.store.run(batches.supply, step)
                 for _ in range(wanted - running - supply):
-                    await self.launcher.start_group()
+                    await self.launcher.start_group(synced)
             groups = await self.store.run(batches.take, step, size, oldest_allowed)
             if groups:
                 return await asyncio.to_thread(self._finished, groups)

@@ -1,5 +1,6 @@
 """The proxy as a source of groups: outside agents play the episodes."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from codescout_jax.chat.template import Chat
@@ -31,6 +32,7 @@ class ProxySource:
     def __init__(
         self, setup: ProxySetup, chat: Chat, task_at: Callable[[int], Task] | None
     ) -> None:
+        self.runs_ahead = setup.rollout.max_staleness > 0
         self._setup = setup
         self._chat = chat
         self._task_at = task_at
@@ -43,9 +45,9 @@ class ProxySource:
         """The first time, this opens the port."""
         await self._proxy.serve(step)
 
-    async def take(self, batch: int) -> tuple[list[Group], Position]:
+    async def take(self, batch: int, synced: asyncio.Future[None]) -> tuple[list[Group], Position]:
         """Waits until enough groups have been reported."""
-        return await self._proxy.take(batch), None
+        return await self._proxy.take(batch, synced), None
 
     async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         """The proxy's status is made from what the updates say, so the two agree."""

@@ -59,18 +59,21 @@ class Scheduler:
         self._unstarted: list[int] = list(position["open"]) if position else []
         self._started: dict[int, _StartedGroup] = {}
         self._batch = 0
+        self._synced: asyncio.Future[None] | None = None
         self._durations: deque[float] = deque(maxlen=256)
 
     def position(self) -> dict[str, Any]:
         """What a checkpoint keeps: how many places were issued, and which are still open."""
         return {"issued": self._issued, "open": sorted([*self._unstarted, *self._started])}
 
-    async def advance(self, batch: int) -> None:
+    async def advance(self, batch: int, synced: asyncio.Future[None] | None = None) -> None:
         """Start the groups that the staleness bound allows, and restart those that are beyond it.
 
-        Call it once the engine has the weights that batch number `batch` will train.
+        They play only once the engine has the weights that batch number `batch` will train: now, or
+        when `synced` is done. Tokens from the weights before could be past the bound.
         """
         self._batch = batch
+        self._synced = synced
         for place, group in list(self._started.items()):
             if batch - group.first_batch > self._max_staleness:
                 logger.warning(
@@ -139,8 +142,11 @@ class Scheduler:
 
     def _start(self, place: int, discarded: Counter[str], attempt: int) -> None:
         began = time.monotonic()
+        synced = self._synced
 
         async def play() -> Group:
+            if synced and not synced.done():
+                await asyncio.shield(synced)
             group = await self._play_group(place, discarded)
             self._durations.append(time.monotonic() - began)
             return group

@@ -1,5 +1,6 @@
 """Where groups of episodes come from. The trainer can't tell one source from another."""
 
+import asyncio
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -31,6 +32,8 @@ class GroupSource(Protocol):
 
     is_synchronous: bool
     """Whether it samples only while the trainer waits, so that its batches can be repeatable."""
+    runs_ahead: bool
+    """Whether a batch may be made of episodes from earlier weights."""
 
     async def start(self, engine: Engine, position: Position) -> None:
         """Go on from `position`. The engine has no weights yet."""
@@ -38,8 +41,11 @@ class GroupSource(Protocol):
     async def serve(self, step: int) -> None:
         """The engine now has the weights of `step`."""
 
-    async def take(self, batch: int) -> tuple[list[Group], Position]:
-        """The groups of RL's batch number `batch`, and the position after them."""
+    async def take(self, batch: int, synced: asyncio.Future[None]) -> tuple[list[Group], Position]:
+        """The groups of RL's batch number `batch`, and the position after them.
+
+        The batch's own weights may still be on their way to the engine, until `synced` is done.
+        """
 
     async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         """An update has been made of these groups. Each episode says if it was left out."""
@@ -66,6 +72,7 @@ class AgentSource:
         seed: int,
     ) -> None:
         self.is_synchronous = settings.max_staleness == 0
+        self.runs_ahead = not self.is_synchronous
         self._env = env
         self._chat = chat
         self._task_at = task_at
@@ -97,9 +104,9 @@ class AgentSource:
     async def serve(self, step: int) -> None:
         """Nothing to do: episodes start only in `take` and `validate`."""
 
-    async def take(self, batch: int) -> tuple[list[Group], Position]:
+    async def take(self, batch: int, synced: asyncio.Future[None]) -> tuple[list[Group], Position]:
         """Stops the run if too many recent episodes were lost to the infrastructure."""
-        await self._scheduler.advance(batch)
+        await self._scheduler.advance(batch, synced)
         groups = await self._scheduler.take()
         self._recent.append(groups)
         recent = [group for taken in self._recent for group in taken]

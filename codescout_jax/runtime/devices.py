@@ -41,7 +41,7 @@ def trainer_environment(
         wanted[_FRACTION_VARIABLES[0]] = str(MEMORY_FRACTION)
     wanted = {name: value for name, value in wanted.items() if name not in environment}
     if server_gpus:
-        wanted["CUDA_VISIBLE_DEVICES"] = ",".join(_trainer_gpus(environment, server_gpus))
+        wanted["CUDA_VISIBLE_DEVICES"] = ",".join(trainer_gpus(environment, server_gpus))
         wanted["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return wanted
 
@@ -83,8 +83,8 @@ def mend_compilation_cache(folder: Path) -> None:
             access_time.touch()  # Empty reads as the oldest.
 
 
-def _trainer_gpus(environment: Mapping[str, str], server_gpus: tuple[int, ...]) -> list[str]:
-    """The visible ones that come before the servers'."""
+def trainer_gpus(environment: Mapping[str, str], server_gpus: tuple[int, ...]) -> list[str]:
+    """The visible GPUs that come before the servers'. They are the trainer's on every host."""
     span = f"GPUs {server_gpus[0]} to {server_gpus[-1]}"
     everything = ",".join(map(str, range(server_gpus[-1] + 1)))
     visible = environment.get("CUDA_VISIBLE_DEVICES", everything)

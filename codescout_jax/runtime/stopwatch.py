@@ -24,7 +24,41 @@ class Stopwatch:
         """The `time/` metrics since the last lap."""
         now = time.monotonic()
         metrics = {f"time/{part}": seconds for part, seconds in self._seconds.items()}
+        metrics["time/trainer_idle"] = self._seconds["wait"] + self._seconds["sync"]
         metrics["time/step"] = now - self._lap_start
         self._seconds = dict.fromkeys(_PARTS, 0.0)
         self._lap_start = now
         return metrics
+
+
+class IdleClock:
+    """Adds up the seconds in which no block of `with clock.busy():` is open. For one thread."""
+
+    def __init__(self) -> None:
+        self._open = 0
+        self._seconds = 0.0
+        self._since = time.monotonic()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Blocks may overlap."""
+        self._count()
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._count()
+            self._open -= 1
+
+    def lap(self) -> float:
+        """The idle seconds since the last lap."""
+        self._count()
+        seconds = self._seconds
+        self._seconds = 0.0
+        return seconds
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        if not self._open:
+            self._seconds += now - self._since
+        self._since = now

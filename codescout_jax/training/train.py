@@ -20,11 +20,11 @@ from codescout_jax.engines.protocol import Engine
 from codescout_jax.errors import StoppedError
 from codescout_jax.learning.step import Compute, Method
 from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.plan.checks import check_settings
+from codescout_jax.plan.planner import training_bytes
 from codescout_jax.rollout.rollouts import Rollouts
 from codescout_jax.rollout.source import GroupSource
 from codescout_jax.runs.checkpoints import Checkpoints
@@ -76,8 +76,8 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
 
         base = ModelSource.open(base.settings)
         compute = Compute.choose(mesh, base.config, config.model, config.trainer, config.context)
+        compute = compute.tried(base.config)
         model = _load_weights(base, compute, saver, config.seed)
-        self_check(compute.kernels, base.config, compute.dtype)
 
         recorder = stack.enter_context(closing(Recorder(folder, saver.resumed_step)))
         stopwatch = Stopwatch()
@@ -110,7 +110,8 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
 
         try:
             if inputs.source and rollouts:
-                new_engine = partial(_new_engine, config, base, inputs.source)
+                reserved = _room_for_training(config, compute, base)
+                new_engine = partial(_new_engine, config, base, inputs.source, reserved)
                 stack.enter_context(rollouts.running(new_engine, saver.position))
             model = loop.run(_stages(config, origin, inputs, rollouts), model)
         except StoppedError:
@@ -138,7 +139,14 @@ def _load_weights(base: ModelSource, compute: Compute, saver: Saver, seed: int) 
     return model.with_weights(frozen | saver.restore(saver.resumed_step, "weights", trained))
 
 
-def _new_engine(config: Config, base: ModelSource, source: GroupSource) -> Engine:
+def _room_for_training(config: Config, compute: Compute, base: ModelSource) -> int:
+    """What a built-in engine that sizes its own cache must leave free on an accelerator."""
+    sizes_itself = config.engine.kind == "jax" and not config.engine.cache_tokens
+    is_needed = sizes_itself and jax.default_backend() != "cpu"
+    return training_bytes(config, compute, base) if is_needed else 0
+
+
+def _new_engine(config: Config, base: ModelSource, source: GroupSource, reserved: int) -> Engine:
     return build_engine(
         config.engine,
         base,
@@ -147,6 +155,7 @@ def _new_engine(config: Config, base: ModelSource, source: GroupSource) -> Engin
         log_dir=RunFolder(config.run_dir).server_logs,
         training=True,
         lock_step=source.is_synchronous and jax.default_backend() == "cpu",
+        trainer_bytes=reserved,
     )
 
 

@@ -218,7 +218,7 @@ def test_transformers_4_57_finds_no_fault_in_an_exports_tokenizer(shared_data, t
 
 
 @pytest.mark.integration
-def test_sglang_serves_an_export_and_then_takes_merged_adapters(tmp_path, monkeypatch):
+def test_sglang_serves_an_export_and_then_takes_adapters(tmp_path, monkeypatch):
     out, settings = tmp_path / "export", {"lora": {"rank": 4, "alpha": 8}}
     trained = with_random_adapters(load("tiny-random", yarn=YARN, **settings))
     exporter("tiny-random", f"model.yarn={YARN}", f"model.lora={settings['lora']}").write(

@@ -14,7 +14,8 @@ from codescout_jax.engines.builtin.engine import BuiltinEngine
 from codescout_jax.engines.builtin.sampling import Draws, sample
 from codescout_jax.engines.protocol import Request
 from codescout_jax.errors import CodeScoutError
-from tests.models.helpers import load, reference_logits, save_reference
+from codescout_jax.models.save import merged_weight
+from tests.models.helpers import load, our_logits, reference_logits, save_reference
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(mode
 
 async def first_step(engine):
     """Waits on the batcher's lock, since polling would take a core from the compiler."""
-    while not engine.drain_metrics():
+    while "engine/prompt_tokens" not in engine.drain_metrics():
         await asyncio.sleep(0)
         async with engine._batcher_lock:
             pass
@@ -210,3 +211,56 @@ def test_draws_follow_the_distribution_that_transformers_would_use(top_k, top_p)
     counts = np.bincount(tokens, minlength=600)
     assert (counts > 0).tolist() == (expected > 0).tolist()
     assert chisquare(counts[expected > 0], draws * expected[expected > 0]).pvalue > 0.001
+
+
+def test_a_small_adapter_on_bfloat16_weights_reaches_the_sampler_whole(tmp_path):
+    """The share of the trainer's change that the sampler follows, by least squares."""
+    save_reference(tmp_path)
+    lora = {"rank": 4, "alpha": 4, "targets": ["q_proj", "v_proj", "down_proj"]}
+    before = load(tmp_path, lora=lora, compute_dtype="bfloat16")
+    random = np.random.default_rng(0)
+    after = before.with_weights(
+        {
+            name: old + random.normal(0, 2e-4, old.shape).astype(np.float32)
+            if "_B" in name
+            else old
+            for name, old in before.weights().items()
+        }
+    )
+    prompts = [prompt_of(12, seed) for seed in range(48)]
+
+    async def first_logprobs(engine, model, version):
+        await engine.update_weights(model, version)
+        asked = [request(prompt, 1, temperature=0) for prompt in prompts]
+        return await asyncio.gather(*map(engine.generate, asked))
+
+    async def main():
+        async with serving(before) as engine:
+            # The frozen weights are not read again.
+            adapters = {
+                name: own if "lora" in name else None for name, own in after.weights().items()
+            }
+            return (
+                await first_logprobs(engine, before, 0),
+                await first_logprobs(engine, after.with_weights(adapters), 1),
+            )
+
+    def trainers(model, drawn):
+        rows = zip(prompts, drawn, strict=True)
+        return np.array([log_softmax(our_logits(model, p)[-1])[own.tokens[0]] for p, own in rows])
+
+    old, new = asyncio.run(main())
+    change = trainers(after, new) - trainers(before, old)
+
+    def followed(logprobs):
+        return (logprobs - [own.logprobs[0] for own in old]) @ change / (change @ change)
+
+    merged = {
+        name: jnp.stack(
+            [merged_weight(after, after.weights(), name, n, "bfloat16") for n in (0, 1)]
+        )
+        for name in before.weights()
+        if name.endswith("proj.weight")
+    }
+    assert followed(np.array([own.logprobs[0] for own in new])) == pytest.approx(1, abs=0.02)
+    assert followed(trainers(before.with_weights(before.weights() | merged), new)) < 0.7

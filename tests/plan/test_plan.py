@@ -1,6 +1,7 @@
 """The plan's arithmetic and its verdict, on CPU devices."""
 
 import gc
+import json
 from importlib.metadata import PackageNotFoundError
 
 import jax
@@ -15,12 +16,15 @@ from codescout_jax.config.load import load_config
 from codescout_jax.engines.builtin.batcher import Batcher
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.learning.step import Method
+from codescout_jax.models import tiny
 from codescout_jax.models.sharding import check_divisible, make_mesh
 from codescout_jax.models.source import ModelSource
 from codescout_jax.plan import hardware, samplers
 from codescout_jax.plan.advice import advise
 from codescout_jax.plan.hlo import Collective, collectives, kernel_calls
 from codescout_jax.plan.planner import make_plan
+from codescout_jax.runtime.accelerators import ACCELERATORS
+from codescout_jax.runtime.devices import trainer_environment
 from tests.models.helpers import mesh_of
 from tests.plan.helpers import learner_of, programs_of, tiny_config, update_of
 from tests.training.helpers import packed_for
@@ -50,7 +54,7 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
     before = live_bytes()
     learner = learner_of(config, Method.rl(config.loss, config.optimizer, 1.0), fsdp=2)
     engine = Batcher(
-        source.config,
+        learner.model,
         jax.devices()[:2],
         learner.compute.dtype,
         context=128,
@@ -78,14 +82,15 @@ def test_it_plans_the_programs_that_training_calls_and_the_arrays_that_are_alive
     packed = packed_for(learner, update_of(sequences=2, length=10))
     list(learner.train([packed, packed], [1e-3, 1e-3]))
 
-    engine_memory = samplers.engine_memory(
-        config.engine,
-        config.rollout.context,
+    engine_memory = samplers.builtin_engine(
+        config,
         source.config,
         jax.devices()[:2],
         learner.compute.dtype,
-    )
-    held = sum(engine_memory.values())
+        limit=10**9,
+        trainer_bytes=0,
+    ).memory
+    held = engine_memory["engine_weights"] + engine_memory["engine_cache"]
     planned = {
         program.lowered.as_text(): sum(program.resident.values()) + held
         for program in programs_of(config, mesh)
@@ -110,6 +115,17 @@ def test_a_run_that_does_not_fit_fits_after_the_first_advice():
     assert 0.99 * plan.limit_bytes < plan.peak_bytes < plan.limit_bytes
 
 
+@pytest.mark.parametrize(("layers", "lora_fits"), [(12, True), (48, False)])
+def test_lora_is_advised_only_if_the_run_then_fits(tmp_path, layers, lora_fits):
+    shape = json.loads((tiny.cached_folder() / "config.json").read_text())
+    shape |= {"num_hidden_layers": layers, "hidden_size": 4096, "intermediate_size": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    overrides = ["sft=null", "hardware={device: t4, count: 1}", f"model.path={tmp_path}"]
+    plan = make_plan(tiny_config(*overrides), jax.devices()[:1])
+    assert not plan.fits
+    assert (["model.lora.rank=32"] in [advice.overrides for advice in plan.advice]) == lora_fits
+
+
 @pytest.mark.parametrize("recipe", ["codescout_4b", "codescout_4b_tpu", "openthoughts_sft_4b"])
 def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
     overrides = [
@@ -123,7 +139,7 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
     found = advise(
         config, model, mesh, {"optimizer": 8, "gradient": 4, "temporaries": 20}, limit=30
     )
-    assert len(found) >= 6
+    assert len(found) >= 5
     for advice in found:
         changed = load_config(recipe, overrides + advice.overrides)
         assert changed != config
@@ -139,14 +155,18 @@ def test_all_advice_gives_a_config_that_can_be_planned(shared_data, recipe):
         # The launcher does not use the GPUs that come after the servers'.
         (["engine.first_gpu=2", "engine.servers=2"], 2, 2),
         (["engine.urls=[http://127.0.0.1:1]"], 8, 8),
-        (["hardware.count=16"], 12, 4),
+        # Each host leaves the servers' GPUs alone.
+        (["hardware.count=16"], 8, 4),
         (["hardware={device: v6e, count: 16}", "engine.kind=jax"], 16, 4),
     ],
 )
 def test_the_trainer_gets_the_devices_that_the_servers_leave(overrides, devices, on_first_host):
     config = load_config("codescout_4b", overrides)
     assert hardware.trainer_device_count(config) == devices
-    assert hardware.first_host_count(config.hardware, devices) == on_first_host
+    assert hardware.trainer_devices_a_host(config) == on_first_host
+    if config.server_gpus:
+        visible = trainer_environment({}, config.server_gpus)["CUDA_VISIBLE_DEVICES"]
+        assert len(visible.split(",")) == on_first_host
 
 
 @pytest.mark.parametrize(
@@ -156,7 +176,8 @@ def test_the_trainer_gets_the_devices_that_the_servers_leave(overrides, devices,
         (["hardware.count=12"], "a multiple of 8"),
         (["hardware.device=v6e"], "engine.kind=jax"),
         (["hardware={device: v6e, count: 3}"], "No v6e slice has 3 chips"),
-        (["hardware.device=a100"], "h100"),
+        (["hardware.device=v100"], "h100"),
+        (["hardware.count=1"], "as the recipe codescout_4b_one_gpu does"),
         (["engine.first_gpu=0"], "leaves the trainer none"),
         ([], "needs jax-cuda13-plugin, from the `cuda` extra"),
         (["hardware.device=v6e", "engine.kind=jax"], "needs libtpu, from the `tpu` extra"),
@@ -178,7 +199,7 @@ def test_a_context_that_training_refuses_is_refused():
 
 
 def test_the_limit_is_the_lower_of_90_percent_and_the_memory_fraction():
-    h100, capacity = HardwareSettings(), hardware.CAPACITY["h100"]
+    h100, capacity = HardwareSettings(), ACCELERATORS["h100"].memory
     assert hardware.memory_limit(h100, {}) == int(0.9 * capacity)
     assert hardware.memory_limit(h100, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}) == capacity // 2
 
@@ -190,9 +211,9 @@ def test_a_32b_server_needs_two_gpus(shared_data):
             [f"model.path={shared_data}/models/Qwen3-32B", f"engine.tensor_parallel={ways}"],
         )
         model = ModelSource.open(config.model, weights=False).config
-        return samplers.server_cache_tokens(
-            config.engine, model, jnp.dtype("bfloat16"), hardware.CAPACITY["h100"]
-        )
+        return samplers.sglang_servers(
+            config, model, jnp.dtype("bfloat16"), ACCELERATORS["h100"].memory
+        ).cache_tokens
 
     assert room(1) < 32_768 < room(2) / 8
 

@@ -57,3 +57,32 @@ def test_the_recipe_fits_at_full_context(
     accumulate = next(phase for phase in plan["phases"] if phase["name"] == "accumulate")
     gathers = next(own for own in accumulate["collectives"] if own["kind"] == "all-gather")
     assert gathers["largest_bytes"] <= 2 * shape["vocab_size"] * shape["hidden_size"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "device", "kernels", "dtype"),
+    [
+        ("codescout_4b_one_gpu", "Qwen3-4B-Instruct-2507", None, "mosaic-gpu", "bfloat16"),
+        ("quickstart_gpu", "Qwen3-0.6B", None, "xla", "float32"),
+        ("codescout_4b_one_gpu", "Qwen3-4B-Instruct-2507", "a100", "cudnn", "bfloat16"),
+    ],
+)
+def test_one_gpu_is_enough(shared_data, recipe, model, device, kernels, dtype):
+    command = [sys.executable, "-m", "codescout_jax", "plan", "--config", recipe, "--json"]
+    command += ["--price=2", f"model.path={shared_data}/models/{model}"]
+    done = subprocess.run(
+        [*command, *([f"hardware.device={device}"] if device else [])],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    plan = json.loads(done.stdout)
+    assert (plan["devices"], plan["fits"], plan["kernels"], plan["dtype"]) == (
+        1,
+        True,
+        kernels,
+        dtype,
+    )
+    assert plan["engine_cache_tokens"] >= 6 * plan["context"]
+    assert 0 < plan["hours"]["low"] < plan["hours"]["high"]
+    assert plan["cost"] == {end: 2 * hours for end, hours in plan["hours"].items()}

@@ -22,5 +22,5 @@ def test_a_program_that_the_tpu_compiler_refuses_still_gets_a_size():
                 (1024,), jnp.float32, sharding=sharding(make_mesh(MeshSettings(), [device]))
             )
         )
-        phase = compile_phase(Program("rl", "spread", lowered, {}, 0), {})
+        phase = compile_phase(Program("rl", "spread", lowered, {}, 0))
     assert phase.memory["temporaries"] == pytest.approx(64 * 1024**3, rel=0.02)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from codescout_jax.engines.builtin.forward import PAGES_A_PASS, PagedDecoder, sampler_mesh
+from codescout_jax.engines.builtin.attention import PAGES_A_BLOCK, page_size
+from codescout_jax.engines.builtin.forward import PagedDecoder, sampler_mesh
 from codescout_jax.engines.builtin.pages import SCRATCH_PAGE, PagePool, page_key
 from codescout_jax.engines.builtin.sampling import Draws
 from codescout_jax.engines.protocol import Generation, Request
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
 
 
@@ -45,11 +45,14 @@ class Stream:
 
 
 class Batcher:
-    """Runs streams from `queue` over one KV cache. Only one thread may use it at a time."""
+    """Runs streams from `queue` over one KV cache. Only one thread may use it at a time.
+
+    It is made for models of the shape of `like`, and has no weights until `load`.
+    """
 
     def __init__(
         self,
-        config: DecoderConfig,
+        like: Decoder,
         devices: Sequence[jax.Device],
         dtype: jnp.dtype,
         *,
@@ -57,15 +60,15 @@ class Batcher:
         max_batch: int,
         cache_tokens: int,
     ) -> None:
-        self._page = 16 if devices[0].platform == "cpu" else 128
+        self._page = page_size(devices[0])
         pages = -(-cache_tokens // self._page) + 1
-        self._table_width = -(-context // (self._page * PAGES_A_PASS)) * PAGES_A_PASS
+        self._table_width = -(-context // (self._page * PAGES_A_BLOCK)) * PAGES_A_BLOCK
         self._max_batch = max_batch
         # The only row counts that are ever compiled.
         powers = range(2, max_batch.bit_length() + 2)
         self._row_counts = sorted({min(2**power, max_batch) for power in powers})
-        mesh = sampler_mesh(config, devices)
-        self._decoder = PagedDecoder(config, mesh, dtype, pages, self._page)
+        mesh = sampler_mesh(like.config, devices)
+        self._decoder = PagedDecoder(like.config, like.lora, mesh, dtype, pages)
         self._pool = PagePool(pages)
         self._running: list[Stream] = []
         self.queue: deque[Stream] = deque()

@@ -1,14 +1,11 @@
 """The decoder run over a paged KV cache.
 
-A batch is [rows, 1] when decoding and [rows, page] when reading prompts; each row has its own page
-table. Attention loops over as many pages as the longest row has, so no shape depends on a length.
 One layer is compiled and called for each in turn: scanning the stack would copy every weight at
-every token.
+every token. The host waits for the devices once a token, to learn which was drawn.
 """
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,17 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from codescout_jax.config.model import MeshSettings
+from codescout_jax.config.model import LoraSettings, MeshSettings
+from codescout_jax.engines.builtin.attention import (
+    Cache,
+    Mixture,
+    PagedAttention,
+    Slots,
+    choose_attention,
+    empty_mixture,
+    finish,
+    page_size,
+)
 from codescout_jax.engines.builtin.sampling import Draws, sample
 from codescout_jax.models.config import DecoderConfig
-from codescout_jax.models.decoder import Decoder, Rotation, Weights, rotation_at
-from codescout_jax.models.save import merged_weight
-from codescout_jax.models.sharding import make_mesh, sharding
+from codescout_jax.models.decoder import Decoder, Layer, Rotation, Weights, rotation_at
+from codescout_jax.models.save import layer_copy
+from codescout_jax.models.sharding import make_mesh, sharding, shards, spec
 
-Cache = tuple[jax.Array, jax.Array]
-"""One layer's keys and values, [kv_heads, pages, page, head_dim]."""
-
-PAGES_A_PASS = 8
+_BY_HEAD = spec(None, None, "heads")
+_MIXTURE = spec(None, "heads")
 
 
 def sampler_mesh(config: DecoderConfig, devices: Sequence[jax.Device]) -> Mesh:
@@ -36,38 +41,113 @@ def sampler_mesh(config: DecoderConfig, devices: Sequence[jax.Device]) -> Mesh:
     return make_mesh(MeshSettings(tensor=ways), devices[:ways])
 
 
+class DecodeStep:
+    """The compiled programs of the sampler. They hold no arrays. Call them under `jax.set_mesh`."""
+
+    def __init__(self, shapes: Decoder, attention: PagedAttention) -> None:
+        self._shapes = shapes
+        self._attention = attention
+        self.embed = jax.jit(self._embed)
+        self.begin_layer = jax.jit(self._begin_layer, donate_argnames="cache")
+        self.add_pass = jax.jit(self._add_pass, donate_argnames="before")
+        self.end_layer = jax.jit(self._end_layer, donate_argnames="x")
+        self.sample = jax.jit(self._sample, static_argnames="truncate")
+
+    def _embed(self, unstacked: Weights, tokens: jax.Array, slots: Slots) -> tuple[Any, Rotation]:
+        x = unstacked["embed_tokens.weight"][tokens]
+        return x, rotation_at(self._shapes.config, slots.position)
+
+    def _begin_layer(
+        self, weights: Weights, cache: Cache, x: jax.Array, rotation: Rotation, slots: Slots
+    ) -> tuple[jax.Array, Cache, Mixture]:
+        """The queries, the cache with the new keys and values, and a start for attention."""
+        q, k, v = self._layer(weights).before_attention(x, rotation)
+        by_cache = spec(*self._attention.cache_axes)
+        write = jax.shard_map(
+            self._attention.write,
+            in_specs=(by_cache, _BY_HEAD, _BY_HEAD, spec()),
+            out_specs=by_cache,
+            check_vma=False,
+        )
+        mixture = jax.lax.with_sharding_constraint(empty_mixture(q, k.shape[2]), _MIXTURE)
+        return q, write(cache, k, v, slots), mixture
+
+    def _add_pass(
+        self, q: jax.Array, cache: Cache, slots: Slots, work: Any, before: Mixture
+    ) -> Mixture:
+        attend = jax.shard_map(
+            self._attention.attend,
+            in_specs=(_BY_HEAD, spec(*self._attention.cache_axes), spec(), spec(), _MIXTURE),
+            out_specs=_MIXTURE,
+            check_vma=False,
+        )
+        return attend(q, cache, slots, work, before)
+
+    def _end_layer(
+        self, weights: Weights, x: jax.Array, q: jax.Array, mixture: Mixture
+    ) -> jax.Array:
+        return self._layer(weights).after_attention(x, finish(mixture, q))
+
+    def _sample(
+        self, unstacked: Weights, x: jax.Array, draws: Draws, truncate: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        model = self._holding(unstacked)
+        hidden = model.norm(x[:, 0])
+        logits = jnp.einsum("rw,vw->rv", hidden, model.head, preferred_element_type=jnp.float32)
+        return sample(logits, draws, truncate)
+
+    def _layer(self, weights: Weights) -> Layer:
+        return self._holding(jax.tree.map(_flipped, weights)).layers
+
+    def _holding(self, weights: Weights) -> Decoder:
+        return self._shapes.with_weights(self._shapes.weights() | weights)
+
+
 class PagedDecoder:
     """The sampler's own copy of the weights, its KV cache, and the programs that use them."""
 
     def __init__(
-        self, config: DecoderConfig, mesh: Mesh, dtype: jnp.dtype, pages: int, page_size: int
+        self,
+        config: DecoderConfig,
+        lora: LoraSettings | None,
+        mesh: Mesh,
+        dtype: jnp.dtype,
+        pages: int,
     ) -> None:
-        self._shapes = Decoder(config)
+        device = mesh.devices.flat[0]
+        self._shapes = Decoder(config, lora)
         self._mesh = mesh
         self._dtype = dtype
-        shape = (config.kv_heads, pages, page_size, config.head_dim)
-        zeros = partial(jnp.zeros, shape, dtype, device=sharding(mesh, "heads"))
-        self._caches = [(zeros(), zeros()) for _ in range(config.layers)]
-        self._layers: list[Weights] = []
+        self._page_size = page_size(device)
+        self._attention = choose_attention(config, device, dtype, shards("heads", mesh))
+        self.programs = DecodeStep(self._shapes, self._attention)
+
+        placement = sharding(mesh, *self._attention.cache_axes)
+        shapes = self._attention.cache_shapes(config, pages)
+        self._caches: list[Cache] = [
+            tuple(jnp.zeros(shape, dtype, device=placement) for shape in shapes)
+            for _ in range(config.layers)
+        ]
+        self._layers: list[Weights] = [{} for _ in range(config.layers)]
         self._unstacked: Weights = {}  # The embeddings, the final norm and the head.
-        self._embed = jax.jit(self._embed_tokens)
-        self._apply_layer = jax.jit(self._run_layer, donate_argnames=("cache", "x"))
-        self._sample = jax.jit(self._sample_next, static_argnames="truncate")
 
     def load(self, model: Decoder) -> None:
-        """Take a copy of the weights, adapters merged."""
-        # The old copy is dropped first, to make room.
-        self._layers = [{} for _ in self._caches]
-        self._unstacked = {}
+        """Take a copy of the weights. Under adapters the rest is frozen, and is copied only once.
+
+        Adapters stay apart, as in the trainer: added to bfloat16, most of a small one rounds away.
+        """
+        has_frozen_base = bool(self._shapes.lora and self._unstacked)
         weights = model.weights()
         for name, parameter in self._shapes.parameters().items():
+            if has_frozen_base and ".lora_" not in name:
+                continue
             stacked = parameter.axes[0] == "layers"
             axes = parameter.axes[1:] if stacked else parameter.axes
             placement = sharding(self._mesh, *axes)
             homes = enumerate(self._layers) if stacked else [(None, self._unstacked)]
             for layer, home in homes:
-                weight = merged_weight(model, weights, name, layer, self._dtype)
-                weight = jax.device_put(weight, placement)
+                home.pop(name, None)  # The old copy is dropped first, to make room.
+                weight = jax.device_put(layer_copy(weights[name], layer, self._dtype), placement)
                 home[name] = _flipped(weight) if stacked else weight
         jax.block_until_ready((self._layers, self._unstacked))
 
@@ -77,12 +157,23 @@ class PagedDecoder:
         `tokens` and `positions` are [rows, width], and `tables` is [rows, pages]. A row sees what
         earlier rows of the same batch wrote.
         """
+        column, offset = np.divmod(positions, self._page_size)
+        slots = Slots(positions, np.take_along_axis(tables, column, axis=1), offset)
+        passes = self._attention.passes(positions, tables)
+        # These reach the devices once, and not once a layer.
+        slots, passes = jax.device_put((slots, passes), sharding(self._mesh))
+
+        programs = self.programs
         with jax.set_mesh(self._mesh):
-            x, rotation, *where = self._embed(self._unstacked, tokens, positions, tables)
-            for index, layer in enumerate(self._layers):
-                x, self._caches[index] = self._apply_layer(
-                    layer, self._caches[index], x, rotation, *where
+            x, rotation = programs.embed(self._unstacked, tokens, slots)
+            for index, weights in enumerate(self._layers):
+                q, cache, mixture = programs.begin_layer(
+                    weights, self._caches[index], x, rotation, slots
                 )
+                self._caches[index] = cache
+                for work in passes:
+                    mixture = programs.add_pass(q, cache, slots, work, mixture)
+                x = programs.end_layer(weights, x, q, mixture)
         return x
 
     def decode(
@@ -96,85 +187,10 @@ class PagedDecoder:
         """`read` tokens [rows, 1], and return the next ones and their log-probabilities, [rows]."""
         x = self.read(tokens, positions, tables)
         with jax.set_mesh(self._mesh):
-            return jax.device_get(self._sample(self._unstacked, x, draws, truncate=truncate))
-
-    def _holding(self, weights: Weights) -> Decoder:
-        return self._shapes.with_weights(self._shapes.weights() | weights)
-
-    def _embed_tokens(
-        self, unstacked: Weights, tokens: jax.Array, positions: jax.Array, tables: jax.Array
-    ) -> Any:
-        x = unstacked["embed_tokens.weight"][tokens]
-        rotation = rotation_at(self._shapes.config, positions)
-        # The tables pass through, so that they reach the devices once and not once a layer.
-        return x, rotation, positions, tables
-
-    def _run_layer(
-        self,
-        weights: Weights,
-        cache: Cache,
-        x: jax.Array,
-        rotation: Rotation,
-        positions: jax.Array,
-        tables: jax.Array,
-    ) -> tuple[jax.Array, Cache]:
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            nonlocal cache
-            column, slot = jnp.divmod(positions, cache[0].shape[2])
-            kv_head = jnp.arange(k.shape[2])
-            page = jnp.take_along_axis(tables, column, axis=1)
-            at = (kv_head, page[..., None], slot[..., None])
-            cache = cache[0].at[at].set(k), cache[1].at[at].set(v)
-            return _paged_attention(q, cache, positions, tables)
-
-        layer = self._holding(jax.tree.map(_flipped, weights)).layers
-        x = layer(x, rotation, attend)
-        return x, cache
-
-    def _sample_next(
-        self, unstacked: Weights, x: jax.Array, draws: Draws, truncate: bool
-    ) -> tuple[jax.Array, jax.Array]:
-        model = self._holding(unstacked)
-        hidden = model.norm(x[:, 0])
-        logits = jnp.einsum("rw,vw->rv", hidden, model.head, preferred_element_type=jnp.float32)
-        return sample(logits, draws, truncate)
+            drawn = self.programs.sample(self._unstacked, x, draws, truncate=truncate)
+        return jax.device_get(drawn)
 
 
 def _flipped(weight: jax.Array) -> jax.Array:
     """Layers keep matrices as [in, out], which a CPU multiplies by a few rows much faster."""
     return weight.T if weight.ndim == 2 else weight
-
-
-def _paged_attention(
-    q: jax.Array,  # [rows, width, heads, head_dim]
-    cache: Cache,
-    positions: jax.Array,  # [rows, width]
-    tables: jax.Array,  # [rows, a multiple of PAGES_A_PASS]
-) -> jax.Array:
-    rows, width, _, head_dim = q.shape
-    kv_heads, _, page_size, _ = cache[0].shape
-    span = PAGES_A_PASS * page_size
-    queries = jnp.moveaxis(q.reshape(rows, width, kv_heads, -1, head_dim), 2, 0)
-    queries = queries.reshape(kv_heads, rows, -1, head_dim)
-    query_positions = jnp.repeat(positions, queries.shape[2] // width, axis=1)[..., None]
-    dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
-
-    def add_pages(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        out, peak, total = state
-        pages = jax.lax.dynamic_slice_in_dim(tables, n * PAGES_A_PASS, PAGES_A_PASS, axis=1)
-        at = (jnp.arange(kv_heads)[:, None, None], pages)
-        k = cache[0][at].reshape(kv_heads, rows, span, head_dim)
-        v = cache[1][at].reshape(kv_heads, rows, span, head_dim)
-        visible = n * span + jnp.arange(span) <= query_positions
-        scores = jnp.where(visible, dot("hrqd,hrkd->hrqk", queries, k) * head_dim**-0.5, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - new_peak)
-        fade = jnp.exp(peak - new_peak)
-        out = out * fade + dot("hrqk,hrkd->hrqd", weights.astype(v.dtype), v)
-        return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
-
-    zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    start = jnp.zeros(queries.shape, jnp.float32), zeros - jnp.inf, zeros
-    out, _, total = jax.lax.fori_loop(0, positions.max() // span + 1, add_pages, start)
-    mixed = (out / total).reshape(kv_heads, rows, width, -1)
-    return jnp.moveaxis(mixed, 0, 2).reshape(q.shape).astype(q.dtype)

@@ -8,9 +8,10 @@ from functools import partial
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.engines.sglang.client import KEY_VARIABLE, Client
+from codescout_jax.engines.sglang.compilers import check_compilers
 from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.process import find_python
-from codescout_jax.engines.sglang.suitability import check_server
+from codescout_jax.engines.sglang.suitability import check_server, takes_adapters
 from codescout_jax.engines.sglang.weights import check_room, room_needed
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.source import ModelSource
@@ -30,6 +31,7 @@ def sglang_checks(
         checks.append(("SGLang", partial(_installation, engine)))
     if engine.server_gpus:
         checks.append(("server GPUs", partial(_gpus, engine)))
+        checks.append(("nvcc and g++", lambda: check_compilers(find_python(engine))))
     if training:
         checks.append(("shared memory", partial(_room, engine, model)))
     return checks
@@ -52,10 +54,10 @@ def _gpus(engine: EngineSettings) -> str:
 
 
 def _room(engine: EngineSettings, model: ModelSettings) -> str:
-    from codescout_jax.models.load import compute_dtype
     from codescout_jax.models.save import hf_shapes
 
-    dtype = compute_dtype(model, engine.device).name
+    automatic = "float32" if engine.device == "cpu" else "bfloat16"
+    dtype = automatic if model.compute_dtype == "auto" else model.compute_dtype
     source = ModelSource.open(model, weights=False)
     needed = room_needed(hf_shapes(source.config), dtype)
     check_room(engine.weights_dir, needed)
@@ -75,6 +77,8 @@ def _server(
         try:
             description = await client.describe()
             check_server(url, description, config=hf_config, context=context, training=training)
+            if training and model.lora:
+                takes_adapters(url, description, model.lora)
             await client.check_health(engine.hang_timeout_seconds)
         finally:
             await client.close()

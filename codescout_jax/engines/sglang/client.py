@@ -2,6 +2,7 @@
 
 import json
 import math
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,15 @@ import aiohttp
 from codescout_jax.errors import InfrastructureError
 
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+WARM_UP = "warm-up-"
+"""How the ids of such requests begin."""
 _QUICK_SECONDS = 60.0
+_WAYS_TO_SAMPLE = (
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_p": 0.8},
+    {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+)
 
 
 class ServerError(InfrastructureError):
@@ -80,13 +89,16 @@ class Client:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector)
 
-    async def generate(self, rid: str, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+    async def generate(
+        self, rid: str, prompt: list[int], sampling: dict[str, Any], adapter: str | None = None
+    ) -> Reply:
         """Continue the prompt. `rid` is the request's id, by which `abort` finds it."""
         request = {
             "rid": rid,
             "input_ids": prompt,
             "sampling_params": sampling,
             "return_logprob": True,
+            **_naming(adapter),
         }
         # No time limit: a long queue is no fault, and a server that hangs is found by its health.
         body = await self._call("/generate", request, seconds=None)
@@ -97,13 +109,27 @@ class Client:
                 f"The SGLang server at {self.url} sent an unusable reply: {error}."
             ) from error
 
-    async def score(self, tokens: list[int], seconds: float) -> list[float]:
+    async def warm_up(self, seconds: float) -> None:
+        """Sample in each way that a run may, since the first use of each compiles a kernel."""
+        for sampling in _WAYS_TO_SAMPLE:
+            request = {
+                "rid": f"{WARM_UP}{uuid.uuid4().hex}",
+                "input_ids": [1, 2, 3],
+                "sampling_params": {"max_new_tokens": 2, "ignore_eos": True, **sampling},
+                "return_logprob": True,
+            }
+            await self._call("/generate", request, seconds=seconds)
+
+    async def score(
+        self, tokens: list[int], seconds: float, adapter: str | None = None
+    ) -> list[float]:
         """The log-probability of each token after the first."""
         request = {
             "input_ids": tokens,
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": 0,
+            **_naming(adapter),
         }
         body = await self._call("/generate", request, seconds=seconds)
         scored = body["meta_info"]["input_token_logprobs"]
@@ -125,6 +151,19 @@ class Client:
         # The update's own flush fails if anything is running, even a health check.
         # This one waits for the server to be idle.
         await self._call(f"/flush_cache?timeout={_QUICK_SECONDS / 2:g}", {}, admin=True)
+
+    async def load_adapter(self, folder: Path, name: str, seconds: float) -> None:
+        """Requests that name it then use it. They share no cached prefix with any others."""
+        request = {"lora_name": name, "lora_path": str(folder)}
+        await self._call("/load_lora_adapter", request, admin=True, seconds=seconds)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Free its memory."""
+        await self._call("/unload_lora_adapter", {"lora_name": name}, admin=True)
+
+    async def weight_version(self) -> str | None:
+        """The label of the weights that it holds."""
+        return (await self._call("/model_info")).get("weight_version")
 
     async def resume(self) -> None:
         """End a pause, if the server is in one."""
@@ -204,3 +243,7 @@ class Client:
             return json.loads(text)
         except ValueError:
             return text
+
+
+def _naming(adapter: str | None) -> dict[str, str]:
+    return {"lora_path": adapter} if adapter else {}

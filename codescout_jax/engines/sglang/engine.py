@@ -6,11 +6,10 @@ import functools
 import logging
 import os
 import secrets
-import time
-from collections import defaultdict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,16 +17,15 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.engines.protocol import Generation, Request
-from codescout_jax.engines.sglang.client import KEY_VARIABLE, RefusedError, ServerError
+from codescout_jax.engines.sglang.client import KEY_VARIABLE, ServerError
+from codescout_jax.engines.sglang.compilers import check_compilers
 from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.pool import Pool
 from codescout_jax.engines.sglang.process import Launch, find_python
-from codescout_jax.engines.sglang.proof import DISGUISE, disguise, prove
 from codescout_jax.engines.sglang.server import Server, Shared
-from codescout_jax.engines.sglang.suitability import check_server
-from codescout_jax.engines.sglang.weights import Snapshot, WeightStore
-from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.models.save import hf_shapes, hf_tensors
+from codescout_jax.engines.sglang.suitability import check_server, takes_adapters
+from codescout_jax.engines.sglang.sync import WeightSync, all_or_none
+from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.source import ModelSource
 from codescout_jax.models.stored import open_tensors
 
@@ -76,11 +74,13 @@ class SGLangEngine:
         training: bool,
     ) -> None:
         self.max_tokens = context
+        self.merges_adapters = False
         self._settings = settings
         self._dtype = dtype
         self._training = training
         self._vocabulary = source.config.vocab_size
-        self._manifest = hf_shapes(source.config)
+        self._config = source.config
+        self._lora = source.settings.lora if training else None
         config = source.hf_config(dtype)
         check = functools.partial(check_server, config=config, context=context, training=training)
         if settings.urls:
@@ -90,31 +90,39 @@ class SGLangEngine:
             source.config.check_context(context)
             key = secrets.token_hex(32)
             python = find_python(settings)
+            if settings.server_gpus:
+                check_compilers(python)
             files = _weight_files(source, training)
-            launch = Launch(settings, python, files, config, context, dtype, log_dir, key)
+            launch = Launch(
+                settings, python, files, config, context, dtype, log_dir, key, self._lora
+            )
             self._shared = Shared(settings, training, key, check, launch)
         count = len(settings.urls) or settings.servers
         self.servers = [Server(index, self._shared) for index in range(count)]
         self._pool = Pool(self.servers, settings.start_timeout_seconds)
-        self._store: WeightStore | None = None
-        self._versions: dict[str | None, int] = {}
+        self._sync: WeightSync | None = None
         self._supervisors: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()
-        self._seconds: defaultdict[str, float] = defaultdict(float)
 
     async def start(self) -> None:
         """Connect to every server. `max_tokens` falls to the lowest of their limits."""
         try:
             if self._training:
-                self._store = WeightStore(self._settings.weights_dir, self._manifest, self._dtype)
+                self._sync = WeightSync(self.servers, self._shared, self._config, self._dtype)
             if not self._settings.urls:
                 logger.info("Starting %d SGLang server(s).", len(self.servers))
-            await _all(server.connect() for server in self.servers)
+            await all_or_none(server.connect() for server in self.servers)
         except BaseException:
             await self.close()
             raise
         limits = [server.description["max_req_input_len"] for server in self.servers]
         self.max_tokens = min(self.max_tokens, *limits)
+        if self._sync and self._lora:
+            able = [
+                takes_adapters(own.client.url, own.description, self._lora) for own in self.servers
+            ]
+            self.merges_adapters = not all(able)
+            self._sync.lora = None if self.merges_adapters else self._lora
         if not self._training:
             self._open_for_traffic()
 
@@ -138,26 +146,19 @@ class SGLangEngine:
             "stop" if _has_stopped(request, progress) else "length",
         )
 
-    async def update_weights(self, model: "Decoder", version: int) -> None:
+    async def update_weights(
+        self, model: "Decoder", version: int, copied: Callable[[], None] = lambda: None
+    ) -> None:
         """Write the weights, and have the servers load them. The first call proves that they do."""
-        if self._store is None:
+        if self._sync is None:
             raise RuntimeError("Only an engine that was started for training takes weights.")
         async with self._updating:
-            began = time.monotonic()
-            tensors = hf_tensors(model, self._dtype)
-            snapshot = await asyncio.to_thread(self._store.write, tensors, f"v{version}")
-            written = time.monotonic()
-            self._versions[snapshot.label] = version
-            if self._shared.current is None:
-                await self._prove_route(self._store, model, snapshot)
-                self._shared.current = snapshot
-                self._open_for_traffic()
-            else:
-                await self._send(snapshot)
-            needed = {snapshot, *(held for server in self.servers for held in server.needs)}
-            await asyncio.to_thread(self._store.keep_only, needed)
-            self._seconds["sync_write_seconds"] += written - began
-            self._seconds["sync_load_seconds"] += time.monotonic() - written
+            if self._shared.current:
+                await self._sync.next(model, version, copied)
+                return
+            await self._sync.first(model, version, self.max_tokens)
+            self._open_for_traffic()
+            copied()
 
     def caller(self) -> contextlib.AbstractContextManager[None]:
         """Does nothing, since servers never batch in lock step."""
@@ -165,15 +166,14 @@ class SGLangEngine:
 
     def drain_metrics(self) -> dict[str, float]:
         """Counts and seconds since the last call, and how many servers are up now."""
-        counts: dict[str, float] = {
-            **dict.fromkeys(_COUNTS, 0),
-            **self._shared.counts,
-            **self._seconds,
-        }
+        counts: dict[str, float] = {**dict.fromkeys(_COUNTS, 0), **self._shared.counts}
         self._shared.counts.clear()
-        self._seconds.clear()
+        if self._sync:
+            counts |= self._sync.seconds
+            self._sync.seconds.clear()
         counts["servers_up"] = sum(server.up for server in self.servers)
-        return {f"engine/{name}": float(count) for name, count in counts.items()}
+        metrics = {f"engine/{name}": float(count) for name, count in counts.items()}
+        return metrics | {"time/sampler_idle": mean(server.idle.lap() for server in self.servers)}
 
     async def close(self) -> None:
         """Stop its own servers, disconnect from others, and remove the weights' folder."""
@@ -186,10 +186,10 @@ class SGLangEngine:
             server.problem = "The engine was closed."
         endings = await asyncio.gather(*supervisors, return_exceptions=True)
         await asyncio.gather(*(server.disconnect() for server in self.servers))
-        store = self._store
-        if store:
-            self._store = None
-            await asyncio.to_thread(store.close)
+        sync = self._sync
+        if sync:
+            self._sync = None
+            await asyncio.to_thread(sync.close)
         for ending in endings:
             if isinstance(ending, Exception):
                 raise ending
@@ -197,6 +197,7 @@ class SGLangEngine:
     def _open_for_traffic(self) -> None:
         for server in self.servers:
             server.up = True
+            server.idle.lap()  # Starting up is not standing idle.
             self._supervisors.append(asyncio.create_task(server.supervise()))
 
     def _check(self, request: Request) -> None:
@@ -242,7 +243,8 @@ class SGLangEngine:
             raise ServerError(
                 f"{where} sent too many tokens, or one outside the model's vocabulary."
             )
-        if self._training and not self._versions.keys() >= set(reply.labels):
+        versions = self._sync.versions if self._sync else {}
+        if self._training and not versions.keys() >= set(reply.labels):
             problem = (
                 f"{where} used weights from outside this run: it restarted, or has another trainer."
             )
@@ -250,41 +252,12 @@ class SGLangEngine:
             raise ServerError(problem)
         progress.tokens += reply.tokens
         progress.logprobs += reply.logprobs
-        progress.versions += [
-            self._versions[label] if self._training else 0 for label in reply.labels
-        ]
+        progress.versions += [versions[label] if self._training else 0 for label in reply.labels]
         self._shared.counts.update(
             continuations=int(_is_unfinished(request, progress)),
             prompt_tokens=len(prompt),
             cached_tokens=reply.cached_tokens,
         )
-
-    async def _prove_route(self, store: WeightStore, model: "Decoder", snapshot: Snapshot) -> None:
-        tensors = disguise(hf_tensors(model, self._dtype), self._manifest)
-        disguised = await asyncio.to_thread(store.write, tensors, DISGUISE)
-        proof = functools.partial(
-            prove,
-            vocabulary=self._vocabulary,
-            context=self.max_tokens,
-            dtype=self._dtype,
-            seconds=self._settings.start_timeout_seconds,
-        )
-        gaps = await _all(proof(server, disguised, snapshot) for server in self.servers)
-        logger.info(
-            "Every SGLang server uses the weights that it is sent (the check was off by %.1g).",
-            max(gaps),
-        )
-
-    async def _send(self, snapshot: Snapshot) -> None:
-        """A server that fails here is out of service until its supervisor loads the weights."""
-        self._shared.current = snapshot
-        loads = [server.load(snapshot) for server in self.servers if server.up]
-        errors = await asyncio.gather(*loads, return_exceptions=True)
-        for error in errors:
-            if error and not isinstance(error, InfrastructureError):
-                raise error
-        if errors and all(isinstance(error, RefusedError) for error in errors):
-            raise InfrastructureError(f"No server took the new weights. {errors[0]}")
 
 
 def _weight_files(source: ModelSource, training: bool) -> tuple[Path, ...]:
@@ -324,14 +297,3 @@ def _sampling_params(
         "skip_special_tokens": False,
         **({"sampling_seed": request.seed % 2**31} if seeded else {}),
     }
-
-
-async def _all(jobs: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like gather, but the first error ends the other jobs before it is raised."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

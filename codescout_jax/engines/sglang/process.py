@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from codescout_jax.config.engine import EngineSettings
+from codescout_jax.config.model import LoraSettings
+from codescout_jax.engines.sglang.adapters import lora_flags
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
+from codescout_jax.engines.sglang.compilers import cuda_home
 from codescout_jax.engines.sglang.watchdog import Watchdog
 from codescout_jax.errors import CodeScoutError
 
@@ -25,6 +28,7 @@ CONTEXT_MARGIN = 8
 _CPU_FLAGS = (
     "--attention-backend=torch_native",
     "--sampling-backend=pytorch",
+    "--lora-backend=torch_native",
     "--disable-overlap-schedule",
     "--sleep-on-idle",
 )
@@ -69,12 +73,15 @@ class Launch:
     dtype: str
     log_dir: Path
     key: str = field(repr=False)
+    lora: LoraSettings | None = None
 
     def command(self, model: Path, port: int) -> list[str]:
         """The command line of a server for the model in this folder."""
         defaults = ["--skip-tokenizer-init", "--grammar-backend=none", "--log-level-http=warning"]
         if self.settings.device == "cpu":
             defaults += [*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}"]
+        if self.lora:
+            defaults += [*lora_flags(self.lora), "--max-loras-per-batch=2"]  # Ours, and none.
         # The last flag wins, so the user's override the defaults, and never those that follow.
         return [
             str(self.python),
@@ -95,9 +102,9 @@ class Launch:
         """The variables of server number `index`, which give it its GPUs and its key."""
         width = self.settings.tensor_parallel
         gpus = self.settings.server_gpus[index * width : (index + 1) * width]
-        on_cpu = {}
+        for_device = {"CUDA_HOME": str(cuda_home(self.python))}
         if self.settings.device == "cpu":
-            on_cpu = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+            for_device = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
         unwanted = (
             "SGLANG_RETURN_ORIGINAL_LOGPROB",  # It takes log-probabilities before the temperature.
             "PYTHONDONTWRITEBYTECODE",  # It makes each start compile torch.
@@ -105,7 +112,7 @@ class Launch:
         )
         return {
             **{name: value for name, value in os.environ.items() if name not in unwanted},
-            **on_cpu,
+            **for_device,
             # Not a flag, since other users can read those, and SGLang logs them.
             KEY_VARIABLE: self.key,
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),

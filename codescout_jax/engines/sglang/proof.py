@@ -6,12 +6,16 @@ same model with its signs flipped in ways that cancel out, and with every token 
 If all of that arrives, it scores the moved ids just as the true weights score the true ids. If any
 tensor keeps its old value, the signs no longer cancel. Flipping a sign rounds nothing, so this
 holds in bfloat16 too.
+
+A new adapter changes nothing, so it too could be passed over unseen. The server first gets a large
+one for each projection, and each must move its scores.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from codescout_jax.engines.sglang.adapters import Adapter
 from codescout_jax.engines.sglang.server import Server
 from codescout_jax.engines.sglang.weights import Manifest, Snapshot, Tensors
 from codescout_jax.errors import CodeScoutError
@@ -20,6 +24,7 @@ DISGUISE = "disguise"
 _EMBEDDING = "model.embed_tokens.weight"
 _PROBE_TOKENS = 64
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
+_LEAST_MOVE = 1e-3
 
 
 def disguise(tensors: Tensors, manifest: Manifest) -> Iterator[tuple[str, np.ndarray]]:
@@ -41,7 +46,8 @@ def disguise(tensors: Tensors, manifest: Manifest) -> Iterator[tuple[str, np.nda
         "norm": -1.0 if "lm_head.weight" in manifest else 1.0,
         "lm_head": -signs,
     }
-    for name, tensor in tensors:
+    for name, given in tensors:
+        tensor = np.asarray(given)
         part = name.split(".")[-2]
         changed = tensor * np.asarray(factors[part]).astype(tensor.dtype)
         yield name, np.roll(changed, 1, axis=0) if part in ("embed_tokens", "lm_head") else changed
@@ -61,7 +67,7 @@ async def prove(
 
     The server is left with the true weights.
     """
-    probe = np.random.default_rng(0).integers(vocabulary, size=min(_PROBE_TOKENS, context - 1))
+    probe = _probe(vocabulary, context)
     await server.load(disguised)
     moved_scores = await server.client.score(((probe + 1) % vocabulary).tolist(), seconds)
     await server.load(true)
@@ -74,3 +80,34 @@ async def prove(
             "Check that it runs this model, without quantization."
         )
     return gap
+
+
+def loud_adapter(zeros: Adapter, target: str) -> Adapter:
+    """An adapter that changes this one projection a lot, in every layer."""
+    random = np.random.default_rng(0)
+    return {
+        name: random.standard_normal(zero.shape, np.float32) / np.float32(zero.shape[1] ** 0.5)
+        if f".{target}." in name
+        else zero
+        for name, zero in zeros.items()
+    }
+
+
+async def prove_adapters(
+    server: Server, loud: Mapping[str, Snapshot], *, vocabulary: int, context: int, seconds: float
+) -> None:
+    """Raise unless the adapter of each projection in `loud` moves the scores of their base."""
+    probe = _probe(vocabulary, context).tolist()
+    unadapted = await server.client.score(probe, seconds)
+    for target, snapshot in loud.items():
+        await server.load(snapshot)
+        adapted = await server.client.score(probe, seconds, server.adapter)
+        if not np.abs(np.subtract(adapted, unadapted)).mean() > _LEAST_MOVE:
+            raise CodeScoutError(
+                f"The SGLang server at {server.client.url} says that it loads adapters, "
+                f"but one for {target} changes nothing. Check its --lora-target-modules."
+            )
+
+
+def _probe(vocabulary: int, context: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(vocabulary, size=min(_PROBE_TOKENS, context - 1))

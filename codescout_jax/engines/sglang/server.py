@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tenacity import (
@@ -29,6 +29,7 @@ from codescout_jax.engines.sglang.client import (
 from codescout_jax.engines.sglang.process import Launch, ServerProcess
 from codescout_jax.engines.sglang.weights import Snapshot
 from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.runtime.stopwatch import IdleClock
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,10 @@ class Server:
         """How many loads of weights have begun. Each aborts the requests in flight."""
         self.needs: list[Snapshot] = []
         """The weights that it holds, which a failed load reads again, and any being loaded."""
+        self.adapter: str | None = None
+        """The name under which it holds its adapter."""
+        self.idle = IdleClock()
+        self._held: Snapshot | None = None
         self._in_flight = 0
         self._not_loading = asyncio.Event()
         self._not_loading.set()
@@ -94,11 +99,16 @@ class Server:
         if self._shared.training:
             # Another trainer may have left it paused. This also finds a wrong key early.
             await self.client.resume()
+        # Compiling takes minutes, in which a server in service would be taken for dead.
+        await self.client.warm_up(self._settings.start_timeout_seconds)
 
     async def disconnect(self) -> None:
         """Fail its calls in flight, and kill its process if it is ours."""
         self.up = False
         self.needs = []
+        self._held = None
+        if self.process:
+            self.adapter = None
         await self._resources.aclose()
 
     def fail(self, problem: str) -> None:
@@ -120,7 +130,7 @@ class Server:
             self.requests -= 1
 
     async def load(self, snapshot: Snapshot) -> None:
-        """Load weights. Requests in flight return with what they have, and new ones wait.
+        """Load weights or an adapter. Requests in flight return what they have; new ones wait.
 
         The server is never paused, so no error and no crash of the trainer can leave it paused.
         Its cache is flushed with nothing running or queued, and no reply mixes two sets of weights.
@@ -139,7 +149,7 @@ class Server:
                     )
                 await client.abort()
                 await asyncio.sleep(0.05)
-            await client.load(snapshot.folder, snapshot.label, self._settings.start_timeout_seconds)
+            await self._replace_held(snapshot)
             self.needs = [snapshot]
         except BaseException as error:
             # It is now unknown which weights it holds, and what is in its cache.
@@ -174,6 +184,23 @@ class Server:
             logger.warning("The SGLang server at %s is back in service.", self.client.url)
             self._shared.counts["server_recoveries"] += 1
 
+    async def _replace_held(self, snapshot: Snapshot) -> None:
+        seconds = self._settings.start_timeout_seconds
+        held = self._held
+        self._held = None
+        if self.adapter:
+            # After a failure the server may have been restarted, and no longer know the adapter.
+            with contextlib.nullcontext() if held else contextlib.suppress(RefusedError):
+                await self.client.unload_adapter(self.adapter)
+            self.adapter = None
+        weights = snapshot.base or snapshot
+        if not (snapshot.base and held and weights in (held, held.base)):
+            await self.client.load(weights.folder, weights.label, seconds)
+        if snapshot.base:
+            self.adapter = f"{snapshot.label}-{self.loads}"  # A name can be used only once.
+            await self.client.load_adapter(snapshot.folder, self.adapter, seconds)
+        self._held = snapshot
+
     async def _recover(self) -> None:
         await self.disconnect()
         try:
@@ -194,7 +221,8 @@ class Server:
         rid = uuid.uuid4().hex  # Aborts match by prefix, so ids are random and of one length.
         self._in_flight += 1
         try:
-            return await client.generate(rid, prompt, sampling)
+            with self.idle.busy():
+                return await self._generate_with_held(rid, prompt, sampling)
         except UnreachableError as error:
             self.fail(str(error))
             raise
@@ -205,6 +233,25 @@ class Server:
             raise
         finally:
             self._in_flight -= 1
+
+    async def _generate_with_held(
+        self, rid: str, prompt: list[int], sampling: dict[str, Any]
+    ) -> Reply:
+        client = self.client
+        held = self._held
+        if not (held and held.base):
+            return await client.generate(rid, prompt, sampling)
+        base = held.base.label
+        try:
+            reply = await client.generate(rid, prompt, sampling, self.adapter)
+        except RefusedError as error:
+            if await client.weight_version() == base:
+                raise
+            self.fail(f"The SGLang server at {client.url} has lost its adapter: it restarted.")
+            raise ServerError(self.problem) from error
+        # A reply names only the weights. The adapter is the one that the request named.
+        labels = [held.label if label == base else label for label in reply.labels]
+        return replace(reply, labels=labels)
 
     async def _wait_until_started(self, process: ServerProcess) -> None:
         seconds = self._settings.start_timeout_seconds

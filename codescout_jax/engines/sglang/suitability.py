@@ -6,6 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from codescout_jax.config.model import LoraSettings
+from codescout_jax.engines.sglang.adapters import lora_flags
 from codescout_jax.engines.sglang.process import CONTEXT_MARGIN
 from codescout_jax.engines.sglang.proof import DISGUISE
 from codescout_jax.errors import CodeScoutError
@@ -55,6 +57,21 @@ def check_server(
         )
         theirs = config | {"model_type": model.get("model_type") or config["model_type"]}
     _compare(where, theirs, config)
+
+
+def takes_adapters(url: str, description: dict[str, Any], lora: LoraSettings) -> bool:
+    """Whether the server was started for them. If not, a warning says what that costs."""
+    if description.get("enable_lora") and (description.get("max_lora_rank") or 0) >= lora.rank:
+        return True
+    logger.warning(
+        "The server at %s takes no adapters of rank %d, so they will be merged into its weights. "
+        "In bfloat16 that loses most of a small update, and the server lags behind the trainer. "
+        "Start it with: %s",
+        url,
+        lora.rank,
+        " ".join(lora_flags(lora)),
+    )
+    return False
 
 
 def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:

@@ -8,20 +8,27 @@ import secrets
 import shutil
 import socket
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from codescout_jax.config.model import LoraSettings
+from codescout_jax.engines.sglang.adapters import Adapter, write_adapter
 from codescout_jax.engines.sglang.watchdog import Watchdog
 from codescout_jax.errors import CodeScoutError
 
-Manifest = Mapping[str, tuple[int, ...]]
-Tensors = Iterable[tuple[str, np.ndarray]]
+if TYPE_CHECKING:
+    from codescout_jax.models.save import Tensor
 
-_SHARD_BYTES = 1 << 30
+Manifest = Mapping[str, tuple[int, ...]]
+Tensors = Iterable[tuple[str, "Tensor"]]
+
+_SHARD_BYTES = 1 << 29
+_WRITERS = min(16, len(os.sched_getaffinity(0)))
 _STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2)}
 
 
@@ -32,6 +39,8 @@ class Snapshot:
     folder: Path
     label: str
     """Its `weight_version`, which no other snapshot of any run shares."""
+    base: "Snapshot | None" = None
+    """For an adapter, the weights that it adapts."""
 
 
 def room_needed(manifest: Manifest, dtype: str) -> int:
@@ -121,18 +130,32 @@ class WeightStore:
         self._closed = False
 
     def write(self, tensors: Tensors, name: str) -> Snapshot:
-        """Blocks, so call it in a thread. It holds one shard in memory at a time."""
+        """Blocks, so call it in a thread. Its shards are written in parallel."""
         # Imported here, so that looking at a server imports no JAX.
         from codescout_jax.models.save import write_weights
 
+        def fill(folder: Path) -> None:
+            write_weights(self._until_closed(tensors), folder, _SHARD_BYTES, _WRITERS)
+            verify(folder, self._manifest, self._dtype)
+
+        return self._new_snapshot(fill, name, None)
+
+    def write_adapter(
+        self, adapter: Adapter, lora: LoraSettings, base: Snapshot, name: str
+    ) -> Snapshot:
+        """As `write`."""
+        return self._new_snapshot(partial(write_adapter, adapter, lora), name, base)
+
+    def _new_snapshot(
+        self, fill: Callable[[Path], None], name: str, base: Snapshot | None
+    ) -> Snapshot:
         with self._busy:
             self._written += 1
             label = f"{self._run}-{self._written}-{name}"
             folder = self.folder / label
             try:
                 folder.mkdir()
-                write_weights(self._until_closed(tensors), folder, _SHARD_BYTES)
-                verify(folder, self._manifest, self._dtype)
+                fill(folder)
             except BaseException as error:
                 shutil.rmtree(folder, ignore_errors=True)
                 if isinstance(error, OSError | SafetensorError):
@@ -141,12 +164,13 @@ class WeightStore:
                         "Make room there, or set engine.weights_dir."
                     ) from error
                 raise
-        return Snapshot(folder, label)
+        return Snapshot(folder, label, base)
 
     def keep_only(self, snapshots: Collection[Snapshot]) -> None:
-        """Delete every other snapshot."""
+        """Delete every snapshot but these, and the weights that they adapt."""
         with self._busy:
             kept = {snapshot.folder for snapshot in snapshots}
+            kept |= {snapshot.base.folder for snapshot in snapshots if snapshot.base}
             for folder in set(self.folder.glob(f"{self._run}-*")) - kept:
                 shutil.rmtree(folder)
 
@@ -158,7 +182,7 @@ class WeightStore:
             self._watchdog.release()
             self._owner.close()
 
-    def _until_closed(self, tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+    def _until_closed(self, tensors: Tensors) -> Iterator[tuple[str, "Tensor"]]:
         for tensor in tensors:
             if self._closed:
                 raise CodeScoutError("The engine was closed while it wrote weights.")

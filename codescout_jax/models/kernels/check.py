@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,27 +31,33 @@ _GROUP_SIZES = (256, 0, 3, 141, 0, 77)
 _exact = partial(jnp.einsum, precision="highest")
 
 
+@cache
 def self_check(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
     """Stop the run if an output or a gradient is wrong, or else return the errors.
 
-    XLA's own kernels are not checked.
+    The route for CPUs is not checked, since the tests run it.
     """
     if kernels == XLA:
         return {}
     errors = attention_errors(kernels, config, dtype)
     if config.experts:
         errors |= expert_errors(kernels, config, dtype)
+    refuse_wrong(kernels, errors)
+    worst = 100 * max(errors.values())
+    logger.info("The %s kernels agree with the reference to %.1f%%.", kernels.name, worst)
+    return errors
+
+
+def refuse_wrong(kernels: Kernels, errors: dict[str, float]) -> None:
+    """Raise if any of these errors is past the tolerance."""
     # Written with `not`, so that a NaN counts as wrong.
     wrong = [f"{name} by {error:.0%}" for name, error in errors.items() if not error <= TOLERANCE]
     if wrong:
         raise CodeScoutError(
             f"The {kernels.name} kernels differ from the reference on this device: "
             f"{', '.join(wrong)}. Set trainer.kernels=xla to train without them, "
-            "and report this with the output of `codescout doctor`."
+            "and report this with the output of `codescout bench`."
         )
-    worst = 100 * max(errors.values())
-    logger.info("The %s kernels agree with the reference to %.1f%%.", kernels.name, worst)
-    return errors
 
 
 def attention_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> dict[str, float]:
@@ -59,15 +66,15 @@ def attention_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) 
     kv_heads = min(config.kv_heads, 2)
     heads = kv_heads * config.heads // config.kv_heads
     shapes = [(len(ends), n, config.head_dim) for n in (heads, kv_heads, kv_heads, heads)]
-    q, k, v, d_out = _normal(dtype, *shapes)
+    q, k, v, d_out = normal(dtype, *shapes)
     q *= 2  # This makes attention sharp, so that a few wrong keys show.
 
     def attend(*inputs: jax.Array) -> jax.Array:
         return kernels.attend_row(*inputs, kernels.tile)
 
-    ours = _with_gradients(attend, (q, k, v), ends, d_out)
+    ours = _results(attend, (q, k, v), ends, d_out)
     exact_inputs = [x.astype(jnp.float32) for x in (q, k, v)]
-    dense = _with_gradients(_dense_attention, exact_inputs, mask, d_out)
+    dense = _results(_dense_attention, exact_inputs, mask, d_out)
     names = (
         "attention's output",
         "the queries' gradient",
@@ -86,11 +93,11 @@ def expert_errors(kernels: Kernels, config: DecoderConfig, dtype: jnp.dtype) -> 
         (len(sizes), config.mlp_width, config.width),
         (512, config.mlp_width),
     )
-    x, weights, d_out = _normal(dtype, *shapes)
+    x, weights, d_out = normal(dtype, *shapes)
     member = np.eye(len(sizes), dtype=np.float32).repeat(sizes, axis=0)
-    out, dx, d_weights = _with_gradients(kernels.grouped_product, (x, weights), sizes, d_out)
+    out, dx, d_weights = _results(kernels.grouped_product, (x, weights), sizes, d_out)
     inputs = [x[:used].astype(jnp.float32), weights.astype(jnp.float32)]
-    dense = _with_gradients(partial(_exact, "ni,goi,ng->no"), inputs, member, d_out[:used])
+    dense = _results(partial(_exact, "ni,goi,ng->no"), inputs, member, d_out[:used])
     names = ("the experts' output", "their inputs' gradient", "their weights' gradient")
     return dict(zip(names, map(_error, (out[:used], dx[:used], d_weights), dense), strict=True))
 
@@ -123,18 +130,14 @@ def _dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) 
     return jax.lax.map(attend, jnp.arange(q.shape[1])).swapaxes(0, 1)
 
 
-def _normal(dtype: jnp.dtype, *shapes: tuple[int, ...]) -> list[jax.Array]:
+def normal(dtype: jnp.dtype, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Random arrays, the same at each call."""
     random = np.random.default_rng(0)
     return [jnp.asarray(random.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
-def _with_gradients(
-    function: Callable[..., jax.Array],
-    inputs: Sequence[jax.Array],
-    structure: np.ndarray,
-    d_out: jax.Array,
-) -> list[np.ndarray]:
-    """The output of `function(*inputs, structure)`, then the gradient of each input."""
+def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., tuple[jax.Array, ...]]:
+    """A program for the output of `function(*inputs, structure)`, then each input's gradient."""
 
     def run(
         inputs: Sequence[jax.Array], structure: jax.Array, d_out: jax.Array
@@ -142,7 +145,11 @@ def _with_gradients(
         out, pullback = jax.vjp(lambda *inputs: function(*inputs, structure), *inputs)
         return out, *pullback(d_out.astype(out.dtype))
 
-    return [np.asarray(result, np.float32) for result in jax.jit(run)(inputs, structure, d_out)]
+    return jax.jit(run)
+
+
+def _results(function: Callable[..., jax.Array], *arguments: Any) -> list[np.ndarray]:
+    return [np.asarray(result, np.float32) for result in with_gradients(function)(*arguments)]
 
 
 def _error(ours: np.ndarray, expected: np.ndarray) -> float:

@@ -19,6 +19,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 Arrays = tuple[jax.Array, ...]
 
+UNSEEN = -1e30
+"""The log-sum-exp of a query that sees no key. It is finite, so that merging two gives no NaN."""
+
 
 class TileKernel(Protocol):
     """Attention of one tile of queries on a run of keys.
@@ -61,6 +64,13 @@ def attend_row(
     return _attend_tiles(kernel, *tiled).reshape(q.shape)
 
 
+def merge(first: Arrays, second: Arrays) -> Arrays:
+    """Attention over two sets of keys, from the output and the log-sum-exp over each."""
+    log_sum = jnp.logaddexp(first[1], second[1])
+    shares = [out * jnp.exp(own - log_sum).T[..., None] for out, own in (first, second)]
+    return shares[0] + shares[1], log_sum
+
+
 def _path_to(start: jax.Array, ends: jax.Array) -> Arrays:
     """The places of the ancestors of token `start`, root first, and their ends counted from it.
 
@@ -88,12 +98,9 @@ def _forward(
         _, path_ends = _path_to(start, ends)
         path_keys = stacks[0].reshape(tokens, *keys.shape[1:])
         path_values = stacks[1].reshape(tokens, *keys.shape[1:])
-        far, far_log_sum = kernel.forward(queries, path_keys, path_values, path_ends, causal=False)
-        near, near_log_sum = kernel.forward(queries, keys, values, own_ends - start, causal=True)
-        log_sum = jnp.logaddexp(far_log_sum, near_log_sum)
-        far_share = far * jnp.exp(far_log_sum - log_sum).T[..., None]
-        near_share = near * jnp.exp(near_log_sum - log_sum).T[..., None]
-        out = far_share + near_share
+        far = kernel.forward(queries, path_keys, path_values, path_ends, causal=False)
+        near = kernel.forward(queries, keys, values, own_ends - start, causal=True)
+        out, log_sum = merge(far, near)
 
         # A token is open if its subtree goes on past this tile. The next tile's path is the open
         # tokens of this path, then those of this tile.

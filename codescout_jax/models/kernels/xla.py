@@ -18,6 +18,27 @@ def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.A
     return jax.lax.ragged_dot(x, weights.swapaxes(1, 2), sizes)
 
 
+def blocked_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`grouped_product` for GPUs, where XLA's own copies all the inputs for each group.
+
+    Each group is padded to whole blocks of rows, and a block is multiplied by its group's weights.
+    """
+    rows = len(x)
+    groups = len(weights)
+    block = max(rows // (2 * groups), 1)
+    blocks_of_group = -(-sizes // block)
+    block_count = rows // block + groups  # No group pads more than one block.
+    owners = jnp.repeat(jnp.arange(groups), blocks_of_group, total_repeat_length=block_count)
+
+    padding = blocks_of_group * block - sizes
+    padding_before = jnp.cumsum(padding) - padding
+    places = jnp.arange(rows) + jnp.repeat(padding_before, sizes, total_repeat_length=rows)
+    places = jnp.where(jnp.arange(rows) < sizes.sum(), places, block_count * block)
+    padded = jnp.zeros((block_count * block, x.shape[1]), x.dtype).at[places].set(x, mode="drop")
+    out = jnp.einsum("bri,boi->bro", padded.reshape(block_count, block, -1), weights[owners])
+    return out.reshape(len(padded), -1).at[places].get(mode="fill", fill_value=0)
+
+
 def visible_tiles(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Which key tiles each query tile sees, from ends [tiles, tile].
 

@@ -31,7 +31,7 @@ def sglang_python():
     return str(python)
 
 
-def make_engine(folder, *, training=True, context=256, model=None, **settings):
+def make_engine(folder, *, training=True, context=256, model=None, dtype="float32", **settings):
     source = ModelSource.open(ModelSettings(**{"path": "tiny-random", **(model or {})}))
     settings = EngineSettings(
         **{"kind": "sglang", "device": "cpu", "weights_dir": folder, **settings}
@@ -40,7 +40,7 @@ def make_engine(folder, *, training=True, context=256, model=None, **settings):
         settings,
         source,
         context=context,
-        dtype="float32",
+        dtype=dtype,
         log_dir=folder / "logs",
         training=training,
     )

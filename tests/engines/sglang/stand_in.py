@@ -10,6 +10,7 @@ from collections import deque
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from codescout_jax.engines.sglang.client import WARM_UP
 from codescout_jax.models import tiny
 from tests.engines.sglang.helpers import make_engine
 
@@ -32,6 +33,8 @@ class StandIn:
         self.script, self.jax, self.flags = deque(script), jax, flags
         self.version, self.update_status = "default", 200
         self.requests, self.aborted, self.loaded = [], [], []
+        self.warm_ups, self.compiled, self.load_seconds = [], asyncio.Event(), 0
+        self.compiled.set()
 
     def application(self):
         prefix = "/get_" if self.jax else "/"
@@ -43,6 +46,7 @@ class StandIn:
                 web.get("/health_generate", self.health),
                 web.post("/continue_generation", self.nothing),
                 web.post("/flush_cache", self.nothing),
+                web.post("/load_lora_adapter", self.nothing),
                 web.post("/abort_request", self.abort),
                 web.post("/update_weights_from_disk", self.update),
                 web.post("/generate", self.generate),
@@ -75,12 +79,17 @@ class StandIn:
             return web.json_response(
                 {"success": False, "message": "No room."}, status=self.update_status
             )
+        await asyncio.sleep(self.load_seconds)
         self.version = body["weight_version"]
         self.loaded.append(body["model_path"])
         return web.json_response({"success": True})
 
     async def generate(self, request):
         body = await request.json()
+        if body.get("rid", "").startswith(WARM_UP):
+            self.warm_ups.append(body["sampling_params"])
+            await self.compiled.wait()
+            return web.json_response(reply([9, 9]))
         if "logprob_start_len" in body:  # The start-up proof, which the real servers' tests cover.
             return web.json_response(
                 reply([], input_token_logprobs=[[-1.0, t, None] for t in body["input_ids"]])

@@ -1,15 +1,20 @@
 import asyncio
 import functools
 import json
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from tenacity import wait_none
 
 from codescout_jax.engines.sglang import engine as engine_module
 from codescout_jax.engines.sglang.client import KEY_VARIABLE, Reply
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.models import tiny
+from codescout_jax.models.save import hf_tensors
+from tests.data.helpers import with_random_adapters
 from tests.engines.sglang.helpers import request, until
 from tests.engines.sglang.stand_in import ABORT, StandIn, attached, reply
 from tests.models.helpers import load
@@ -237,3 +242,48 @@ async def test_a_server_that_missed_an_update_gets_no_traffic(tmp_path, model):
         generations = await asyncio.gather(*(engine.generate(request()) for _ in range(4)))
         assert {version for generation in generations for version in generation.versions} == {1}
         assert not behind.requests
+
+
+@on_a_loop
+async def test_a_slow_first_compilation_is_not_taken_for_a_hang(tmp_path):
+    server = StandIn()
+    server.compiled.clear()
+    asyncio.get_running_loop().call_later(1, server.compiled.set)
+    async with attached(tmp_path, server, hang_timeout_seconds=0.4) as engine:
+        assert server.compiled.is_set()
+        assert any("top_k" in sampling for sampling in server.warm_ups)
+        await engine.generate(request())
+        assert engine.drain_metrics()["engine/server_failures"] == 0
+
+
+@on_a_loop
+async def test_a_server_without_lora_gets_merged_weights_and_a_warning(tmp_path, warnings):
+    lora = {"lora": {"rank": 4, "targets": ["q_proj"]}}
+    adapted = with_random_adapters(load("tiny-random", **lora))
+    async with attached(tmp_path, server := StandIn(), training=True, model=lora) as engine:
+        assert "--enable-lora --max-lora-rank=4" in warnings.text
+        for version in (0, 1):
+            await engine.update_weights(adapted, version)
+            sent = load_file(Path(server.loaded[-1]) / "model.safetensors")
+            for name, merged in hf_tensors(adapted, "float32"):
+                np.testing.assert_array_equal(sent[name], merged)
+
+
+@on_a_loop
+async def test_a_server_that_ignores_adapters_is_found_out(tmp_path):
+    lora = {"lora": {"rank": 4, "targets": ["v_proj"]}}
+    server = StandIn(enable_lora=True, max_lora_rank=4)
+    async with attached(tmp_path, server, training=True, model=lora) as engine:
+        with pytest.raises(CodeScoutError, match="one for v_proj changes nothing"):
+            await engine.update_weights(load("tiny-random", **lora), 0)
+
+
+@on_a_loop
+async def test_idle_time_is_the_mean_over_the_servers(tmp_path):
+    async with attached(tmp_path, StandIn(done := asyncio.Event()), StandIn()) as engine:
+        asyncio.get_running_loop().call_later(1, done.set)
+        start = time.monotonic()
+        engine.drain_metrics()
+        await engine.generate(request())
+        share = engine.drain_metrics()["time/sampler_idle"] / (time.monotonic() - start)
+        assert share == pytest.approx(0.5, abs=0.1)

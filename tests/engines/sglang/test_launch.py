@@ -3,15 +3,19 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from click.testing import CliRunner
+from packaging.requirements import Requirement
+from packaging.version import Version
 from pydantic import ValidationError
 
 from codescout_jax.cli import doctor
 from codescout_jax.config.engine import EngineSettings
+from codescout_jax.engines.sglang.compilers import check_compilers
 from codescout_jax.engines.sglang.devices import check_gpus
 from codescout_jax.engines.sglang.process import Launch
 from codescout_jax.errors import CodeScoutError
@@ -129,3 +133,37 @@ def test_doctor_checks_what_a_config_needs(tmp_path, monkeypatch):
     assert "has no SGLang" in found["SGLang"]
     assert "nvidia-smi finds 0" in found["server GPUs"]
     assert "--shm-size" in found["shared memory"]
+    assert "g++ is missing" in found["nvcc and g++"]
+
+
+def test_the_compilers_are_tried_as_sglang_would_find_them(tmp_path, monkeypatch):
+    python = tmp_path / "venv" / "bin" / "python"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "system"))
+    program(tmp_path, "g++", "echo '/usr/bin/ld: cannot find -lcuda: No such file' >&2; exit 1")
+    with pytest.raises(CodeScoutError, match="system/bin/nvcc is missing"):
+        check_compilers(python)
+
+    own = tmp_path / "venv" / "cuda"
+    (own / "bin").mkdir(parents=True)
+    program(own / "bin", "nvcc", "echo 'error: unsupported GNU version!' >&2; exit 1")
+    with pytest.raises(CodeScoutError, match=r"unsupported GNU version! Install a g\+\+"):
+        check_compilers(python)
+    program(own / "bin", "nvcc", "echo 'Cuda compilation tools, release 13.0, V13.0.88'")
+    with pytest.raises(CodeScoutError, match="Install NVIDIA's driver"):
+        check_compilers(python)
+    program(tmp_path, "g++", "")
+    assert "release 13.0" in check_compilers(python)
+
+    launch = Launch(EngineSettings(kind="sglang"), python, (), {}, 64, "bfloat16", tmp_path, "key")
+    assert launch.environment(0, tmp_path)["CUDA_HOME"] == str(own)
+
+
+def test_the_gpu_install_is_pinned_to_releases_with_a_matching_compiler():
+    lines = (Path(__file__).parents[3] / "launch" / "sglang-gpu.txt").read_text().splitlines()
+    pins = {pin.name: str(pin.specifier) for pin in map(Requirement, lines)}
+    assert all(pin.startswith("==") for pin in pins.values())
+    versions = {name: Version(pin[2:]) for name, pin in pins.items()}
+    assert [name for name, own in versions.items() if own.is_prerelease] == ["flash-attn-4"]
+    toolkit = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", "nvidia-cuda-runtime")
+    assert len({versions[name].release[:2] for name in toolkit}) == 1

@@ -14,7 +14,7 @@ import pytest
 
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.sglang import engine as engine_module
-from codescout_jax.engines.sglang import weights
+from codescout_jax.engines.sglang import sync, weights
 from codescout_jax.engines.sglang.checks import sglang_checks
 from codescout_jax.engines.sglang.client import KEY_VARIABLE
 from codescout_jax.errors import CodeScoutError
@@ -179,10 +179,8 @@ def test_an_update_outwaits_a_request_that_the_engine_did_not_send(rig, monkeypa
 
 
 def test_a_partial_checkpoint_reaches_no_server(rig, monkeypatch):
-    whole = engine_module.hf_tensors
-    monkeypatch.setattr(
-        engine_module, "hf_tensors", lambda *args: itertools.islice(whole(*args), 1, None)
-    )
+    whole = sync.host_tensors
+    monkeypatch.setattr(sync, "host_tensors", lambda *args: itertools.islice(whole(*args), 1, None))
     with pytest.raises(CodeScoutError, match=r"1 missing, such as model\."):
         rig.runner.run(rig.engine.update_weights(changed(rig.models[0], 99), 99))
     assert set(rig.runner.run(rig.check(request())).versions) == {len(rig.models) - 1}
@@ -190,7 +188,7 @@ def test_a_partial_checkpoint_reaches_no_server(rig, monkeypatch):
 
 def test_the_proof_catches_a_tensor_that_the_server_passes_over(rig, tmp_path, monkeypatch):
     """Without `verify`, the real server loads a partial checkpoint and reports success."""
-    whole, lost = engine_module.hf_tensors, "model.layers.1.mlp.up_proj.weight"
+    whole, lost = sync.host_tensors, "model.layers.1.mlp.up_proj.weight"
     monkeypatch.setenv(KEY_VARIABLE, rig.key)
 
     async def scenario():
@@ -202,9 +200,9 @@ def test_the_proof_catches_a_tensor_that_the_server_passes_over(rig, tmp_path, m
                 pytest.raises(CodeScoutError, match="does not use all of them"),
             ):
                 patch.setattr(
-                    engine_module,
-                    "hf_tensors",
-                    lambda *args: (t for t in whole(*args) if t[0] != lost),
+                    sync,
+                    "host_tensors",
+                    lambda *args: [t for t in whole(*args) if t[0] != lost],
                 )
                 patch.setattr(weights, "verify", lambda *args: None)
                 await engine.update_weights(rig.models[-1], 0)

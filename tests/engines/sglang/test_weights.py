@@ -3,17 +3,20 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from codescout_jax.engines.sglang.proof import disguise
 from codescout_jax.engines.sglang.weights import WeightStore, verify
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.host_copy import host_tensors
 from codescout_jax.models.save import hf_shapes, hf_tensors, write_weights
-from tests.models.helpers import load, reference_logits, save_reference
+from tests.models.helpers import load, mesh_of, reference_logits, save_reference
 
 MANIFEST = {"a": (2, 3), "b": (4,)}
 
@@ -111,3 +114,33 @@ def test_the_disguise_is_the_same_model_only_when_all_of_it_arrives(tmp_path, fa
     assert gap(disguised) < 1e-6
     unseen = [name for name in true if gap(disguised | {name: true[name]}) < 1e-3]
     assert unseen == (["model.norm.weight"] if tied else [])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_shards_written_in_parallel_from_the_devices_pieces_are_the_model(tmp_path, family):
+    save_reference(tmp_path / "model", family, tie_word_embeddings=False)
+    model = load(tmp_path / "model", mesh_of(data=2, fsdp=2, tensor=2))
+    copy = host_tensors(model, "float32")
+    for weight in model.weights().values():
+        weight.delete()  # As the trainer's next update does.
+    write_weights(copy, tmp_path, shard_bytes=20_000, threads=4)
+
+    files = list(tmp_path.glob("*.safetensors"))
+    written = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    assert len(files) > 4
+    np.testing.assert_equal(written, load_file(tmp_path / "model" / "model.safetensors"))
+
+
+def test_shards_are_written_at_once_and_one_failure_is_raised(tmp_path):
+    together = threading.Barrier(3, timeout=30)
+
+    class Waits:
+        nbytes = 4
+
+        def __array__(self, dtype=None, copy=None):
+            if together.wait() == 1:
+                raise OSError("No space left")
+            return np.ones(1, np.float32)
+
+    with pytest.raises(OSError, match="No space left"):
+        write_weights([(name, Waits()) for name in "abc"], tmp_path, shard_bytes=4, threads=3)

@@ -1,5 +1,6 @@
 """The real kernels without their hardware: compiled at full size, interpreted at a small one."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +12,8 @@ import pytest
 from codescout_jax.config.hardware import HardwareSettings
 from codescout_jax.config.model import MeshSettings
 from codescout_jax.models.attention import forest_attention
-from codescout_jax.models.kernels.check import self_check
-from codescout_jax.models.kernels.choose import choose_kernel, hopper_kernels
+from codescout_jax.models.kernels.check import self_check, with_gradients
+from codescout_jax.models.kernels.choose import hopper_kernels, kernel_routes
 from codescout_jax.models.sharding import make_mesh, sharding
 from codescout_jax.plan.hardware import detached_devices
 from tests.models.kernels.helpers import MOE, DenseTiles
@@ -27,7 +28,7 @@ def target(request):
         mesh = make_mesh(MeshSettings(sequence=4), devices)
         call = {"h100": "mosaic_gpu", "v6e": "tpu_custom_call"}[request.param]
         with jax.set_mesh(mesh):
-            yield mesh, choose_kernel("auto", devices[0], jnp.bfloat16, MOE), call
+            yield mesh, kernel_routes("auto", devices[0], jnp.bfloat16, MOE)[0], call
 
 
 def compile_gradient(function, *inputs):
@@ -64,6 +65,35 @@ def test_the_grouped_product_does_not_copy_its_inputs_for_each_expert(target):
     program = compile_gradient(product, x, weights, like((128,), jnp.int32))
     assert call in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 2 * x.size
+
+
+@pytest.mark.parametrize(
+    ("device", "routes"),
+    [("a100", ["cudnn"]), ("b200", ["cudnn"]), ("h100", ["mosaic-gpu", "cudnn"])],
+)
+def test_the_cudnn_route_lowers_with_no_mask_larger_than_a_tile(device, routes):
+    """cuDNN itself compiles only beside a GPU."""
+    tokens = 40_960
+    with detached_devices(HardwareSettings(device=device, count=4), 4) as devices:
+        mesh = make_mesh(MeshSettings(sequence=4), devices)
+        found = kernel_routes("auto", devices[0], jnp.bfloat16, MOE)
+        by_head = sharding(mesh, "rows", None, "heads_alone")
+        q, k, v = (
+            jax.ShapeDtypeStruct((1, tokens, n, 128), jnp.bfloat16, sharding=by_head)
+            for n in (32, 4, 4)
+        )
+        ends = jax.ShapeDtypeStruct((1, tokens), jnp.int32, sharding=sharding(mesh, "rows"))
+        attend = with_gradients(partial(forest_attention, kernels=found[-1]))
+        with jax.set_mesh(mesh):
+            text = attend.lower((q, k, v), ends, q).as_text()
+    assert [route.name for route in found] == routes
+    assert set(re.findall(r"__cudnn\$(\w+)", text)) == {
+        "fmhaSoftmax",
+        "fmhaSoftmaxBackward",
+        "fmhaScaleBiasSoftmax",
+        "fmhaScaleBiasSoftmaxBackward",
+    }
+    assert not re.search(rf"({tokens}x{tokens}|2048x{tokens}|{tokens}x2048)x", text)
 
 
 def test_copying_key_heads_to_fill_an_h100_leaves_the_gradient_alone(monkeypatch):

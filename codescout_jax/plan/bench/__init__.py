@@ -1,0 +1,1 @@
+"""`codescout bench`: check and time this machine's first device, with random weights."""
