@@ -60,9 +60,11 @@ test-integration: .venv/.installed-test .venv-clients/.installed programs
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
 
-# On Python 3.12 and the newest JAX that we allow: compile the recipes for H100, and run the core tests again.
-test-accel: .venv-accel/.installed-cuda .venv-newest/.installed programs
-	.venv-accel/bin/$(PYTEST) -m "accel and not tpu" tests/models/kernels tests/plan
+# On Python 3.12 and the newest JAX that we allow: compile the recipes for GPUs, and run the core tests again.
+# Rented images often come with JAX 0.11, so `bench` is run on that too.
+test-accel: .venv-accel/.installed-cuda .venv-newest/.installed .venv-rented/.installed programs
+	.venv-accel/bin/$(PYTEST) -m "accel and not tpu" tests/models/kernels tests/plan tests/engines/test_decode_step.py
+	.venv-rented/bin/$(PYTEST) tests/models/kernels/test_cudnn.py tests/plan/test_bench.py -k "cudnn or every_case"
 	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
 
 test-tpu: .venv-accel/.installed
@@ -85,7 +87,7 @@ $(BIN)/uv:
 	$(call install_locked,test reference)
 	touch $@
 
-.venv-accel/bin/python .venv-newest/bin/python: | $(BIN)/uv
+.venv-accel/bin/python .venv-newest/bin/python .venv-rented/bin/python: | $(BIN)/uv
 	@for python in $(PYTHON312) $$($(BIN)/uv python find --no-project --no-python-downloads 3.12 2>/dev/null); do \
 	  if "$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
 	    exec $(BIN)/uv venv --quiet --python "$$python" $(@D:/bin=); \
@@ -108,6 +110,12 @@ $(BIN)/uv:
 # Apart from .venv-accel, because torch would take JAX's CUDA libraries back to older ones.
 .venv-newest/.installed: $(PROJECT_FILES) | .venv-newest/bin/python
 	$(call install_locked,test reference,"jax>=0.12.1")
+	touch $@
+
+# At the locked versions, but for JAX.
+.venv-rented/.installed: $(PROJECT_FILES) | .venv-rented/bin/python
+	$(call install_locked,test)
+	$(INSTALL) jax==0.11.2
 	touch $@
 
 # Agents and peers bring many packages, which stay out of our environment.

@@ -1,6 +1,7 @@
 """What saves memory in the train step leaves its gradient alone."""
 
 import json
+from dataclasses import replace
 from functools import cache, partial
 
 import jax
@@ -10,7 +11,13 @@ import pytest
 
 from codescout_jax.models import tiny
 from codescout_jax.models.decoder import rotation_at
+from codescout_jax.models.kernels.choose import XLA
+from codescout_jax.models.source import ModelSource
+from codescout_jax.plan.planner import make_plan
+from codescout_jax.training.train import _room_for_training
 from tests.models.helpers import mesh_of
+from tests.models.kernels.helpers import kernels_of
+from tests.models.kernels.test_choice import LogBaseTwo
 from tests.plan.helpers import MESH, learner_of, programs_of, tiny_config, update_of
 from tests.training.helpers import packed_for
 
@@ -77,3 +84,21 @@ def test_accumulating_holds_no_second_gradient(tmp_path):
         program.lowered.compile().memory_analysis().temp_size_in_bytes
         < program.resident["gradient"] / 4
     )
+
+
+def test_of_two_routes_the_one_that_is_right_is_trained_with():
+    config = tiny_config()
+    learner = learner_of(config)
+    right = replace(XLA, name="right", tile=64)
+    routes = (kernels_of(LogBaseTwo(), 64), right)
+    assert replace(learner.compute, routes=routes).tried(learner.model.config).kernels == right
+
+
+def test_a_run_on_an_accelerator_reserves_what_the_plan_counts(monkeypatch):
+    config = tiny_config("sft=null", "hardware.count=1")
+    plan = make_plan(config, jax.devices()[:1])
+    engine = sum(size for part, size in plan.phases[0].memory.items() if "engine" in part)
+    compute = learner_of(config).compute
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    reserved = _room_for_training(config, compute, ModelSource.open(config.model))
+    assert reserved == plan.peak_bytes - engine

@@ -63,5 +63,5 @@ def _run(command: list[str], folder: str) -> str:
     if re.search(r"-lcuda\b", reason):
         cure = "Install NVIDIA's driver, then run launch/install_sglang.sh again."
     raise CodeScoutError(
-        f"SGLang compiles kernels as it runs, and that fails here: {reason} {cure}"
+        f"SGLang compiles kernels as it runs, and that fails here: {reason}\n{cure}"
     )

@@ -147,7 +147,7 @@ def test_the_compilers_are_tried_as_sglang_would_find_them(tmp_path, monkeypatch
     own = tmp_path / "venv" / "cuda"
     (own / "bin").mkdir(parents=True)
     program(own / "bin", "nvcc", "echo 'error: unsupported GNU version!' >&2; exit 1")
-    with pytest.raises(CodeScoutError, match=r"unsupported GNU version! Install a g\+\+"):
+    with pytest.raises(CodeScoutError, match=r"unsupported GNU version!\nInstall a g\+\+"):
         check_compilers(python)
     program(own / "bin", "nvcc", "echo 'Cuda compilation tools, release 13.0, V13.0.88'")
     with pytest.raises(CodeScoutError, match="Install NVIDIA's driver"):
