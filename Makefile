@@ -54,8 +54,9 @@ lint: .venv/.installed-test
 test: .venv/.installed-test programs
 	$(BIN)/$(PYTEST) -m "not integration and not accel"
 
-# Real SGLang servers, agents, a browser, OCI images, installs of the package itself, and long trainings.
-test-integration: .venv/.installed-test .venv-clients/.installed programs
+# Real SGLang servers, agents, a browser, OCI images, Ray, installs of the package itself, and long trainings.
+# Docker, Podman and Apptainer are each tested if installed. .ci/run installs all three.
+test-integration: .venv/.installed-test .venv-clients/.installed .venv-harbor/.installed programs
 	@bash launch/install_programs.sh chromium:chromium fc-list:fontconfig skopeo:skopeo umoci:umoci
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
@@ -84,10 +85,10 @@ $(BIN)/uv:
 # torch goes through pip, which honours a CPU build that the machine has configured.
 .venv/.installed-test: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(call install_locked,test reference)
+	$(call install_locked,test reference ray)
 	touch $@
 
-.venv-accel/bin/python .venv-newest/bin/python .venv-rented/bin/python: | $(BIN)/uv
+.venv-accel/bin/python .venv-newest/bin/python .venv-rented/bin/python .venv-harbor/bin/python: | $(BIN)/uv
 	@for python in $(PYTHON312) $$($(BIN)/uv python find --no-project --no-python-downloads 3.12 2>/dev/null); do \
 	  if "$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
 	    exec $(BIN)/uv venv --quiet --python "$$python" $(@D:/bin=); \
@@ -121,6 +122,10 @@ $(BIN)/uv:
 # Agents and peers bring many packages, which stay out of our environment.
 .venv-clients/.installed: tests/proxy/clients/requirements.txt | .venv-clients/bin/python
 	$(INSTALL) --requirement $<
+	touch $@
+
+.venv-harbor/.installed: | .venv-harbor/bin/python
+	$(INSTALL) harbor==0.26.0
 	touch $@
 
 .venv-trl/.installed: | .venv-trl/bin/python

@@ -20,5 +20,6 @@ setup(
             "**/*.sh",
         ],
         "sandboxes": ["recipes/*"],
+        "codescout_jax.tasks": ["harbor_examples/**/*"],
     },
 )

@@ -27,6 +27,9 @@ engine:
   servers: 4
   first_gpu: 4
 
+sandbox:
+  isolation: auto
+
 rollout:
   group_size: 8
   groups_per_step: 8

@@ -19,6 +19,9 @@ engine:
   first_gpu: 0
   cache_tokens: 262144  # with engine.kind=jax: 36 GiB for a 4B model
 
+sandbox:
+  isolation: auto
+
 rollout:
   context: 65536  # the released 4B's episodes reach 57k tokens
   max_new_tokens: 8192

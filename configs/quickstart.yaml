@@ -15,6 +15,7 @@ env:
   prompts: brief
 
 sandbox:
+  isolation: auto
   max_output_bytes: 600
 
 sft:

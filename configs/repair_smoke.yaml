@@ -15,6 +15,7 @@ env:
   prompts: brief
 
 sandbox:
+  isolation: auto
   timeout_seconds: 10
   max_output_bytes: 200
 

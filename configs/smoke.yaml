@@ -23,6 +23,9 @@ sft:
   batch_size: 4
   optimizer: {lr: 1.0e-2}
 
+sandbox:
+  isolation: auto
+
 rollout:
   group_size: 8
   groups_per_step: 2

@@ -23,6 +23,7 @@ rewards:
   - {fn: resolved, weight: 0.5}
 
 sandbox:
+  isolation: auto
   timeout_seconds: 60
   memory_mb: 4096
   max_output_bytes: 10000

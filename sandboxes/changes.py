@@ -157,6 +157,11 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
     }
 
 
+def is_cache(path: str) -> bool:
+    """Whether a new file at this path is never a change."""
+    return path.endswith(".pyc") or not _NEVER_NEW.isdisjoint(path.split("/"))
+
+
 def read_entry(path: Path) -> File:
     """Read a file, or a link's target without following it."""
     mode = path.lstat().st_mode
@@ -177,7 +182,7 @@ def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str])
                 for entry in listing:
                     path = parent + entry.name
                     if known is not None and path not in known:
-                        if entry.name in _NEVER_NEW or entry.name.endswith(".pyc"):
+                        if is_cache(entry.name):
                             continue
                         room -= 1
                         if room < 0 or len(path) > _MAX_PATH_CHARS:

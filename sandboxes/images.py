@@ -1,6 +1,7 @@
-"""OCI images as the roots of sandboxes.
+"""OCI images as the roots of sandboxes. skopeo fetches them, so no daemon is involved.
 
-Each is fetched by skopeo and unpacked by umoci once, and then only read. No daemon is involved.
+The cache holds layers and images. A layer has the bytes, and is fetched and unpacked once for all
+the images that share it.
 """
 
 import functools
@@ -12,18 +13,24 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sandboxes.census import is_whole, record_census
 from sandboxes.errors import SandboxError
-from sandboxes.files import discard, locked, staged
+from sandboxes.files import discard
+from sandboxes.image_layers import lay_over, unpack_layer
 from sandboxes.programs import find_program
 from sandboxes.roots import Root, python_variables
+from sandboxes.shelf import Shelf
 
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w./:@+-]{0,254}")
-_MOUNTED_BY_SANDBOX = {"dev", "proc", "run", "sys", "testbed", "tmp"}
+_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 # SWE-smith's and SWE-bench's images activate this in root's .bashrc, which is never read here.
 _CONDA_ENVIRONMENT = "opt/miniconda3/envs/testbed/bin"
 _RECOUNT_SECONDS = 600  # An image has too many files to count them for each episode.
@@ -31,123 +38,159 @@ _BUILD_PRODUCT = re.compile(r"(?!build/|\.).*(\.so|\.egg-info/[^/]+|(^|/)_?versi
 
 
 class Images:
-    """A cache of unpacked images in `folder`. `source` is a skopeo address with `{image}` in it."""
+    """A cache of images in `folder`. `source` is a skopeo address with `{image}` in it."""
 
-    def __init__(self, source: str, folder: Path) -> None:
-        self._source = source
+    def __init__(self, source: str, folder: Path, cap_bytes: int) -> None:
+        self.source = source
         self._folder = folder
+        self._shelf = Shelf(folder, cap_bytes)
         self._counted_at: dict[Path, float] = {}
 
     def check(self, name: str) -> None:
         """Refuse a bad name, or a missing program, without fetching anything."""
-        if not _NAME.fullmatch(name):
-            raise SandboxError(f"{name[:80]!r} is not an image name. Check the task's image_name.")
-        if not self._place(name).exists():
+        check_name(name)
+        if not (self._folder / self._key(name) / "layers").exists():
             find_program("skopeo")
-            find_program("umoci")
 
-    def root(self, name: str, tree: Path) -> Root:
+    @contextmanager
+    def lease(self, name: str, tree: Path | None) -> Iterator[Root]:
         """The image as the root around `tree`. It is fetched on first use.
 
         The image's own /testbed holds the unbroken code and its history, so only its build products
         are kept.
         """
         self.check(name)
-        place = self._place(name)
-        try:
-            if not self._is_whole(place):
-                with locked(place.with_suffix(".lock")):
-                    if not self._is_whole(place):  # Another process may have been first.
-                        self._unpack(name, place)
-            files = place / "rootfs"
-            process = json.loads((place / "config.json").read_text())["process"]
-            mounts = _top_level_mounts(files)
-        except OSError as error:
-            raise SandboxError(
-                f"Can't use the image {name}: {error}. {self._folder} needs free space."
-            ) from error
-        variables = dict(entry.partition("=")[::2] for entry in process.get("env", ()))
-        folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
-        programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
-        ours = python_variables(tree)
-        theirs = variables.get("PYTHONPATH")
-        if theirs:
-            ours["PYTHONPATH"] += f":{theirs}"
-        prebuilt = {
-            path: file
-            for path, file in _build_products(files).items()
-            if not os.path.lexists(tree / path)
-        }
-        # Given a locale that it lacks, bash would put a warning before every output.
-        locale = Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C"
-        variables |= ours
-        return Root(mounts, programs, variables, whole=True, prebuilt=prebuilt, locale=locale)
+        with ExitStack() as stack:
+            try:
+                place = stack.enter_context(self._shelf.lease(self._key(name)))
+                fetch = partial(self._fetch, name, stack)
+                self._shelf.ensure(place, partial(self._is_whole, place), fetch)
+                # After the image, so that no layer is evicted before an image that links to it.
+                for digest in json.loads((place / "layers").read_text()):
+                    stack.enter_context(self._shelf.lease(digest))
+                root = _root(place, tree)
+            except OSError as error:
+                raise SandboxError(
+                    f"Can't use the image {name}: {error}. {self._folder} needs free space."
+                ) from error
+            yield root
 
-    def _place(self, name: str) -> Path:
-        address = self._source.replace("{image}", name)
-        return self._folder / hashlib.sha256(address.encode()).hexdigest()[:32]
+    def _address(self, name: str) -> str:
+        transport, _, rest = self.source.replace("{image}", name).partition(":")
+        is_path = transport in ("oci", "oci-archive", "docker-archive", "dir")
+        return f"{transport}:{Path(rest).expanduser().absolute() if is_path else rest}"
+
+    def _key(self, name: str) -> str:
+        return hashlib.sha256(self.source.replace("{image}", name).encode()).hexdigest()[:32]
 
     def _is_whole(self, place: Path) -> bool:
+        if not (place / "layers").exists():
+            return False
         now = time.monotonic()
-        if place.exists() and now - self._counted_at.get(place, -math.inf) < _RECOUNT_SECONDS:
+        if now - self._counted_at.get(place, -math.inf) < _RECOUNT_SECONDS:
             return True
         if not is_whole(place, place / "rootfs"):
             return False
         self._counted_at[place] = now
         return True
 
-    def _unpack(self, name: str, place: Path) -> None:
-        address = self._source.replace("{image}", name)
-        if place.exists():
-            logger.warning("The image in %s may have lost files. It is fetched again.", place)
-            discard(place)
-        logger.info("Unpacking the image %s", address)
-        with staged(place) as folder:
-            # The layout's path is relative, because both programs split these arguments at a colon.
-            copy = ("copy", "--quiet", "--", _absolute(address), "oci:layout:image")
-            unpack = ("unpack", "--rootless", "--image", "layout:image", "bundle")
-            _run(name, folder.parent, "skopeo", *copy)
-            _run(name, folder.parent, "umoci", *unpack)
-            for part in ("rootfs", "config.json"):
-                (folder.parent / "bundle" / part).rename(folder / part)
-            record_census(folder, folder / "rootfs")
+    def _fetch(self, name: str, leases: ExitStack, folder: Path) -> int:
+        address = self._address(name)
+        blobs = folder / "download" / "blobs" / "sha256"
+        blobs.mkdir(parents=True)
+        listed = json.loads(_skopeo(name, folder, "inspect", "--no-tags", "--", address))["Layers"]
+        kept = 0
+        for digest in map(_hex, listed):
+            layer = leases.enter_context(self._shelf.lease(digest))
+            if is_whole(layer, layer / "files"):
+                (blobs / digest).touch()  # skopeo does not fetch a blob that seems to be there.
+                kept += 1
+        logger.info("Fetching %s. The cache has %d of its %d layers.", address, kept, len(listed))
+        # The layout's path is relative, because skopeo splits it at a colon.
+        _skopeo(name, folder, "copy", "--quiet", "--", address, "oci:download:image")
+
+        def read(descriptor: dict[str, Any]) -> Any:
+            return json.loads((blobs / _hex(descriptor["digest"])).read_text())
+
+        manifest = read(json.loads((folder / "download/index.json").read_text())["manifests"][0])
+        digests = [_hex(layer["digest"]) for layer in manifest["layers"]]
+        files = folder / "rootfs"
+        files.mkdir()
+        files.chmod(0o755)
+        size = 4096
+        for digest in digests:
+            layer = leases.enter_context(self._shelf.lease(digest))
+            is_there = partial(is_whole, layer, layer / "files")
+            self._shelf.ensure(layer, is_there, partial(_build_layer, blobs / digest))
+            size += lay_over(layer / "files", files)
+        (folder / "config.json").write_text(json.dumps(read(manifest["config"]).get("config", {})))
+        (folder / "layers").write_text(json.dumps(digests))
+        discard(folder / "download")
+        record_census(folder, files)
+        return size
 
 
-def _top_level_mounts(files: Path) -> list[str]:
-    """bubblewrap arguments that show an unpacked image at /."""
-    mounts = []
-    for entry in sorted(files.iterdir()):
-        if entry.name in _MOUNTED_BY_SANDBOX:
-            continue
-        if entry.is_symlink():
-            mounts += ["--symlink", str(entry.readlink()), f"/{entry.name}"]
-        else:
-            mounts += ["--ro-bind", str(entry), f"/{entry.name}"]
-    return mounts
+def check_name(name: str) -> None:
+    """Refuse what could be taken for an option or a second argument."""
+    if not _NAME.fullmatch(name):
+        raise SandboxError(f"{name[:80]!r} is not an image name. Check the task's image_name.")
 
 
-def _absolute(address: str) -> str:
-    transport, _, rest = address.partition(":")
-    is_path = transport in ("oci", "oci-archive", "docker-archive", "dir")
-    return f"{transport}:{Path(rest).expanduser().absolute()}" if is_path else address
-
-
-def _run(image: str, folder: Path, program: str, *arguments: str) -> None:
-    command = [str(find_program(program)), *arguments]
-    done = subprocess.run(
-        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, umask=0o022
+def _root(place: Path, tree: Path | None) -> Root:
+    files = place / "rootfs"
+    config = json.loads((place / "config.json").read_text())
+    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
+    programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
+    prebuilt = {}
+    if tree:
+        ours = python_variables(tree)
+        theirs = variables.get("PYTHONPATH")
+        if theirs:
+            ours["PYTHONPATH"] += f":{theirs}"
+        variables |= ours
+        products = _build_products(files, place.stat().st_mtime_ns)
+        prebuilt = {path: products[path] for path in products if not os.path.lexists(tree / path)}
+    workdir = config.get("WorkingDir") or "/"
+    return Root(
+        image=files,
+        programs=programs,
+        variables=variables,
+        prebuilt=prebuilt,
+        # Given a locale that it lacks, bash would put a warning before every output.
+        locale=Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C",
+        workdir=workdir if (files / workdir.lstrip("/")).is_dir() else "/",
     )
+
+
+def _build_layer(archive: Path, folder: Path) -> int:
+    size = unpack_layer(archive, folder / "files")
+    record_census(folder, folder / "files")
+    return size
+
+
+def _hex(digest: str) -> str:
+    match = _DIGEST.fullmatch(digest)
+    if not match:
+        raise SandboxError(f"An image names the blob {digest[:80]!r}, which is no SHA-256 digest.")
+    return match[1]
+
+
+def _skopeo(image: str, folder: Path, *arguments: str) -> bytes:
+    command = [str(find_program("skopeo")), *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()[-400:]
         raise SandboxError(
-            f"{program} can't get the image {image} ({reason}). "
+            f"skopeo can't get the image {image} ({reason}). "
             "Check its name and sandbox.images (--images), "
             "or turn images off to use a Python environment."
         )
+    return done.stdout
 
 
-@functools.cache
-def _build_products(files: Path) -> dict[str, Path]:
+@functools.lru_cache(256)
+def _build_products(files: Path, _built_at: int) -> dict[str, Path]:
     testbed = files / "testbed"
     if testbed.is_symlink():
         return {}

@@ -1,4 +1,4 @@
-"""Find the host's programs, and make mounts that show a sandbox those and nothing else."""
+"""The host's programs: where they are, and what a sandbox must see to run them."""
 
 import functools
 import os
@@ -35,34 +35,20 @@ def find_program(name: str) -> Path:
     return Path(found).resolve()
 
 
-def host_root(**programs: Path) -> list[str]:
-    """bubblewrap arguments for a root that holds the system's programs.
-
-    `programs` are linked into TOOLS, wherever they are installed.
-    """
-    arguments = ["--dir", str(Path(TOOLS).parent), "--dir", TOOLS]
-    for path in map(Path, _SYSTEM):
-        if path.is_symlink() and path.is_dir() and str(path.resolve()) in _SYSTEM:
-            arguments += ["--symlink", str(path.resolve()), str(path)]
-        elif path.exists():
-            arguments += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
-    for name, program in programs.items():
-        arguments += ["--symlink", str(program), f"{TOOLS}/{name}"]
-        for file in _files_outside_system(program):
-            arguments += [*parent_folders(file), "--ro-bind", str(file), str(file)]
-    return arguments
+def system_links() -> dict[Path, Path]:
+    """Those of the system's folders that are links to another, such as /bin, with their targets."""
+    folders = (path for path in map(Path, _SYSTEM) if path.is_symlink() and path.is_dir())
+    return {path: path.resolve() for path in folders if str(path.resolve()) in _SYSTEM}
 
 
-def parent_folders(path: Path) -> list[str]:
-    """bubblewrap arguments that make each parent of `path`.
-
-    If bubblewrap made the missing parents by itself, only their owner could enter them.
-    """
-    return [word for parent in reversed(path.parents[:-1]) for word in ("--dir", str(parent))]
+def system_folders() -> list[Path]:
+    """The rest of them, and the loader's cache."""
+    links = system_links()
+    return [path for path in map(Path, _SYSTEM) if path.exists() and path not in links]
 
 
 @functools.cache
-def _files_outside_system(program: Path) -> list[Path]:
+def files_outside_system(program: Path) -> list[Path]:
     """A program from another prefix and its own libraries, without the rest of that prefix."""
     if in_system(program):
         return []
@@ -76,5 +62,5 @@ def _files_outside_system(program: Path) -> list[Path]:
 
 
 def in_system(path: Path) -> bool:
-    """Whether `path` lies in one of the system's folders, which `host_root` shows whole."""
+    """Whether `path` lies in one of the system's folders, which a sandbox sees whole."""
     return any(path.is_relative_to(folder) for folder in _SYSTEM)

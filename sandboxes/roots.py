@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandboxes.errors import SandboxError
-from sandboxes.layers import WORKDIR
-from sandboxes.programs import in_system, parent_folders
+from sandboxes.programs import in_system
+from sandboxes.protocol import WORKDIR
 
 _DESCRIBE = (
     "import json, sys; print(json.dumps([sys.executable, sys.prefix, sys.base_prefix, "
@@ -17,20 +17,68 @@ _DESCRIBE = (
 )
 
 
+# Of an image's top folders: those that every sandbox makes for itself, and those of its system.
+_MADE_BY_SANDBOX = {"dev", "proc", "run", "sys", "tmp"}
+SYSTEM_FOLDERS = {
+    "bin",
+    "boot",
+    "etc",
+    "lib",
+    "lib32",
+    "lib64",
+    "libx32",
+    "opt",
+    "sbin",
+    "usr",
+    "var",
+}
+
+
 @dataclass(frozen=True)
 class Root:
     """A sandbox's files and variables outside /testbed. The default is the host's programs."""
 
-    mounts: Sequence[str] = ()
-    """bubblewrap arguments."""
+    image: Path | None = None
+    """An unpacked image, which replaces the host's programs."""
+    shown: tuple[Path, ...] = ()
+    """More of the host's files and folders, read-only at their own paths."""
+    links: Mapping[Path, Path] = field(default_factory=dict)
+    """Symbolic links to make, with their targets."""
+    hidden: tuple[Path, ...] = ()
+    """What must not be seen in the folders that are shown."""
+    interpreter: Path | None = None
+    """The real path of the host's Python, if that is shown."""
     programs: str = ""
     """Folders that come first on the PATH."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    whole: bool = False
-    """The mounts replace the host's programs. Otherwise they come on top."""
     prebuilt: Mapping[str, Path] = field(default_factory=dict)
     """Build products to put into /testbed, by their path there."""
     locale: str = "C.UTF-8"
+    workdir: str = "/"
+    """Where commands start if there is no snapshot."""
+
+    def environment(self, tools: str, scratch: str, state: str) -> dict[str, str]:
+        """All the variables of a sandbox that has these three folders."""
+        fixed = {"LC_ALL": self.locale, "TZ": "UTC", "TERM": "dumb", "PAGER": "cat"}
+        places = {"HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
+        path = f"{self.programs}:{tools}:/usr/bin:/bin".lstrip(":")
+        return {**self.variables, **fixed, **places, "PATH": path}
+
+    def mounted_entries(self, *, whole: bool) -> list[Path]:
+        """What is shown read-only at an image's top: all but /testbed, or else just its system."""
+        if whole:
+            return [entry for entry in self._entries() if entry.name != "testbed"]
+        return [
+            entry for entry in self._entries() if entry.name in SYSTEM_FOLDERS or entry.is_symlink()
+        ]
+
+    def own_entries(self) -> list[Path]:
+        """The rest of an image's top, of which a sandbox with no snapshot gets its own copy."""
+        return sorted(set(self._entries()) - set(self.mounted_entries(whole=False)))
+
+    def _entries(self) -> list[Path]:
+        entries = sorted(self.image.iterdir()) if self.image else []
+        return [entry for entry in entries if entry.name not in _MADE_BY_SANDBOX]
 
 
 def source_folders(tree: Path) -> list[str]:
@@ -74,29 +122,28 @@ class PythonEnvironment:
         elsewhere = [site for site in sites if site.is_dir() and not _is_under(site, wanted)]
         wanted = list(dict.fromkeys(wanted + elsewhere))
         self._shown = [place for place in wanted if place.exists() and not in_system(place)]
-        self._mounts = [word for place in self._shown for word in _bind(place)]
-        self._mounts += self._interpreter_mounts([self._executable, base_executable])
+        self._links: dict[Path, Path] = {}
+        self._show_interpreter([self._executable, base_executable])
 
         # Hide the package folders that this interpreter does not import from.
         used = {Path(entry).resolve() for entry in import_path}
         libraries = [place for place in self._shown if place.name in ("lib", "lib64")]
         libraries.append(Path("/usr/lib"))
         found = _glob(libraries, "python3*/*-packages")
-        unused = [folder for folder in found if folder.resolve() not in used]
-        self._mounts += [word for folder in unused for word in _mask(folder)]
+        self._unused = [folder for folder in found if folder.resolve() not in used]
 
         standard = [folder for folder in _glob(libraries, "python3*") if folder.resolve() in used]
-        installed = [folder for folder in found if folder not in unused]
+        installed = [folder for folder in found if folder not in self._unused]
         self._import_folders = [*standard, *elsewhere, *installed]
         self._import_folders += _glob(self._import_folders, "*/_vendor")
 
-    def root(self, tree: Path) -> Root:
+    def root(self, tree: Path | None) -> Root:
         """This environment as the root around `tree`.
 
         Installed copies of the tree's packages are hidden: they hold the fix, and the tests might
         import them.
         """
-        sources = [tree / folder for folder in source_folders(tree)]
+        sources = [tree / folder for folder in source_folders(tree)] if tree else []
         copies = {
             copy
             for source in sources
@@ -104,22 +151,33 @@ class PythonEnvironment:
             for copy in _copies(source, site)
         }
         outermost = sorted(copy for copy in copies if copies.isdisjoint(copy.parents))
-        hidden = [word for copy in outermost for word in _mask(copy)]
-        return Root([*self._mounts, *hidden], str(self._executable.parent), python_variables(tree))
+        # A link's target is either hidden where it stands, or not shown at all.
+        hidden = [path for path in (*self._unused, *outermost) if not path.is_symlink()]
+        return Root(
+            shown=tuple(self._shown),
+            links=self._links,
+            hidden=tuple(dict.fromkeys(hidden)),
+            interpreter=self._executable.resolve(),
+            programs=str(self._executable.parent),
+            variables=python_variables(tree) if tree else {},
+        )
 
-    def _interpreter_mounts(self, executables: Iterable[Path]) -> list[str]:
+    def _show_interpreter(self, executables: Iterable[Path]) -> None:
         """The program itself, and each link on the way to it."""
-        real = self._executable.resolve()
-        mounts = {}
+
+        def is_unseen(path: Path) -> bool:
+            return not (in_system(path) or _is_under(path, self._shown))
+
+        programs = []
         for step in executables:
             while step.is_symlink():
-                mounts[step] = [*parent_folders(step), "--symlink", str(step.resolve()), str(step)]
+                if is_unseen(step):
+                    self._links[step] = step.resolve()
                 step = Path(os.path.normpath(step.parent / step.readlink()))
-            if step.exists():
-                mounts[step] = _bind(step)
-        mounts[real] = _bind(real)
-        unseen = [path for path in mounts if not (in_system(path) or _is_under(path, self._shown))]
-        return [word for path in unseen for word in mounts[path]]
+            programs.append(step)
+        for program in (*programs, self._executable.resolve()):
+            if program.exists() and is_unseen(program):
+                self._shown.append(program)
 
 
 def _describe(interpreter: Path) -> tuple[list[Path], list[str]]:
@@ -161,15 +219,3 @@ def _copies(source: Path, site: Path) -> Iterator[Path]:
 
 def _is_plain_folder(path: Path) -> bool:
     return path.is_dir() and not (path / "__init__.py").exists()
-
-
-def _bind(path: Path) -> list[str]:
-    return [*parent_folders(path), "--ro-bind", str(path), str(path)]
-
-
-def _mask(path: Path) -> list[str]:
-    if path.is_symlink():  # Its target is either masked where it stands, or not shown at all.
-        return []
-    if path.is_dir():
-        return ["--tmpfs", str(path), "--remount-ro", str(path)]
-    return ["--ro-bind", os.devnull, str(path)]

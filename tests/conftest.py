@@ -1,12 +1,16 @@
 import atexit
+import functools
 import logging
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.sandboxes.engines import ENGINES, running_engine
 
 # Before JAX starts: every test sees eight CPU devices, and most use one of them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -44,3 +48,23 @@ def shared_data():
             pytest.fail(f"{folder} is missing, and CI must run the tests that read it")
         pytest.skip(f"needs the public data in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def _engines():
+    with ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(running_engine(name)))
+
+
+@pytest.fixture
+def sandbox_settings(_engines, monkeypatch):
+    """The `sandbox` section for a back end or a container engine, which is started if need be."""
+
+    def settings(name):
+        if name not in ENGINES:
+            return {"isolation": name}
+        for variable, value in _engines(name).items():
+            monkeypatch.setenv(variable, value)
+        return {"isolation": "container", "engine": name}
+
+    return settings

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 from rich.text import Text
@@ -15,6 +16,9 @@ from rich.text import Text
 from codescout_jax.console import format_table
 from codescout_jax.errors import CodeScoutError
 from sandboxes.errors import SandboxError
+
+if TYPE_CHECKING:
+    from codescout_jax.config.root import Config
 
 Check = Callable[[], str]
 """Says what it found, or raises CodeScoutError with the cause and the cure."""
@@ -40,7 +44,7 @@ class Finding:
     "--config",
     "name",
     metavar="NAME_OR_FILE",
-    help="Also check the servers and memory that it needs.",
+    help="Check its sandbox, and the servers and memory that it needs.",
 )
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
@@ -48,7 +52,10 @@ def command(name: str | None, overrides: tuple[str, ...], as_json: bool) -> None
     """Check programs, the sandbox, devices and servers."""
     if overrides and not name:
         raise click.UsageError("KEY=VALUE overrides need --config.")
-    checks = _checks() + (_engine_checks(name, overrides) if name else [])
+    from codescout_jax.config.load import load_config
+
+    config = load_config(name, overrides) if name else None
+    checks = _checks(config) + (_engine_checks(config) if config else [])
     findings = [_examine(*named) for named in checks]
     if as_json:
         click.echo(json.dumps([asdict(finding) for finding in findings]))
@@ -67,19 +74,17 @@ def _table(findings: list[Finding]) -> str:
     return format_table(rows, wrap=True)
 
 
-def _checks() -> list[tuple[str, Check]]:
+def _checks(config: "Config | None") -> list[tuple[str, Check]]:
     return [
-        *((name, partial(_program, name)) for name in ("git", "rg", "bwrap")),
-        ("sandbox", _sandbox),
+        *((name, partial(_program, name)) for name in ("git", "rg")),
+        ("sandbox", partial(_sandbox, config)),
         ("devices", _devices),
     ]
 
 
-def _engine_checks(name: str, overrides: tuple[str, ...]) -> list[tuple[str, Check]]:
-    from codescout_jax.config.load import load_config
+def _engine_checks(config: "Config") -> list[tuple[str, Check]]:
     from codescout_jax.engines.sglang.checks import sglang_checks
 
-    config = load_config(name, overrides)
     if config.engine.kind != "sglang" or not config.plays_episodes:
         return []
     trains = bool(config.steps or config.sft)
@@ -103,13 +108,15 @@ def _program(name: str) -> str:
     return f"{version} ({path})"
 
 
-def _sandbox() -> str:
+def _sandbox(config: "Config | None") -> str:
     from codescout_jax.config.data import RepoSettings
     from codescout_jax.config.sandbox import SandboxSettings
     from codescout_jax.envs.workspace import Workspaces
 
-    Workspaces(RepoSettings(), SandboxSettings()).check()
-    return "starts, and rg works in it"
+    settings = config.sandbox if config else SandboxSettings(isolation="auto")
+    workspaces = Workspaces(RepoSettings(), settings)
+    workspaces.check()
+    return f"{workspaces.isolation}: starts, and rg works in it"
 
 
 def _devices() -> str:

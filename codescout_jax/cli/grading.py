@@ -68,7 +68,7 @@ def make_grader(
     from codescout_jax.envs.repair.grading import Grader
     from codescout_jax.envs.workspace import Workspaces
 
-    values: dict[str, Any] = {"python": python}
+    values: dict[str, Any] = {"python": python, "isolation": "auto"}
     if images:
         values["images"] = None if images == "none" else images
     for limit in limits:

@@ -1,7 +1,6 @@
 """`codescout sandbox`: see what the agent would see."""
 
 import shlex
-from typing import Literal
 
 import click
 
@@ -20,8 +19,8 @@ import click
 )
 @click.option(
     "--isolation",
-    type=click.Choice(["bubblewrap", "none"]),
-    default="bubblewrap",
+    type=click.Choice(["auto", "bubblewrap", "container", "restricted", "none"]),
+    default="auto",
     show_default=True,
     help="`none` runs the command on this machine, as you.",
 )
@@ -35,7 +34,7 @@ def command(
     source: str,
     instance_id: str,
     repos: str | None,
-    isolation: Literal["bubblewrap", "none"],
+    isolation: str,
     writable: bool,
     words: tuple[str, ...],
 ) -> None:

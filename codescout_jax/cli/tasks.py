@@ -111,7 +111,8 @@ def label(tasks: str, out: Path, repos: str | None) -> None:
 @click.option(
     "--tasks",
     required=True,
-    help="A task file, folder or hub data set, with FAIL_TO_PASS and PASS_TO_PASS.",
+    help="A task file, folder or hub data set, with FAIL_TO_PASS and PASS_TO_PASS; "
+    "or a folder of Harbor tasks.",
 )
 @_OUT
 @_REPOS
@@ -127,6 +128,8 @@ def label(tasks: str, out: Path, repos: str | None) -> None:
 def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any) -> None:
     """Keep the repair tasks whose tests fail with the bug and pass without it, every time.
 
+    Of Harbor tasks, keep those that can be played here, and whose solutions pass.
+
     Each decision goes, with its reason, to a .log file beside --out. The same command resumes from
     that file.
     """
@@ -134,6 +137,7 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 
     from codescout_jax.curation.check import UNCHECKED, check_tasks
     from codescout_jax.curation.drops import Drops
+    from codescout_jax.tasks.harbor import FOLDER
     from codescout_jax.tasks.read import read_tasks
     from codescout_jax.tasks.rows import write_rows
 
@@ -141,7 +145,7 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
     candidates = read_tasks(tasks)
     grader = make_grader(repos, **grading)
     log = out.with_name(f"{out.name}.log")
-    grader.workspaces.check_writable(candidates)
+    grader.workspaces.check_writable(task for task in candidates if FOLDER not in task.row)
     setup = repr(sorted((name, value) for name, value in grading.items() if name != "workers"))
     decisions = asyncio.run(check_tasks(candidates, grader, repeats, log, setup))
     drops = Drops()

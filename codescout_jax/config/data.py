@@ -77,7 +77,7 @@ class DataSettings(Settings):
 
     train: TaskSource | None = None
     """A parquet or JSON file, `FOLDER[:SPLIT]`, a hub data set `OWNER/NAME[@REVISION][:SPLIT]`,
-    bugs to inject, or fixes from git histories."""
+    a folder of Harbor tasks, bugs to inject, or fixes from git histories."""
     validation: TaskSource | None = None
     """As `train`."""
     holdout: PositiveInt | None = None

@@ -89,6 +89,24 @@ class RepairSettings(Settings):
     """More time for each test that the task names."""
 
 
+class HarborSettings(Settings):
+    """The environment for terminal tasks in Harbor's format."""
+
+    kind: Annotated[Literal["harbor"], FOLLOWS_MODEL] = "harbor"
+    """Work in a terminal, and be graded by each task's own tests."""
+    prompts: Annotated[str, FOLLOWS_MODEL] = "full"
+    """`full`, `brief` (the fewest tokens), or a folder whose files replace those of `full`."""
+    prompt_turns: Annotated[PositiveInt, FOLLOWS_MODEL] = 40
+    """The turn budget that the prompt states. The harness's own limit is `rollout.max_turns`."""
+    max_calls_per_turn: Annotated[PositiveInt, FOLLOWS_MODEL] = 5
+    """Further tool calls in a turn get an error and are not run."""
+    check_solutions: Annotated[bool, MAY_CHANGE] = True
+    """Before step 1, grade each task with its solution and with no action. A pass is cached."""
+    keep_processes: bool = False
+    """Leave the agent's background jobs running for the tests, as tasks about servers need. A job
+    can then read the tests, and write the reward."""
+
+
 class CustomEnvSettings(Settings):
     """An environment that you wrote."""
 
@@ -129,11 +147,14 @@ def _kind(value: Any) -> str:
 EnvSettings = Annotated[
     Annotated[LocalizationSettings, Tag("localization")]
     | Annotated[RepairSettings, Tag("repair")]
+    | Annotated[HarborSettings, Tag("harbor")]
     | Annotated[ExternalSettings, Tag("external")]
     | Annotated[CustomEnvSettings, Tag("custom")],
     Discriminator(
         _kind,
         custom_error_type="env_kind",
-        custom_error_message="`kind` must be localization, repair, external or your.module:Thing",
+        custom_error_message=(
+            "`kind` must be localization, repair, harbor, external or your.module:Thing"
+        ),
     ),
 ]

@@ -9,7 +9,7 @@ from typing import Any
 from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
 
-_passed_in: dict[str, Any] = {}
+passed_in: dict[str, Any] = {}
 """Objects from the Python API that no import could find, such as lambdas, by their names."""
 
 
@@ -17,8 +17,8 @@ def resolve(name: str, built_in: Mapping[str, Any], what: str) -> Any:
     """The built-in thing of that name, or the user's own. `what` is its kind, for messages."""
     if name in built_in:
         return built_in[name]
-    if name in _passed_in:
-        return _passed_in[name]
+    if name in passed_in:
+        return passed_in[name]
     module, colon, attribute = name.partition(":")
     if not colon:
         raise CodeScoutError(
@@ -58,7 +58,12 @@ def _named_part(key: str, part: Any, named: dict[str, Any]) -> Any:
 
 
 def _is_code(value: Any) -> bool:
-    return callable(value) or hasattr(value, "session")
+    return callable(value) or _is_part(value)
+
+
+def _is_part(value: Any) -> bool:
+    """Whether it is an environment or a sandbox back end."""
+    return hasattr(value, "session") or inspect.isroutine(getattr(value, "start", None))
 
 
 def _name(thing: Any, named: dict[str, Any]) -> str:
@@ -72,9 +77,9 @@ def _name(thing: Any, named: dict[str, Any]) -> str:
 
     module, _, attribute = name.partition(":")
     if getattr(sys.modules.get(module), attribute, None) is thing:
-        _passed_in.pop(name, None)
-    elif hasattr(thing, "session") and not inspect.isclass(thing):
-        _passed_in[name] = lambda: thing  # `env.kind` names what makes an environment.
+        passed_in.pop(name, None)
+    elif _is_part(thing) and not inspect.isclass(thing):
+        passed_in[name] = lambda: thing  # A config names what makes one.
     else:
-        _passed_in[name] = thing
+        passed_in[name] = thing
     return name

@@ -1,7 +1,7 @@
 """How episodes are played."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -56,6 +56,9 @@ class RolloutSettings(Settings):
     """The run stops when a larger share of recent episodes is lost to the infrastructure."""
     concurrency: Annotated[PositiveInt, MAY_CHANGE] = 256
     """Episodes played at once."""
+    workers: Annotated[Literal["local", "ray"], MAY_CHANGE] = "local"
+    """Where sandboxes and grading run: beside the trainer, or on every node of the Ray cluster that
+    is running here or that RAY_ADDRESS names."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The filter for repair tasks: keep those whose tests always tell whether the bug is there."""
+"""The filter for repair and Harbor tasks: keep those whose tests tell right from wrong."""
 
 import hashlib
 import json
@@ -8,10 +8,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from codescout_jax.config.env import HarborSettings
+from codescout_jax.envs.harbor.checks import NOT_GRADED
+from codescout_jax.envs.harbor.env import HarborEnv
+from codescout_jax.envs.harbor.machines import UnplayableError
 from codescout_jax.envs.repair.grading import Grader, Report
 from codescout_jax.envs.repair.verdict import TaskTests, named_tests
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.runner import together
+from codescout_jax.tasks.harbor import FOLDER
 from codescout_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -44,11 +49,17 @@ async def check_tasks(
     if len(waiting) < len(tasks):
         decided = len(tasks) - len(waiting)
         logger.info("%d of %d tasks are already decided in %s.", decided, len(tasks), log)
+    harbor = HarborEnv(HarborSettings(), (), grader.workspaces)
+    if any(task.row.get(FOLDER) for task in tasks):
+        harbor.check_machine()
     queue = iter(enumerate(waiting, 1))
 
     async def work() -> None:
         for number, (key, task) in queue:
-            reason, detail = await _find_fault(task, grader, repeats)
+            if task.row.get(FOLDER):
+                reason, detail = await _find_harbor_fault(task, harbor)
+            else:
+                reason, detail = await _find_fault(task, grader, repeats)
             decision = Decision(task.instance_id, reason, detail)
             decisions[key] = decision
             entry = {"format": LOG_FORMAT, **asdict(decision), "key": key}
@@ -58,6 +69,14 @@ async def check_tasks(
 
     await together(work() for _ in range(grader.workers))
     return [decisions[key] for key in keys]
+
+
+async def _find_harbor_fault(task: Task, env: HarborEnv) -> tuple[str | None, str]:
+    try:
+        await env.check_task(task)
+    except UnplayableError as fault:
+        return UNCHECKED if fault.reason == NOT_GRADED else fault.reason, fault.detail
+    return None, ""
 
 
 async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | None, str]:

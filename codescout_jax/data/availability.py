@@ -5,7 +5,12 @@ import logging
 from collections.abc import Sequence
 
 from codescout_jax.config.data import RepoSettings
-from codescout_jax.config.env import CustomEnvSettings, EnvSettings, ExternalSettings
+from codescout_jax.config.env import (
+    CustomEnvSettings,
+    EnvSettings,
+    ExternalSettings,
+    HarborSettings,
+)
 from codescout_jax.config.plugins import resolve
 from codescout_jax.envs.workspace import open_repositories
 from codescout_jax.errors import CodeScoutError
@@ -27,7 +32,7 @@ def check_repositories(
         if "repos" not in inspect.signature(resolve(env.kind, {}, "environment")).parameters:
             return
         tolerated = len(tasks)
-    is_optional = isinstance(env, CustomEnvSettings | ExternalSettings)
+    is_optional = isinstance(env, CustomEnvSettings | ExternalSettings | HarborSettings)
     needy = [task for task in tasks if task.repo or not is_optional]
     if not needy:
         return

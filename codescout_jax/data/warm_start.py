@@ -10,6 +10,7 @@ from codescout_jax.config.rollout import RolloutSettings
 from codescout_jax.config.sft import SftSettings
 from codescout_jax.data.encoding import demonstration
 from codescout_jax.data.order import task_order
+from codescout_jax.envs.harbor.env import HarborEnv
 from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
@@ -104,6 +105,8 @@ def _teacher(env: Env, from_labels: bool, max_turns: int) -> Callable[[Task], Po
                 "sft.source=labels needs env.kind=localization, whose tasks have labels."
             )
         return lambda task: teacher(task, max_turns)
+    if isinstance(env, HarborEnv):
+        return lambda task: ScriptPolicy(env.demonstrator(task))
     script = getattr(env, "demonstrate", None)
     if script is None:
         raise CodeScoutError(
@@ -120,6 +123,8 @@ def _fault(episode: Episode, from_labels: bool) -> str | None:
         # It is judged by its answer, as the reward may pay for other things.
         has_answer = bool(episode.info["locations"])
         return None if has_answer else "no seen word leads to a labelled file in time"
+    if episode.stats.get("harbor/reward", 1) < 1:
+        return "it has no solution that can be typed as one command within the limits"
     # A repair also earns reward for the tests that it leaves passing.
     if episode.stats.get("patch/files") == 0:
         return "it changes nothing"

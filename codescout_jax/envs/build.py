@@ -9,11 +9,13 @@ from codescout_jax.config.env import (
     CustomEnvSettings,
     EnvSettings,
     ExternalSettings,
+    HarborSettings,
     RepairSettings,
     RewardSettings,
 )
 from codescout_jax.config.plugins import resolve
 from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.envs.harbor.env import HarborEnv
 from codescout_jax.envs.localization.env import LocalizationEnv
 from codescout_jax.envs.protocol import Env
 from codescout_jax.envs.repair.env import RepairEnv
@@ -38,6 +40,8 @@ def build_env(
         return _build_custom(env, {"rewards": rewards, "repos": repos, "sandbox": sandbox})
     if isinstance(env, RepairSettings):
         return RepairEnv(env, rewards, Workspaces(repos, sandbox))
+    if isinstance(env, HarborSettings):
+        return HarborEnv(env, rewards, Workspaces(repos, sandbox))
     return LocalizationEnv(env, rewards, Workspaces(repos, sandbox))
 
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from codescout_jax.chat.messages import Message, ToolCall
 from codescout_jax.tasks.read import explain
-from sandboxes.shell import CommandResult, Shell
+from sandboxes.protocol import CommandResult
+from sandboxes.shell import Shell
 
 TOOL_COUNTERS = ("tools/calls", "tools/invalid", "tools/not_found", "tools/timeout")
 _NOT_FOUND_EXIT = 127

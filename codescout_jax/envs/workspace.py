@@ -1,16 +1,13 @@
 """A task's repository in a sandbox: what joins settings and tasks to the `sandboxes` package."""
 
-import asyncio
 import functools
 import logging
 import sys
-import tempfile
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from tenacity import (
     AsyncRetrying,
@@ -22,20 +19,19 @@ from tenacity import (
 
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.sandbox import SandboxSettings
+from codescout_jax.envs.isolation import Isolation, find_isolation
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.tasks.task import Task
-from sandboxes.errors import SandboxError
 from sandboxes.images import Images
-from sandboxes.launch import sandbox_user
-from sandboxes.layers import OverlayError
+from sandboxes.local.supervisor import sandbox_user
 from sandboxes.programs import find_program
+from sandboxes.protocol import Limits, SandboxError, Spec
 from sandboxes.repositories import Repositories, cache_root
-from sandboxes.roots import PythonEnvironment, Root
-from sandboxes.shell import CommandResult, Limits, Shell, open_shell
+from sandboxes.shell import Shell
+from sandboxes.surroundings import Surroundings
 from sandboxes.threads import call_in_thread, in_thread
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _CREATION_ATTEMPTS = 5
 _CREATION_WAIT = wait_exponential(2, min=2, max=30)
@@ -49,20 +45,28 @@ def open_repositories(repos: RepoSettings) -> Repositories:
         raise CodeScoutError(str(error)) from error
 
 
+def sandbox_of(env: object) -> str | None:
+    """The back end that an environment's workspaces have come to use, for the record."""
+    parts = getattr(env, "__dict__", {}).values()
+    chosen = (part._isolation for part in parts if isinstance(part, Workspaces))
+    return next(map(str, filter(None, chosen)), None)
+
+
 class Workspaces:
     """Gives each episode its task's files and a shell. All episodes share the snapshots."""
 
     def __init__(self, repos: RepoSettings, sandbox: SandboxSettings) -> None:
         self._repositories = open_repositories(repos)
         self.cache_root = cache_root(repos.cache_dir)
-        self._isolated = sandbox.isolation != "none"
-        self._interpreter = Path(sys.executable)
-        if sandbox.python:
-            self._interpreter = sandbox.python.expanduser().absolute()
-        self._images: Images | None = None
+        self.settings = sandbox
+        self.interpreter = (sandbox.python or Path(sys.executable)).expanduser().absolute()
+        images = None
         if sandbox.images:
-            self._images = Images(sandbox.images, self.cache_root / "images")
-        self._layer = sandbox.layer
+            cap_bytes = int(sandbox.images_gb * 2**30)
+            images = Images(sandbox.images, self.cache_root / "images", cap_bytes)
+        self._surroundings = Surroundings(self.interpreter, images)
+        self._isolation: Isolation | None = None
+        self._choosing = threading.Lock()
         self.limits = Limits(
             seconds=sandbox.timeout_seconds,
             memory_bytes=sandbox.memory_mb * 2**20,
@@ -72,15 +76,28 @@ class Workspaces:
             output_bytes=sandbox.max_output_bytes,
         )
 
+    @property
+    def isolation(self) -> Isolation:
+        """The back end. The first use blocks, if several have to be tried."""
+        with self._choosing:
+            if self._isolation is None:
+                try:
+                    self._isolation = find_isolation(self.settings, self._surroundings)
+                except SandboxError as error:
+                    raise CodeScoutError(str(error)) from error
+            return self._isolation
+
     def check(self) -> None:
         """Start a sandbox and search in it, so that a machine that can't fails before step 1."""
-        if not self._isolated:
+        if self.settings.isolation == "none":
             logger.warning(
-                "sandbox.isolation is none: the model's commands run on this machine, as you."
+                "sandbox.isolation is none: the model's commands run on this machine, as you. "
+                "They can read the answers, in the task file and the git mirrors, so a reward may "
+                "mean nothing. sandbox.isolation=auto also works inside a container."
             )
         try:
             find_program("git")
-            result = _run_in_own_thread(self._trial("rg needle"))
+            result = self.isolation.trial("rg needle", self.limits)
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
         if result.output != "haystack:needle\n":
@@ -96,17 +113,22 @@ class Workspaces:
         images = {self._image(task) for task in tasks}
         try:
             for image in filter(None, images):
-                assert self._images
-                if not self._isolated:
-                    raise CodeScoutError(
-                        "Images need sandbox.isolation=bubblewrap. "
-                        "Set that, or sandbox.images=null."
-                    )
-                self._images.check(image)
-            if "" in images:  # A task without an image runs in `sandbox.python`.
+                self.check_image(image)
+            if None in images:  # A task without an image runs in `sandbox.python`.
                 self._check_pytest()
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
+
+    def check_image(self, name: str) -> None:
+        """Raise if the back end can't have this image, without fetching it."""
+        if not self.isolation.has_own_paths:
+            raise CodeScoutError(
+                f"Images need a sandbox with paths of its own, which {self.isolation} can't give. "
+                "Use sandbox.isolation=bubblewrap or container, or set sandbox.images=null."
+            )
+        is_users_own = ":" in self.isolation.name  # It fetches images for itself.
+        if self._surroundings.images and not is_users_own:
+            self._surroundings.images.check(name)
 
     @asynccontextmanager
     async def snapshot(self, task: Task, owner: int | None = None) -> AsyncIterator[Path]:
@@ -128,74 +150,45 @@ class Workspaces:
 
         A writable one has its own files, and can run them.
         """
-        owner = sandbox_user() if writable and self._isolated else None
+        isolation = await self._chosen()
+        # An overlay lets only a file's owner write to it.
+        owner = sandbox_user() if writable and isolation.name == "bubblewrap" else None
         limits = replace(self.limits, seconds=seconds or self.limits.seconds)
-        async with self.snapshot(task, owner) as tree, AsyncExitStack() as stack:
-            if writable:
-                retrying = AsyncRetrying(
-                    retry=retry_if_exception_type(SandboxError),
-                    stop=stop_after_attempt(_CREATION_ATTEMPTS),
-                    wait=_CREATION_WAIT,
-                    before_sleep=before_sleep_log(logger, logging.WARNING),
-                    reraise=True,
-                )
-                yield await retrying(self._open_writable, stack, tree, limits, self._image(task))
-            else:
-                read_only = open_shell(tree, limits, isolated=self._isolated)
-                yield await stack.enter_async_context(read_only)
+        async with self.snapshot(task, owner) as tree:
+            spec = Spec(limits, tree, writable, self._image(task) if writable else None)
+            async with self.start(spec) as shell:  # `snapshot` names the task in any error.
+                yield shell
 
-    async def _open_writable(
-        self, stack: AsyncExitStack, tree: Path, limits: Limits, image: str
-    ) -> Shell:
-        def find_root() -> Root:
-            if self._images and image:
-                return self._images.root(image, tree)
-            return self._python.root(tree)
+    @asynccontextmanager
+    async def start(self, spec: Spec) -> AsyncIterator[Shell]:
+        """Any sandbox. A writable one is tried several times, since it may fetch an image."""
+        isolation = await self._chosen()
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(SandboxError),
+            stop=stop_after_attempt(_CREATION_ATTEMPTS if spec.writable else 1),
+            wait=_CREATION_WAIT,
+            before_sleep=before_sleep_log(logger, logging.WARNING),
+            reraise=True,
+        )
+        async with AsyncExitStack() as stack:
 
-        root = await call_in_thread(find_root, "root")
-        opening = functools.partial(open_shell, tree, limits, isolated=self._isolated, root=root)
-        try:
-            return await stack.enter_async_context(opening(layer=self._layer))
-        except OverlayError as error:
-            if self._layer == "overlay":
-                logger.warning(
-                    "No overlay can be mounted here (%s), "
-                    "so each sandbox holds a copy of its repository in memory. "
-                    "sandbox.layer=copy asks for that without this warning.",
-                    error,
-                )
-            self._layer = "copy"
-            return await stack.enter_async_context(opening(layer="copy"))
+            async def enter() -> Shell:
+                return await stack.enter_async_context(isolation.shell(spec))
 
-    @functools.cached_property
-    def _python(self) -> PythonEnvironment:
-        return PythonEnvironment(self._interpreter)
+            yield await retrying(enter)
 
-    def _image(self, task: Task) -> str:
-        return str(task.row.get("image_name") or "").strip() if self._images else ""
+    async def _chosen(self) -> Isolation:
+        return self._isolation or await call_in_thread(lambda: self.isolation, "root")
+
+    def _image(self, task: Task) -> str | None:
+        name = str(task.row.get("image_name") or "").strip()
+        return name if name and self._surroundings.images else None
 
     def _check_pytest(self) -> None:
-        result = _run_in_own_thread(self._trial("python3 -c 'import pytest'", with_python=True))
+        result = self.isolation.trial("python3 -c 'import pytest'", self.limits, writable=True)
         if result.exit_code != 0:
             raise CodeScoutError(
-                f"{self._interpreter} can't import pytest in the sandbox: {result.render()}\n"
-                "Install pytest in that environment itself (not with --user), "
+                f"{self.interpreter} can't import pytest in the sandbox: "
+                f"{result.render()}\nInstall pytest in that environment itself (not with --user), "
                 "and let every user read its files."
             )
-
-    async def _trial(self, command: str, with_python: bool = False) -> CommandResult:
-        """Run a command in a new sandbox, whose one file is `haystack`."""
-        limits = replace(self.limits, seconds=Limits.seconds, output_bytes=Limits.output_bytes)
-        with tempfile.TemporaryDirectory() as folder:
-            tree = Path(folder)
-            (tree / "haystack").write_text("needle\n")
-            (tree / "haystack").chmod(0o644)
-            tree.chmod(0o755)
-            root = self._python.root(tree) if with_python else None
-            async with open_shell(tree, limits, isolated=self._isolated, root=root) as shell:
-                return await shell.run(command)
-
-
-def _run_in_own_thread(coroutine: Coroutine[Any, Any, T]) -> T:
-    with ThreadPoolExecutor(1) as thread:  # The caller's thread may have an event loop already.
-        return thread.submit(asyncio.run, coroutine).result()

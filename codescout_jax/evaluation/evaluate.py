@@ -42,6 +42,7 @@ from codescout_jax.evaluation.published import published_figures
 from codescout_jax.evaluation.results import predictions, score_episodes
 from codescout_jax.evaluation.settings import playing_settings
 from codescout_jax.evaluation.subjects import Subject, fingerprint, is_baseline
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.runner import together
 from codescout_jax.runs.folder import RunFolder
 from codescout_jax.tasks.digest import all_columns_digest, columns_digest, task_digest, tasks_digest
@@ -74,7 +75,8 @@ def evaluate(
     rollout, context_warnings = _fit_context(config.rollout, config.model, config.eval)
     config = config.model_copy(update={"rollout": rollout})
     warnings += context_warnings
-    env = build_env(config.env, config.rewards, config.repos, config.sandbox)
+    make_env = partial(build_env, config.env, config.rewards, config.repos, config.sandbox)
+    placement = Placement(make_env, config.rollout.workers)
 
     train, tasks = _read_tasks(config.data, config.seed, config.repos, config.sandbox)
     if run is not None and run.plays_episodes:
@@ -82,7 +84,7 @@ def evaluate(
             train = None  # The run trained on other tasks than those just read.
         warnings += _check_overlap(tasks, train, run.data, run.seed, config.repos, config.sandbox)
     chosen, left_out = _choose(tasks, config.env, config.eval.limit)
-    env.check(list(chosen.values()))
+    placement.check(list(chosen.values()))
 
     digests = {task.instance_id: task_digest(task) for task in tasks}
     column_digests = {task.instance_id: columns_digest(task) for task in tasks}
@@ -94,7 +96,7 @@ def evaluate(
     }
     root = (config.eval.dir or RunFolder(config.run_dir).evaluations).expanduser()
     player = Player(
-        env,
+        placement,
         model=config.model,
         engine=config.engine,
         rollout=config.rollout,
@@ -131,6 +133,7 @@ def evaluate(
                     "warnings": list(warnings),
                     "published": _published(config.data, config.env),
                     "settings": settings,
+                    "sandbox": placement.sandbox,
                     **scored,
                     "digests": {task: digests[task] for task in scored["scores"]},
                     "column_digests": {task: column_digests[task] for task in scored["scores"]},

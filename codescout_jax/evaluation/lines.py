@@ -11,7 +11,7 @@ from codescout_jax.envs.localization.answers import Location
 from codescout_jax.syntax.languages import language, parsed_language
 from codescout_jax.syntax.outline import Definition, Outline, outline
 from codescout_jax.syntax.python import parse_python
-from sandboxes.launch import WORKDIR
+from sandboxes.protocol import WORKDIR
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 

@@ -26,6 +26,7 @@ from codescout_jax.evaluation.player import Player
 from codescout_jax.evaluation.settings import playing_settings
 from codescout_jax.evaluation.subjects import Subject, find_subjects, is_baseline
 from codescout_jax.evaluation.worktree import working_files
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.runs.folder import RunFolder
 from codescout_jax.tasks.read import MAX_ISSUE_CHARS
 from codescout_jax.tasks.task import Task
@@ -72,6 +73,7 @@ def locate(
             "run_dir": name,
             "model": {"path": str(model)},
             "env": {"kind": "localization"},
+            "sandbox": {"isolation": "auto"},
             "engine": {"max_batch": 1, "servers": 1, "first_gpu": 0},
         }
         config = load_config(settings, overrides).model_copy(update={"run_dir": scratch})
@@ -103,7 +105,7 @@ def search(config: Config, subject: Subject, folder: Path, files: list[str], iss
     task = Task("issue", issue, _REPO, commit)
 
     player = Player(
-        env,
+        Placement(lambda: env),
         model=config.model,
         engine=config.engine,
         rollout=config.rollout,

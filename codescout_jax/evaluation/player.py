@@ -13,11 +13,11 @@ from codescout_jax.config.evaluation import EvalSettings
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.rollout import RolloutSettings, Sampling
 from codescout_jax.envs.localization.env import LocalizationEnv, add_baseline_scores
-from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Ending, Group
 from codescout_jax.evaluation.subjects import Subject, is_baseline
 from codescout_jax.rollout.endpoint import Endpoint, EndpointPolicy
 from codescout_jax.rollout.long_issues import IssueLimit
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.policies import EpisodeKey, Policy, TokenPolicy
 from codescout_jax.rollout.runner import Runner
 from codescout_jax.runtime.background import BackgroundLoop
@@ -39,7 +39,7 @@ class Player:
 
     def __init__(
         self,
-        env: Env,
+        placement: Placement,
         *,
         model: ModelSettings,
         engine: EngineSettings,
@@ -49,7 +49,7 @@ class Player:
         log_dir: Path,
         stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._env = env
+        self._placement = placement
         self._model = model
         self._engine_settings = engine
         self._rollout = rollout
@@ -90,7 +90,7 @@ class Player:
             return group
         episode.stats |= _cost(policy, time.monotonic() - began)
         if not self._is_baseline:
-            await add_baseline_scores(self._env, task, episode)
+            await add_baseline_scores(self._placement.local, task, episode)
         return group
 
     def close(self) -> None:
@@ -100,10 +100,11 @@ class Player:
             if server:
                 self._loop.run(server.close())
         finally:
+            self._placement.close()
             self._loop.close()
 
     def _use_baseline(self) -> None:
-        env = self._env
+        env = self._placement.local
         assert isinstance(env, LocalizationEnv)
         self._set_runner(
             lambda key: env.baseline(self._task_by_seed[key.seed]), _BASELINE_CONCURRENCY
@@ -200,7 +201,7 @@ class Player:
             return policy
 
         settings = self._rollout.model_copy(update={"concurrency": concurrency})
-        self._runner = Runner(self._env, new_timed_policy, settings, caller, issue_limit)
+        self._runner = Runner(self._placement.env, new_timed_policy, settings, caller, issue_limit)
 
 
 def _cost(policy: Policy, seconds: float) -> dict[str, float]:

@@ -14,7 +14,7 @@ from codescout_jax.evaluation.subjects import Subject
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN_ENVS = ("localization", "repair")
+_BUILT_IN_ENVS = ("localization", "repair", "harbor")
 
 
 def playing_settings(

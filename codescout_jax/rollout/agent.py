@@ -47,7 +47,7 @@ async def play(
                 ending = result
                 break
             messages += result
-        outcome = await _grade(session, ending, turns, messages)
+        outcome = await grade(session, ending, turns, messages)
 
     if hasattr(policy, "cut_replies"):  # A script has no limit on its replies.
         stats["turns/cut"] = float(policy.cut_replies)
@@ -69,8 +69,8 @@ async def play(
     )
 
 
-async def _grade(session: Session, ending: Ending, turns: int, messages: list[Message]) -> Outcome:
-    # A user's session need not take the transcript.
+async def grade(session: Session, ending: Ending, turns: int, messages: list[Message]) -> Outcome:
+    """A user's session need not take the transcript."""
     wants_transcript = "messages" in inspect.signature(session.grade).parameters
     extra = {"messages": tuple(messages)} if wants_transcript else {}
     return await session.grade(ending, turns, **extra)

@@ -11,9 +11,9 @@ from codescout_jax.config.rollout import Batching, RolloutSettings, Sampling
 from codescout_jax.config.training import ValidationSettings
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.envs.localization.env import add_baseline_scores
-from codescout_jax.envs.protocol import Env
 from codescout_jax.episodes.records import Group
 from codescout_jax.rollout.long_issues import IssueLimit
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.policies import TokenPolicy
 from codescout_jax.rollout.runner import FAILURE_WINDOW, Runner, check_failures, together
 from codescout_jax.rollout.scheduler import Scheduler
@@ -62,7 +62,7 @@ class AgentSource:
 
     def __init__(
         self,
-        env: Env,
+        placement: Placement,
         chat: Chat,
         task_at: Callable[[int], Task],
         *,
@@ -73,7 +73,7 @@ class AgentSource:
     ) -> None:
         self.is_synchronous = settings.max_staleness == 0
         self.runs_ahead = not self.is_synchronous
-        self._env = env
+        self._placement = placement
         self._chat = chat
         self._task_at = task_at
         self._settings = settings
@@ -126,12 +126,13 @@ class AgentSource:
         )
         check_failures(groups, settings.max_failure_rate)
         for task, group in zip(tasks, groups, strict=True):
-            await add_baseline_scores(self._env, task, group.episodes[0])
+            await add_baseline_scores(self._placement.local, task, group.episodes[0])
         return groups
 
     async def close(self) -> None:
         """See GroupSource."""
         await self._scheduler.close()
+        self._placement.close()
 
     def _runner(self, settings: RolloutSettings, sampling: Sampling) -> Runner:
         new_policy = partial(
@@ -143,4 +144,4 @@ class AgentSource:
             max_new_tokens=settings.max_new_tokens,
         )
         issue_limit = IssueLimit(settings, self._chat)
-        return Runner(self._env, new_policy, settings, self._engine.caller, issue_limit)
+        return Runner(self._placement.env, new_policy, settings, self._engine.caller, issue_limit)

@@ -50,9 +50,11 @@ def claim(config: Config) -> Iterator[Origin]:
         yield origin
 
 
-def write_config(config: Config, origin: Origin) -> None:
+def write_config(config: Config, origin: Origin, sandbox: str | None = None) -> None:
     """Replace the config.yaml of a run that has been claimed."""
     provenance = _provenance(config.model.path) | {ORIGIN: asdict(origin)}
+    if sandbox:
+        provenance["sandbox"] = sandbox
     values = config.model_dump(mode="json") | {PROVENANCE: provenance}
     with replacing(RunFolder(config.run_dir).config) as draft:
         draft.write_text(yaml.safe_dump(values, sort_keys=False))

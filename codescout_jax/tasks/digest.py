@@ -8,6 +8,7 @@ from dataclasses import astuple
 from typing import Any
 
 from codescout_jax.tasks.fields import is_nan
+from codescout_jax.tasks.harbor import FOLDER
 from codescout_jax.tasks.read import COLUMNS
 from codescout_jax.tasks.task import Task
 
@@ -36,6 +37,7 @@ def columns_digest(task: Task) -> str:
         name: value
         for name, value in task.row.items()
         if name == "image_name" or name not in COLUMNS
+        if name != FOLDER  # It may move. Another column has a hash of what it holds.
         if value is not None and not is_nan(value)
     }
     return _short_hash(json.dumps([task.patch, others], sort_keys=True, default=str))

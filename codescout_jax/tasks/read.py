@@ -17,6 +17,7 @@ from pydantic import (
 from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.fields import decode_nested, is_nan, unread_names, without_nan
+from codescout_jax.tasks.harbor import harbor_rows
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.task import Locations, Task
 
@@ -78,14 +79,14 @@ COLUMNS = (*_TaskRow.model_fields, "FAIL_TO_PASS", "PASS_TO_PASS", "test_patch",
 
 
 def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
-    """The tasks of a file, folder or hub data set (see `read_rows`), in their order.
+    """The tasks of a file, folder or hub data set (see `read_rows`), or of Harbor's folders.
 
     Rows with a repeated id are dropped, and so are rows without an issue if `need_issue`.
     A warning counts them.
     """
     tasks: dict[str, Task] = {}
     dropped: dict[str, list[str]] = defaultdict(list)
-    for row in read_rows(source):
+    for row in harbor_rows(source) or read_rows(source):
         task = parse_task(row)
         if need_issue and not task.problem_statement.strip():
             dropped["an empty or missing problem_statement"].append(row.place)

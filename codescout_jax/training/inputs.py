@@ -23,6 +23,7 @@ from codescout_jax.episodes.records import Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.source import ProxySource, check_can_serve
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.source import AgentSource, GroupSource
 from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.saver import Fingerprint
@@ -43,6 +44,8 @@ class Inputs:
     validation_tasks: Sequence[Task] = ()
     sft_rows: Sequence[Episode] = ()
     validation_rows: Sequence[Episode] = ()
+    sandbox: str | None = None
+    """The back end that the episodes run in. Only the first host knows it."""
 
 
 def load_inputs(config: Config, chat: Chat) -> Inputs:
@@ -96,19 +99,20 @@ def _fingerprint(tasks: Sequence[Task]) -> Fingerprint:
 
 
 def _for_own_agent(config: Config, chat: Chat) -> Inputs:
-    env = build_env(config.env, config.rewards, config.repos, config.sandbox)
+    make_env = partial(build_env, config.env, config.rewards, config.repos, config.sandbox)
+    placement = Placement(make_env, config.rollout.workers)
 
     def read() -> tuple[list[Task], list[Task], list[Episode]]:
         tasks, held_out = load_splits(
             config.data, config.repos, config.seed, sandbox=config.sandbox
         )
-        env.check([*tasks, *held_out])
+        placement.check([*tasks, *held_out])
         _check_repositories(config, [*tasks, *held_out])
         logger.info("%d training tasks and %d for validation.", len(tasks), len(held_out))
         if not config.sft:
             return tasks, held_out, []
         rows = demonstration_rows(
-            env,
+            placement.local,
             chat,
             tasks,
             sft=config.sft,
@@ -120,7 +124,7 @@ def _for_own_agent(config: Config, chat: Chat) -> Inputs:
 
     tasks, held_out, rows = hosts.from_leader(read)
     source = AgentSource(
-        env,
+        placement,
         chat,
         task_order(tasks, config.seed),
         settings=config.rollout,
@@ -128,7 +132,8 @@ def _for_own_agent(config: Config, chat: Chat) -> Inputs:
         batching=config.batching,
         seed=config.seed,
     )
-    return Inputs(_fingerprint(tasks), source if config.steps or held_out else None, held_out, rows)
+    needed = source if config.steps or held_out else None
+    return Inputs(_fingerprint(tasks), needed, held_out, rows, sandbox=placement.sandbox)
 
 
 def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inputs:

@@ -72,7 +72,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         stack.callback(checkpoints.close)
         saver = Saver(checkpoints, inputs.fingerprint, base)
         origin = _completed(origin, config, base, inputs, saver.resumed_step)
-        hosts.from_leader(lambda: write_config(config, origin))
+        hosts.from_leader(lambda: write_config(config, origin, inputs.sandbox))
 
         base = ModelSource.open(base.settings)
         compute = Compute.choose(mesh, base.config, config.model, config.trainer, config.context)

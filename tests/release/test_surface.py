@@ -16,6 +16,8 @@ CHANGED_ON_PURPOSE = {
     "eval_swe_bench_lite": {"data.validation", "rollout.context"},
     "eval_swe_bench_pro": {"data.validation", "rollout.context"},
     "eval_swe_bench_verified": {"data.validation", "rollout.context"},
+    # `auto` is bubblewrap wherever the release worked.
+    "codescout sandbox": {"--isolation.default"},
     # It takes several repositories, and knows more ways to word a fix.
     "codescout tasks from-git": {"argument 1.values", "--pattern.default"},
 }
@@ -49,6 +51,8 @@ def test_config_keys_keep_their_choices(tmp_path):
 @pytest.mark.parametrize("name", RELEASE["recipes"])
 def test_a_recipe_resolves_as_it_did(tmp_path, name):
     changes = lost(RELEASE["recipes"][name], surface.resolve_recipe(tmp_path, name))
+    # `auto` is bubblewrap wherever the release's recipes worked.
+    assert changes.pop("sandbox.isolation", {"today": "auto"})["today"] == "auto"
     assert changes.keys() == CHANGED_ON_PURPOSE.get(name, set()), changes
 
 

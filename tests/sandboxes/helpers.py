@@ -1,12 +1,22 @@
 import asyncio
 import os
+import re
+import shutil
 import subprocess
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from sandboxes.shell import Limits, open_shell
+from sandboxes.local import shell as local
+from sandboxes.local.bubblewrap import Bubblewrap
+from sandboxes.local.host import Host
+from sandboxes.protocol import Limits, Spec
+from sandboxes.roots import Root
+
+
+def open_shell(tree, limits, isolated=True):
+    return local.open_shell(Bubblewrap() if isolated else Host(), Spec(limits, tree), Root())
 
 
 def git(folder, *args):
@@ -73,8 +83,23 @@ def running(command):
     return False
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def small_root(folder):
+    """The files of an image that has bash, a few of GNU's tools, and their libraries."""
+    names = "bash sh setpriv env cat ls cp mv rm mkdir chmod touch tar head stat realpath sed"
+    programs = [shutil.which(name) for name in names.split()]
+    listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    for path in {*programs, *re.findall(r"(/\S+) \(0x", listing)}:
+        target = folder / ("usr/bin/" + Path(path).name if path in programs else path[1:])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target)
+    (folder / "bin").symlink_to("usr/bin")
+    (folder / "etc").mkdir()
+    (folder / "tmp").mkdir(mode=0o777)
+    return folder

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from sandboxes.programs import find_program
-from sandboxes.shell import Limits, open_shell
-from tests.sandboxes.helpers import eventually, run, running, sleeper, write
+from sandboxes.protocol import Limits
+from tests.sandboxes.helpers import eventually, open_shell, run, running, sleeper, write
 
 both_modes = pytest.mark.parametrize("isolated", [True, False])
 PROJECT = Path(__file__).parents[2]
@@ -191,7 +191,8 @@ def test_cancelling_at_any_moment_leaves_no_process_or_descriptor(tree):
 TRAINER = """
 import asyncio, json, os, sys
 from pathlib import Path
-from sandboxes.shell import Limits, open_shell
+from sandboxes.protocol import Limits
+from tests.sandboxes.helpers import open_shell
 
 tree, isolated, user, *commands = sys.argv[1:]
 # After the imports: this Python may be in root's home.

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from sandboxes.errors import SandboxError
 from sandboxes.limits import MAX_COMMAND_BYTES
 from sandboxes.output import HeadAndTail
-from sandboxes.shell import CommandResult, Limits, open_shell
-from tests.sandboxes.helpers import contents, run, write
+from sandboxes.protocol import CommandResult, Limits
+from tests.sandboxes.helpers import contents, open_shell, run, write
 
 both_modes = pytest.mark.parametrize("isolated", [True, False])
 

@@ -111,7 +111,7 @@ def programs(tmp_path, monkeypatch):
         ("rg", None, "apt-get install ripgrep"),
         ("bwrap", None, "apt-get install bubblewrap"),
         ("rg", "exit 1", "rg does not work in the sandbox"),
-        ("bwrap", "echo no namespaces >&2; exit 1", "no namespaces.*sandbox.isolation=none"),
+        ("bwrap", "echo no namespaces >&2; exit 1", "no namespaces.*sandbox.isolation=auto"),
     ],
 )
 def test_check_names_the_cure_and_never_falls_back(workspaces, programs, name, script, message):
@@ -144,7 +144,7 @@ def test_sandbox_command(workspaces, tmp_path, monkeypatch):
     def sandbox(instance_id, *words):
         options = ["--tasks", str(tasks), "--id", instance_id, "--repos", f"{tmp_path}/src"]
         result = CliRunner().invoke(main, ["sandbox", *options, "--", *words])
-        return result.exit_code, result.output
+        return result.exit_code, result.stderr if result.exit_code else result.stdout
 
     assert sandbox("lib-1", "rg -n wrong | cat; false") == (0, "m10.py:1:wrong\n[exit code 1]\n")
     assert sandbox("lib-1", "rg", "-l", "wrong|no such") == (0, "m10.py\n")
@@ -160,7 +160,7 @@ def test_sandbox_command(workspaces, tmp_path, monkeypatch):
 def test_doctor(programs, monkeypatch):
     healthy = CliRunner().invoke(main, ["doctor"])
     assert healthy.exit_code == 0, healthy.output
-    assert healthy.output.count(" ok ") >= 5
+    assert healthy.output.count(" ok ") >= 4
     (programs / "rg").unlink()
     (programs / "python").write_text("#!/bin/sh\necho 0.10 1 cpu cpu\n")
     write(programs, {"nvidia-smi": "#!/bin/sh\necho GPU 0: H100\n"}).joinpath("nvidia-smi").chmod(

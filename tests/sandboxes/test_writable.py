@@ -17,10 +17,10 @@ from codescout_jax.envs import workspace
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.tasks.task import Task
-from sandboxes import launch
 from sandboxes.changes import File, PatchError, find_changes, from_patch, to_patch, write_changes
 from sandboxes.errors import SandboxError
-from sandboxes.layers import OverlayError
+from sandboxes.local import bubblewrap
+from sandboxes.local.layers import OverlayError
 from tests.sandboxes.helpers import commit, contents, git, patch, running, sleeper, write
 
 FILES = {
@@ -82,14 +82,14 @@ def test_an_overlay_is_mounted_or_the_copy_is_announced(spaces, caplog):
 
 
 def test_the_fall_back_to_a_copy_warns_once(spaces, monkeypatch, caplog):
-    fill = launch.fill_layer
+    fill = bubblewrap.fill_layer
 
     def refuse_overlays(pid, tree, layer, owner):
         if layer == "overlay":
             raise OverlayError("mount: Operation not permitted")
         fill(pid, tree, layer, owner)
 
-    monkeypatch.setattr(launch, "fill_layer", refuse_overlays)
+    monkeypatch.setattr(bubblewrap, "fill_layer", refuse_overlays)
     workspaces = spaces()
     for _ in range(2):
         shown, changes, _ = play(workspaces, "echo > new; stat -f -c %T .")
@@ -157,7 +157,7 @@ def test_edits_outlive_a_restart_of_the_shell(spaces):
 
 
 def test_creation_is_tried_five_times(spaces, monkeypatch):
-    fill, failures = launch.fill_layer, [4]
+    fill, failures = bubblewrap.fill_layer, [4]
 
     def fail_at_first(*arguments):
         failures[0] -= 1
@@ -165,7 +165,7 @@ def test_creation_is_tried_five_times(spaces, monkeypatch):
             raise SandboxError("out of namespaces")
         fill(*arguments)
 
-    monkeypatch.setattr(launch, "fill_layer", fail_at_first)
+    monkeypatch.setattr(bubblewrap, "fill_layer", fail_at_first)
     monkeypatch.setattr(workspace, "_CREATION_WAIT", wait_none())
     assert play(spaces(layer="copy"), "echo up")[0] == ["up"]
     failures[0] = 5

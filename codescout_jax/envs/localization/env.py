@@ -26,7 +26,7 @@ from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Locations, Task
-from sandboxes.shell import WORKDIR
+from sandboxes.protocol import WORKDIR
 
 logger = logging.getLogger(__name__)
 

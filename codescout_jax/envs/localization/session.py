@@ -24,7 +24,7 @@ from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, parse_call
 from codescout_jax.episodes.records import Ending
 from codescout_jax.search.ranking import Ranker
 from codescout_jax.tasks.task import Locations, Task
-from sandboxes.shell import WORKDIR
+from sandboxes.protocol import WORKDIR
 from sandboxes.threads import call_in_thread
 
 

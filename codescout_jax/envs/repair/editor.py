@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from codescout_jax.envs.tools import InvalidCallError
 from sandboxes.changes import MAX_FILE_BYTES
 from sandboxes.output import HeadAndTail
-from sandboxes.shell import WORKDIR, Shell
+from sandboxes.protocol import WORKDIR
+from sandboxes.shell import Shell
 
 _UNDO_STEPS = 20
 _CONTEXT_LINES = 3
@@ -37,21 +38,21 @@ class Editor:
         self._output_bytes = output_bytes
         self._history: deque[tuple[str, bytes | None]] = deque(maxlen=_UNDO_STEPS)
 
-    def run(self, call: EditorCall) -> str:
+    async def run(self, call: EditorCall) -> str:
         """What the agent sees. Its mistakes raise InvalidCallError."""
         try:
-            answer = getattr(self, f"_{call.command}")(call)
+            answer = await getattr(self, f"_{call.command}")(call)
         except OSError as error:
             raise InvalidCallError(f"{call.path[:200]!a}: {error.strerror}.") from error
         output = HeadAndTail(self._output_bytes)
         output.add(answer)
         return output.text()
 
-    def _view(self, call: EditorCall) -> bytes:
+    async def _view(self, call: EditorCall) -> bytes:
         try:
-            lines = _lines(self._read(call.path))
+            lines = _lines(await self._read(call.path))
         except IsADirectoryError:
-            names = self._shell.files.names(call.path, _MAX_NAMES)
+            names = await self._shell.names(call.path, _MAX_NAMES)
             if len(names) == _MAX_NAMES:
                 names = [*names, "[more are not shown]"]
             return _encode("\n".join(names) or "[empty folder]")
@@ -62,17 +63,17 @@ class Editor:
             )
         return _numbered(lines, first, len(lines) if last == -1 else last) or b"[empty file]"
 
-    def _create(self, call: EditorCall) -> bytes:
+    async def _create(self, call: EditorCall) -> bytes:
         text = _given(call.new_str if call.file_text is None else call.file_text, "file_text")
         try:
-            before = self._read(call.path)
+            before = await self._read(call.path)
         except FileNotFoundError:
             before = None
-        self._save(call.path, before, text)
+        await self._save(call.path, before, text)
         return b"Created." if before is None else b"Overwritten."
 
-    def _str_replace(self, call: EditorCall) -> bytes:
-        before = self._read(call.path)
+    async def _str_replace(self, call: EditorCall) -> bytes:
+        before = await self._read(call.path)
         old = _endings_like(before, _given(call.old_str or None, "old_str"))
         new = _endings_like(before, _encode(call.new_str or ""))
         start = before.find(old)
@@ -86,10 +87,10 @@ class Editor:
             raise InvalidCallError(
                 f"old_str occurs more than once, first at lines {lines}. Add lines around it."
             )
-        return self._splice(call.path, before, start, len(old), new)
+        return await self._splice(call.path, before, start, len(old), new)
 
-    def _insert(self, call: EditorCall) -> bytes:
-        before = self._read(call.path)
+    async def _insert(self, call: EditorCall) -> bytes:
+        before = await self._read(call.path)
         lines = _lines(before)
         if call.insert_line is None or not 0 <= call.insert_line <= len(lines):
             raise InvalidCallError(
@@ -98,9 +99,9 @@ class Editor:
         head = b"".join(lines[: call.insert_line])
         opening = b"\n" if head and not head.endswith(b"\n") else b""
         text = opening + _given(call.new_str, "new_str").removesuffix(b"\n") + b"\n"
-        return self._splice(call.path, before, len(head), 0, _endings_like(before, text))
+        return await self._splice(call.path, before, len(head), 0, _endings_like(before, text))
 
-    def _undo_edit(self, call: EditorCall) -> bytes:
+    async def _undo_edit(self, call: EditorCall) -> bytes:
         target = _absolute(call.path)
         places = [place for place, (path, _) in enumerate(self._history) if path == target]
         if not places:
@@ -109,25 +110,27 @@ class Editor:
             )
         _, content = self._history[places[-1]]
         if content is None:
-            self._shell.files.remove(call.path)
+            await self._shell.remove(call.path)
         else:
-            self._shell.files.write(call.path, content)
+            await self._shell.put(call.path, content)
         del self._history[places[-1]]
         return b"Undone."
 
-    def _splice(self, path: str, before: bytes, start: int, length: int, text: bytes) -> bytes:
+    async def _splice(
+        self, path: str, before: bytes, start: int, length: int, text: bytes
+    ) -> bytes:
         after = before[:start] + text + before[start + length :]
-        self._save(path, before, after)
+        await self._save(path, before, after)
         line = _line_at(before, start)
         first = max(1, line - _CONTEXT_LINES)
         last = line + text.count(b"\n") + _CONTEXT_LINES
         return b"Edited:\n" + _numbered(_lines(after), first, last)
 
-    def _read(self, path: str) -> bytes:
-        return self._shell.files.read(path, MAX_FILE_BYTES)
+    async def _read(self, path: str) -> bytes:
+        return await self._shell.get(path, MAX_FILE_BYTES)
 
-    def _save(self, path: str, before: bytes | None, after: bytes) -> None:
-        self._shell.files.write(path, after)
+    async def _save(self, path: str, before: bytes | None, after: bytes) -> None:
+        await self._shell.put(path, after)
         self._history.append((_absolute(path), before))
 
 

@@ -30,7 +30,8 @@ from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Locations, Task
 from sandboxes.changes import to_patch
-from sandboxes.shell import WORKDIR, Shell
+from sandboxes.protocol import WORKDIR
+from sandboxes.shell import Shell
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +165,7 @@ class RepairSession:
                 raise InvalidCallError(f"Not run: a turn can have at most {limit} tool calls.")
             arguments = parse_call(call, _TOOLS)
             if isinstance(arguments, EditorCall):
-                return self._editor.run(arguments)
+                return await self._editor.run(arguments)
         except InvalidCallError as error:
             self._counts["tools/invalid"] += 1
             return f"Error: {error}"

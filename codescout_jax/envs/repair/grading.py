@@ -140,14 +140,14 @@ class Grader:
                 "tests": None if tests is None else sorted(tests),
             }
             try:
-                shell.files.write("/tmp/grading/run_tests.py", _PROGRAM)
-                shell.files.write("/tmp/grading/request.json", json.dumps(request).encode())
+                await shell.put("/tmp/grading/run_tests.py", _PROGRAM)
+                await shell.put("/tmp/grading/request.json", json.dumps(request).encode())
             except OSError as error:
                 raise InfrastructureError(
                     f"Can't set up the tests ({error}). Raise sandbox.scratch_mb."
                 ) from error
             result = await shell.run(_COMMAND)
-            events = list(_signed_lines(shell, key))
+            events = list(_signed_lines(await _read_report(shell), key))
         output = result.render()[-2000:]
         # `_STARTED` is printed before any of the repository's code runs, so a patch can't pose as
         # a broken machine.
@@ -185,11 +185,14 @@ def _admitted(
     return {**allowed, **new_tests}, tuple(sorted(ignored))
 
 
-def _signed_lines(shell: Shell, key: str) -> Iterator[tuple[str, Any]]:
+async def _read_report(shell: Shell) -> list[bytes]:
     try:
-        lines = shell.files.read("/tmp/grading/report", _MAX_REPORT_BYTES).splitlines()
+        return (await shell.get("/tmp/grading/report", _MAX_REPORT_BYTES)).splitlines()
     except OSError:  # The code under test removed or bloated it, which passes no test.
-        return
+        return []
+
+
+def _signed_lines(lines: list[bytes], key: str) -> Iterator[tuple[str, Any]]:
     for signature, _, line in (line.partition(b" ") for line in lines if line):
         if signature == hmac.new(key.encode(), line, "sha256").hexdigest().encode():
             yield tuple(json.loads(line))

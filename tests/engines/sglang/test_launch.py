@@ -119,7 +119,7 @@ def test_doctor_checks_what_a_config_needs(tmp_path, monkeypatch):
             finding["name"]: finding["detail"] for finding in json.loads(result.stdout)
         }
 
-    monkeypatch.setattr(doctor, "_checks", list)
+    monkeypatch.setattr(doctor, "_checks", lambda config: [])
     python = program(tmp_path, "python", "echo 1.0.1")
     status, found = findings(
         "engine.device=cpu", f"engine.python={python}", f"engine.weights_dir={tmp_path}"

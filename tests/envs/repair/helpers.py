@@ -82,7 +82,9 @@ def task_of(row):
 
 def make_env(top, python, sandbox=(), **settings):
     repos = RepoSettings(source=str(top / "repos"), cache_dir=top / "cache")
-    limits = SandboxSettings(**{"python": python, "images": None, **dict(sandbox)})
+    limits = SandboxSettings(
+        **{"python": python, "images": None, "isolation": "auto", **dict(sandbox)}
+    )
     return build_env(RepairSettings(**settings), (), repos, limits)
 
 

@@ -119,7 +119,8 @@ def test_an_image_that_is_not_there_is_never_a_reward(tmp_path, calc, layout, mo
 
 def test_an_image_that_a_cleaner_has_been_through_is_unpacked_again(tmp_path, layout):
     def use():
-        Images(f"oci:{layout}:{{image}}", tmp_path / "images").root("calc", tmp_path)
+        with Images(f"oci:{layout}:{{image}}", tmp_path / "images", 2**40).lease("calc", tmp_path):
+            pass
 
     use()
     (marker,) = tmp_path.glob("images/*/rootfs/etc/marker")

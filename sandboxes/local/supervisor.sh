@@ -2,9 +2,10 @@
 # (exit, exec, an open quote, closed descriptors) can reach this loop. session.sh carries the state between them.
 #
 # Standard input is a socket. In: a length, a newline, a command. Out: "ready", then an exit code for each command.
+# With the word "fresh" after its length, a command neither gets the state nor leaves any.
 # The line "stop" kills everything that the commands have started. SIGUSR1 only wakes this loop to look for that line:
 # bash can handle a signal late, and one that killed might hit the next command.
-state=$1 session=$2 memory_kb=$3 processes=$4 private_folder=$5
+state=$1 session=$2 memory_kb=$3 processes=$4 file_kb=$5 private_folder=$6
 groups=()
 
 kill_commands() {
@@ -30,7 +31,7 @@ umask 022
 exec 2>/dev/null
 echo ready >&0
 
-while read -r request; do
+while read -r request fresh; do
     if [[ $request == stop ]]; then
         kill_commands
         continue
@@ -40,7 +41,8 @@ while read -r request; do
     set -m # Each command leads a process group.
     (
         # The limits bind the command and not this loop, which must always be able to fork.
-        ulimit -c 0 -d "$memory_kb" ${processes:+-u "$processes"}
+        ulimit -c 0 -d "$memory_kb" ${processes:+-u "$processes"} ${file_kb:+-f "$file_kb"}
+        [[ ! $fresh ]] || exec bash --norc -c -- "$command"
         # Written each time, because the last command may have deleted them.
         printf '%s' "$session" >"$state/session.sh"
         echo --sort=path >"$RIPGREP_CONFIG_PATH"

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Literal
 
 from sandboxes.errors import SandboxError
+from sandboxes.protocol import WORKDIR
 from sandboxes.snapshots import FILE_TIME
 
 Layer = Literal["overlay", "copy"]
-WORKDIR = "/testbed"
 _LOWER = "/run/snapshot"
 
 

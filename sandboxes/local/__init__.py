@@ -1,0 +1,1 @@
+"""Back ends whose commands are children of this process, under one supervisor each."""
