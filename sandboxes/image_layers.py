@@ -13,13 +13,16 @@ _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 
 
-def unpack_layer(archive: Path, folder: Path) -> int:
+def unpack_layer(archive: Path, media_type: str, folder: Path) -> int:
     """Unpack a layer into a new folder, whiteouts and all. Returns the bytes that it takes.
 
     GNU tar writes nothing outside the folder, whatever names and links the archive holds.
     """
     folder.mkdir()
-    options = ["--no-same-owner", "--delay-directory-restore", "--anchored"]
+    options = ["--no-same-owner", "--delay-directory-restore", "--anchored", "--ignore-zeros"]
+    expand = find_program("zstd" if media_type.endswith("zstd") else "gzip").name
+    # umoci leaves the last file of a layer unpadded, which engines accept and tar does not.
+    options.append(f"--use-compress-program=sh -c '{expand} -dcf && head -c 10240 /dev/zero'")
     devices = ["--exclude=dev/*", "--exclude=./dev/*"]
     command = [str(find_program("tar")), "--extract", *options, *devices, f"--file={archive}"]
     done = subprocess.run(command, cwd=folder, capture_output=True, umask=0o022)

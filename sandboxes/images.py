@@ -118,10 +118,11 @@ class Images:
         files.mkdir()
         files.chmod(0o755)
         size = 4096
-        for digest in digests:
+        for digest, described in zip(digests, manifest["layers"], strict=True):
             layer = leases.enter_context(self._shelf.lease(digest))
             is_there = partial(is_whole, layer, layer / "files")
-            self._shelf.ensure(layer, is_there, partial(_build_layer, blobs / digest))
+            build = partial(_build_layer, blobs / digest, described["mediaType"])
+            self._shelf.ensure(layer, is_there, build)
             size += lay_over(layer / "files", files)
         (folder / "config.json").write_text(json.dumps(read(manifest["config"]).get("config", {})))
         (folder / "layers").write_text(json.dumps(digests))
@@ -163,8 +164,8 @@ def _root(place: Path, tree: Path | None) -> Root:
     )
 
 
-def _build_layer(archive: Path, folder: Path) -> int:
-    size = unpack_layer(archive, folder / "files")
+def _build_layer(archive: Path, media_type: str, folder: Path) -> int:
+    size = unpack_layer(archive, media_type, folder / "files")
     record_census(folder, folder / "files")
     return size
 

@@ -210,7 +210,7 @@ def _connect() -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.ERROR)
-    except ConnectionError as error:
+    except (ConnectionError, RayError) as error:
         raise CodeScoutError(
             f"rollout.workers=ray, but no Ray cluster answers: {error} "
             "Start one with `ray start --head`, or name one in RAY_ADDRESS."

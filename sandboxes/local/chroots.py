@@ -52,11 +52,11 @@ def lease_root(root: Root, *, whole: bool) -> Iterator[Path]:
         if found:
             _idle.remove(found)
     top = found[1] if found else _build(root, whole)
-    own = set(top.iterdir())
+    own = _outer_entries(top)
     try:
         yield top
     finally:
-        for entry in [*(set(top.iterdir()) - own), top / "dev/shm"]:
+        for entry in [*sorted(_outer_entries(top) - own), top / "dev/shm"]:
             remove_tree(entry)
         top.chmod(0o755)
         with _idle_lock:
@@ -67,6 +67,11 @@ def lease_root(root: Root, *, whole: bool) -> Iterator[Path]:
                 _idle.remove(idle)
         for _, folder in surplus:
             remove_tree(folder)
+
+
+def _outer_entries(top: Path) -> set[Path]:
+    """The root itself has a /tmp if the Python environment lies in there."""
+    return {*top.iterdir(), *top.glob("tmp/*"), *top.glob("run/*")}
 
 
 def _build(root: Root, whole: bool) -> Path:

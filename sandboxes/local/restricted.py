@@ -95,8 +95,8 @@ def _in_chroot(stack: ExitStack, spec: Spec, root: Root) -> Supervisor:
     top = stack.enter_context(lease_root(root, whole=spec.tree is not None))
     writable = [top / "tmp", top / "run", top / STATE[1:], top / "dev/shm"]
     for folder in writable:
-        folder.mkdir()
-        os.chown(folder, user, user)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o1777)  # Not its own, or it could move what the root has in there.
     if spec.tree is None:
         copy_own_folders(root, top, user)
         top.chmod(0o1777)  # It may add folders, but not move ours.

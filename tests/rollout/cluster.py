@@ -1,55 +1,51 @@
-"""A real Ray cluster on loopback, whose nodes are processes of ours."""
+"""A real Ray cluster of two nodes on loopback, in a process of ours."""
 
 import os
-import socket
+import secrets
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from tests.sandboxes.helpers import eventually
-
 # Without the second, Ray binds to the machine's outside address.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+small = {"num_cpus": 1, "object_store_memory": 80_000_000, "node_ip_address": "127.0.0.1"}
+cluster.add_node(include_dashboard=False, **small)
+second = cluster.add_node(**small)
+print("ready", cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
+sys.stdin.read()
+"""
 
 
-def kill_node(node):
+def kill_tree(top):
     """As a power cut would: all its processes at once."""
     with suppress(psutil.NoSuchProcess):
-        top = psutil.Process(node.pid)
         for process in (top, *top.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-    node.wait()
 
 
 @contextmanager
 def ray_cluster():
-    """Yields a driver's variables, and a function that adds a node. The head has one CPU."""
-    with ExitStack() as stack:
-        top = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+    """Yields a driver's variables, and the second node's first process."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as top:
         # Even with its reports off, a head asks cloud metadata addresses unless it finds this file.
-        (top / "ray_bootstrap_config.yaml").write_text("{}")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-
-        def start(*options):
-            command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
-            command += ["--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
-            command += ["--min-worker-port=0", "--max-worker-port=0"]
-            command += ["--dashboard-agent-listen-port=0", f"--plasma-directory={top}", *options]
-            log = Path(tempfile.mkstemp(dir=top)[1])
-            variables = os.environ | QUIET | {"HOME": str(top), "PYTHONUNBUFFERED": "1"}
-            with log.open("w") as file:
-                node = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
-            stack.callback(kill_node, node)
-            eventually(lambda: node.poll() is not None or "runtime started" in log.read_text(), 90)
-            assert node.poll() is None, log.read_text()
-            return node
-
-        start("--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={top}/ray")
-        address = f"127.0.0.1:{port}"
-        yield QUIET | {"RAY_ADDRESS": address}, lambda: start(f"--address={address}")
+        Path(top, "ray_bootstrap_config.yaml").write_text("{}")
+        shared = QUIET | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        variables = os.environ | shared | {"HOME": top, "RAY_TMPDIR": top}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", NODES], env=variables, **pipes) as nodes:
+            try:
+                _, address, pid = next(line for line in nodes.stdout if "ready" in line).split()
+                assert address.startswith("127.0.0.1:")
+                yield shared | {"RAY_ADDRESS": address}, psutil.Process(int(pid))
+            finally:
+                kill_tree(psutil.Process(nodes.pid))

@@ -11,9 +11,9 @@ from codescout_jax.analysis import load_run
 from codescout_jax.rollout.workers import Node, choose_node
 from codescout_jax.tasks.task import Task
 from tests.envs.repair.helpers import small_environment
-from tests.rollout.cluster import QUIET, kill_node, ray_cluster
+from tests.rollout.cluster import QUIET, kill_tree, ray_cluster
 from tests.sandboxes.helpers import eventually, running, sleeper, write
-from tests.training.helpers import Command, read_metrics
+from tests.training.helpers import Training, read_metrics
 
 
 def test_a_repository_stays_on_its_host_until_that_is_lost_or_full():
@@ -31,8 +31,8 @@ def test_a_repository_stays_on_its_host_until_that_is_lost_or_full():
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_cluster() as (variables, add_node):
-        yield variables, add_node
+    with ray_cluster() as started:
+        yield started
 
 
 ENVIRONMENT = """
@@ -124,18 +124,17 @@ def test_errors_and_cancellations_cross_as_they_are_and_a_dead_worker_is_replace
 @pytest.mark.integration
 @pytest.mark.xdist_group("ray")
 def test_two_nodes_give_the_rewards_of_a_local_run_even_if_one_dies(cluster, tmp_path):
-    variables, add_node = cluster
-    second = add_node()
+    variables, second = cluster
     python = small_environment(tmp_path / "venv")
     shared = [
         f"sandbox.python={python}",
         f"repos.cache_dir={tmp_path}/cache",
         "rollout.group_size=4",
     ]
-    Command("repair_smoke", f"run_dir={tmp_path}/local", *shared).finish()
+    Training("repair_smoke", f"run_dir={tmp_path}/local", *shared).finish()
 
     def sandboxes_on_the_second_node():
-        children = psutil.Process(second.pid).children(recursive=True)
+        children = second.children(recursive=True)
         try:
             return any(child.name() == "bwrap" for child in children)
         except psutil.NoSuchProcess:
@@ -146,10 +145,10 @@ def test_two_nodes_give_the_rewards_of_a_local_run_even_if_one_dies(cluster, tmp
         return metrics.exists() and '"rl"' in metrics.read_text()
 
     overrides = [f"run_dir={tmp_path}/ray", "rollout.workers=ray", *shared]
-    command = Command("repair_smoke", *overrides, environment=variables)
+    command = Training("repair_smoke", *overrides, environment=os.environ | variables)
     command.wait_for(has_made_an_rl_step)
     eventually(sandboxes_on_the_second_node)
-    kill_node(second)
+    kill_tree(second)
     command.finish()
     assert "on 2 Ray nodes" in command.output and "is lost" in command.output
 
@@ -169,7 +168,7 @@ def test_two_nodes_give_the_rewards_of_a_local_run_even_if_one_dies(cluster, tmp
 
 def test_without_a_cluster_or_without_ray_the_cure_is_named(tmp_path):
     start = "from codescout_jax.cli.main import main; main()"
-    arguments = ["eval", "--config", "smoke", "--model", "bm25", "rollout.workers=ray"]
+    arguments = ["eval", "--config", "smoke", "model.path=bm25", "rollout.workers=ray"]
     arguments += ["data.validation=" + json.dumps({"inject": ["json"], "count": 1})]
     variables = os.environ | QUIET | {"RAY_TMPDIR": str(tmp_path), "RAY_ADDRESS": ""}
     for prefix, cure in (

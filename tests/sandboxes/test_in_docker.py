@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.sandboxes.like_docker import USER
+
 pytestmark = pytest.mark.integration
 PROJECT = Path(__file__).parents[2]
 
@@ -20,7 +22,8 @@ def inside(request):
     if request.param == "root" and os.geteuid():
         pytest.skip("needs root")
     with tempfile.TemporaryDirectory() as home:
-        Path(home).chmod(0o777)
+        if request.param == "user" and not os.geteuid():
+            os.chown(home, USER, USER)
 
         def python(*arguments, check=True, **variables):
             own = {"HOME": home, "XDG_CACHE_HOME": f"{home}/cache", "USER": request.param}
@@ -35,6 +38,7 @@ def inside(request):
                 env=inherited | own | variables,
                 capture_output=True,
                 text=True,
+                timeout=240,
             )
             assert not (check and done.returncode), done.stdout[-4000:] + done.stderr[-4000:]
             return done

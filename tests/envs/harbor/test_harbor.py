@@ -127,7 +127,7 @@ def test_an_engine_builds_the_dockerfile_and_the_agent_is_root(
     settings = sandbox_settings(engine) | {"images": "docker://{image}"}
     archive = shutil.make_archive(tmp_path / "root", "tar", small_root(tmp_path / "root"))
     subprocess.run([engine, "import", archive, "localhost/base"], check=True)
-    steps = 'FROM localhost/base\nENV PATH=/usr/bin\nWORKDIR /app\nRUN ["bash", "-c", "echo built >/etc/x"]'
+    steps = "FROM localhost/base\nENV PATH=/usr/bin\nWORKDIR /app\nRUN echo built >/etc/x"
     task = task_with({"environment/Dockerfile": steps})
     env = make_env(settings)
     env.check([task])
@@ -278,5 +278,7 @@ def test_the_recipe_trains_and_its_run_is_evaluated(tmp_path):
     steps = [line for line in read_jsonl(run / "metrics.jsonl") if line["stage"] == "rl"]
     assert len(steps) == 3 and all(step["episodes/failed"] == 0 for step in steps)
     assert any(0 < step["resolved"] < 1 and step["train/grad_norm"] > 0 for step in steps)
-    printed = codescout("eval", "--run", run, "data.validation=harbor-examples", "--json").stdout
+    printed = codescout(
+        "eval", "--config", run / "config.yaml", "data.validation=harbor-examples", "--json"
+    ).stdout
     assert "harbor/reward" in json.dumps(json.loads(printed))
