@@ -56,7 +56,7 @@ test: .venv/.installed-test programs
 
 # Real SGLang servers, agents, a browser, OCI images, Ray, installs of the package itself, and long trainings.
 # Docker, Podman and Apptainer are each tested if installed. .ci/run installs all three.
-test-integration: .venv/.installed-test .venv-clients/.installed .venv-harbor/.installed programs
+test-integration: .venv/.installed-test .venv-clients/.installed .venv-harbor/.installed .venv-swebench/.installed programs
 	@bash launch/install_programs.sh chromium:chromium fc-list:fontconfig skopeo:skopeo umoci:umoci
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
@@ -96,7 +96,7 @@ $(BIN)/uv:
 	done; \
 	echo "No Python 3.12 was found. Install one, or name it: make PYTHON312=/path/to/python3.12" >&2; exit 1
 
-.venv-clients/bin/python .venv-trl/bin/python .venv-tunix/bin/python: | $(BIN)/uv
+.venv-clients/bin/python .venv-swebench/bin/python .venv-trl/bin/python .venv-tunix/bin/python: | $(BIN)/uv
 	$(PYTHON) -m venv $(@D:/bin=)
 
 .venv-accel/.installed-cuda: $(PROJECT_FILES) | .venv-accel/bin/python
@@ -126,6 +126,12 @@ $(BIN)/uv:
 
 .venv-harbor/.installed: | .venv-harbor/bin/python
 	$(INSTALL) harbor==0.26.0
+	touch $@
+
+# The official harness, as a reference. Version 4 has the commands, and version 5 the latest grading.
+.venv-swebench/.installed: | .venv-swebench/bin/python
+	$(INSTALL) swebench==4.1.0
+	$(INSTALL) --no-deps --target $(@D)/five swebench==5.0.2
 	touch $@
 
 .venv-trl/.installed: | .venv-trl/bin/python

@@ -49,7 +49,8 @@ def find_changes(
     """
     left_out: list[str] = []
     before = _entries(tree, None, left_out)
-    after = _entries(edited, before, left_out)
+    folders = {str(parent) for path in ignored for parent in PurePosixPath(path).parents}
+    after = _entries(edited, {*before, *ignored, *folders}, left_out)
     old = {path for path, mode in before.items() if not stat.S_ISDIR(mode)}
     new = {path for path, mode in after.items() if not stat.S_ISDIR(mode)}
     added = new - old - set(ignored)
@@ -108,7 +109,7 @@ def to_patch(tree: Path, changes: Changes) -> str:
 
     A file that is not UTF-8 counts as binary, so the patch is always text.
     """
-    originals = _originals(tree, changes)
+    originals = read_entries(tree, changes)
     files = [*originals.items(), *changes.items()]
     binary = {path for path, file in files if file and not _is_utf8(file)}
     parts = []
@@ -146,10 +147,10 @@ def from_patch(tree: Path, patch: str, *, reverse: bool = False) -> Changes:
                 raise PatchError(f"{path[:80]!r} is not a path inside the repository")
             if any(len(os.fsencode(part)) > 255 for part in path.split("/")):
                 raise PatchError(f"{path[:80]!r} has too long a name")
-        originals = _originals(tree, paths)
+        originals = read_entries(tree, paths)
         write_changes(folder, originals)
         apply(*(["--reverse"] if reverse else []))
-        results = _originals(folder, paths)
+        results = read_entries(folder, paths)
     return {
         path: results.get(path)
         for path in sorted(paths)
@@ -171,7 +172,7 @@ def read_entry(path: Path) -> File:
     return File(path.read_bytes(), bool(mode & stat.S_IXUSR))
 
 
-def _entries(folder: Path, known: Mapping[str, int] | None, left_out: list[str]) -> dict[str, int]:
+def _entries(folder: Path, known: Collection[str] | None, left_out: list[str]) -> dict[str, int]:
     """The mode of everything under `folder`, with a bound on what is not `known`."""
     modes = {}
     pending = [""]
@@ -208,7 +209,7 @@ def _git_ignores(tree: Path, paths: Collection[str]) -> set[str]:
     return {path.removeprefix("./") for path in answer.split("\0")}
 
 
-def _originals(tree: Path, paths: Collection[str]) -> dict[str, File]:
+def read_entries(tree: Path, paths: Collection[str]) -> dict[str, File]:
     reachable = (path for path in paths if not _behind_link(tree, path))
     return {
         path: read_entry(tree / path)

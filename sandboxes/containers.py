@@ -19,7 +19,6 @@ from functools import partial
 from pathlib import Path
 
 from sandboxes.archives import pack_entries, pack_files
-from sandboxes.changes import read_entry
 from sandboxes.cleanup import Undertaker
 from sandboxes.images import check_name
 from sandboxes.limits import MAX_PRINTED_BYTES
@@ -103,11 +102,12 @@ class Containers:
             # Not an option of `run`, which would make the folder, and give its mode to the mount.
             workdir = [f"--workdir={WORKDIR}"] if spec.tree else []
             if root and spec.tree and spec.writable:
-                prebuilt = {path: read_entry(file) for path, file in root.prebuilt.items()}
-                entries = ((entry, entry.name) for entry in sorted(spec.tree.iterdir()))
-                archives = pack_entries(entries) + pack_files(prebuilt)
-                unpack = ("tar", "-xf", "-", "--ignore-zeros")
-                self._call("exec", "--interactive", *workdir, name, *unpack, stdin=archives)
+                entries = [(entry, entry.name) for entry in sorted(spec.tree.iterdir())]
+                entries += [(file, path) for path, file in root.prebuilt.items()]
+                unpack = ("tar", "-xf", "-")
+                self._call(
+                    "exec", "--interactive", *workdir, name, *unpack, stdin=pack_entries(entries)
+                )
             yield Container([self._engine, "exec", *workdir], name, first, spec)
 
     def _limits(self, spec: Spec) -> list[str]:
@@ -172,7 +172,8 @@ def _around(spec: Spec, root: Root) -> list[str]:
         options += ["--read-only", f"--user={_NOBODY}", "--cap-drop=all"]
     if spec.tree and spec.writable:
         files = (path.lstat().st_size + 4096 for path in spec.tree.rglob("*"))
-        options.append(f"--tmpfs={WORKDIR}:exec,mode=777,size={limits.disk_bytes + sum(files)}")
+        size = limits.disk_bytes + sum(files) + root.prebuilt_bytes()
+        options.append(f"--tmpfs={WORKDIR}:exec,mode=777,size={size}")
     elif spec.tree:
         mounts.append((spec.tree, Path(WORKDIR)))
     variables = root.environment(TOOLS, "/tmp", "/tmp/.shell")

@@ -4,16 +4,14 @@ The cache holds layers and images. A layer has the bytes, and is fetched and unp
 the images that share it.
 """
 
-import functools
 import hashlib
 import json
 import logging
 import math
-import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +20,8 @@ from typing import Any
 from sandboxes.census import is_whole, record_census
 from sandboxes.errors import SandboxError
 from sandboxes.files import discard
+from sandboxes.identity import add_to_image
+from sandboxes.image_contents import read_contents
 from sandboxes.image_layers import lay_over, unpack_layer
 from sandboxes.programs import find_program
 from sandboxes.roots import Root, python_variables
@@ -31,10 +31,9 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w./:@+-]{0,254}")
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
-# SWE-smith's and SWE-bench's images activate this in root's .bashrc, which is never read here.
-_CONDA_ENVIRONMENT = "opt/miniconda3/envs/testbed/bin"
+# The published images activate one of these in root's .bashrc, which is never read here.
+_ENVIRONMENTS = ("testbed/.venv", "opt/miniconda3/envs/testbed", "opt/conda/envs/testbed")
 _RECOUNT_SECONDS = 600  # An image has too many files to count them for each episode.
-_BUILD_PRODUCT = re.compile(r"(?!build/|\.).*(\.so|\.egg-info/[^/]+|(^|/)_?version\.py)")
 
 
 class Images:
@@ -53,11 +52,11 @@ class Images:
             find_program("skopeo")
 
     @contextmanager
-    def lease(self, name: str, tree: Path | None) -> Iterator[Root]:
+    def lease(self, name: str, tree: Path | None, withheld: Collection[str] = ()) -> Iterator[Root]:
         """The image as the root around `tree`. It is fetched on first use.
 
         The image's own /testbed holds the unbroken code and its history, so only its build products
-        are kept.
+        are kept. Installed copies of that code are hidden.
         """
         self.check(name)
         with ExitStack() as stack:
@@ -68,7 +67,7 @@ class Images:
                 # After the image, so that no layer is evicted before an image that links to it.
                 for digest in json.loads((place / "layers").read_text()):
                     stack.enter_context(self._shelf.lease(digest))
-                root = _root(place, tree)
+                root = _root(place, tree, withheld)
             except OSError as error:
                 raise SandboxError(
                     f"Can't use the image {name}: {error}. {self._folder} needs free space."
@@ -124,6 +123,7 @@ class Images:
             build = partial(_build_layer, blobs / digest, described["mediaType"])
             self._shelf.ensure(layer, is_there, build)
             size += lay_over(layer / "files", files)
+        add_to_image(files)
         (folder / "config.json").write_text(json.dumps(read(manifest["config"]).get("config", {})))
         (folder / "layers").write_text(json.dumps(digests))
         discard(folder / "download")
@@ -137,27 +137,30 @@ def check_name(name: str) -> None:
         raise SandboxError(f"{name[:80]!r} is not an image name. Check the task's image_name.")
 
 
-def _root(place: Path, tree: Path | None) -> Root:
+def _root(place: Path, tree: Path | None, withheld: Collection[str]) -> Root:
     files = place / "rootfs"
     config = json.loads((place / "config.json").read_text())
     variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-    folders = [f"/{_CONDA_ENVIRONMENT}"] if (files / _CONDA_ENVIRONMENT).is_dir() else []
+    folders = [f"/{name}/bin" for name in _ENVIRONMENTS if (files / name / "bin").is_dir()]
     programs = ":".join([*folders, variables.pop("PATH", "/usr/local/bin")])
-    prebuilt = {}
+    prebuilt: dict[str, Path] = {}
+    hidden: list[Path] = []
     if tree:
         ours = python_variables(tree)
         theirs = variables.get("PYTHONPATH")
         if theirs:
             ours["PYTHONPATH"] += f":{theirs}"
         variables |= ours
-        products = _build_products(files, place.stat().st_mtime_ns)
-        prebuilt = {path: products[path] for path in products if not os.path.lexists(tree / path)}
+        contents = read_contents(files, (place / "layers").stat().st_mtime_ns)
+        hidden = contents.installed_copies(tree)
+        prebuilt = contents.build_products(tree, withheld)
     workdir = config.get("WorkingDir") or "/"
     return Root(
         image=files,
         programs=programs,
         variables=variables,
         prebuilt=prebuilt,
+        hidden=tuple("/" / path.relative_to(files) for path in hidden),
         # Given a locale that it lacks, bash would put a warning before every output.
         locale=Root.locale if any(files.glob("usr/lib/locale/C.*")) else "C",
         workdir=workdir if (files / workdir.lstrip("/")).is_dir() else "/",
@@ -188,13 +191,3 @@ def _skopeo(image: str, folder: Path, *arguments: str) -> bytes:
             "or turn images off to use a Python environment."
         )
     return done.stdout
-
-
-@functools.lru_cache(256)
-def _build_products(files: Path, _built_at: int) -> dict[str, Path]:
-    testbed = files / "testbed"
-    if testbed.is_symlink():
-        return {}
-    paths = (Path(parent, name) for parent, _, names in os.walk(testbed) for name in names)
-    found = {str(path.relative_to(testbed)): path for path in paths if not path.is_symlink()}
-    return {name: path for name, path in found.items() if _BUILD_PRODUCT.fullmatch(name)}

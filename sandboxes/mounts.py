@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 
 from sandboxes.cleanup import scratch
+from sandboxes.identity import identity_files
 from sandboxes.programs import (
     TOOLS,
     files_outside_system,
@@ -14,7 +15,7 @@ from sandboxes.programs import (
 )
 from sandboxes.roots import Root
 
-_MADE_BY_ENGINES = ("hosts", "hostname", "resolv.conf", "mtab")
+_MADE_BY_ENGINES = ("hostname", "resolv.conf", "mtab")
 
 
 def bind_mounts(root: Root, *, whole: bool) -> list[tuple[Path, Path]]:
@@ -22,15 +23,18 @@ def bind_mounts(root: Root, *, whole: bool) -> list[tuple[Path, Path]]:
 
     Without `whole`, only the system's part of an image is mounted.
     """
+    covers = [(_empty(is_folder=root.is_folder(path)), path) for path in root.hidden]
     if root.image:
-        return _of_image(root.image, root.mounted_entries(whole=whole))
+        return _of_image(root.image, root.mounted_entries(whole=whole)) + covers
     rg = find_program("rg")
     same_place = [*system_folders(), *files_outside_system(rg), *root.shown]
     links = {**system_links(), **root.links}
     mounts = [(path, path) for path in same_place]
     mounts += [(target, link) for link, target in links.items()]
     mounts.append((rg, Path(TOOLS, "rg")))
-    return mounts + [(_empty_like(path), path) for path in root.hidden]
+    if root.has_identity:
+        mounts += [(file, path) for path, file in identity_files().items()]
+    return mounts + covers
 
 
 def mount_option(source: Path, target: Path) -> str:
@@ -58,9 +62,9 @@ def _of_image(files: Path, entries: list[Path]) -> list[tuple[Path, Path]]:
     return mounts
 
 
-def _empty_like(path: Path) -> Path:
-    empty = scratch() / ("empty-folder" if path.is_dir() else "empty-file")
-    if path.is_dir():
+def _empty(*, is_folder: bool) -> Path:
+    empty = scratch() / ("empty-folder" if is_folder else "empty-file")
+    if is_folder:
         empty.mkdir(exist_ok=True)
     else:
         empty.touch()

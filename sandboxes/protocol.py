@@ -28,6 +28,8 @@ class Spec:
     """Whether commands may change their own copy of the snapshot, and run Python on it."""
     image: str | None = None
     """With none, any root that has bash, GNU's core tools and rg."""
+    withheld: frozenset[str] = frozenset()
+    """Files of the repository that the image's own checkout must not give away."""
 
 
 class Sandbox(Protocol):

@@ -94,7 +94,12 @@ class Repositories:
 
     @contextmanager
     def snapshot(
-        self, repo: str, commit: str | None, patch: str = "", owner: int | None = None
+        self,
+        repo: str,
+        commit: str | None,
+        patch: str = "",
+        owner: int | None = None,
+        without: Sequence[str] = (),
     ) -> Iterator[Path]:
         """The commit's files with the patch applied, without history. Never write to them.
 
@@ -104,7 +109,8 @@ class Repositories:
         with ExitStack() as stack:
             try:
                 git_dir, commit_id = self.resolve(repo, commit)
-                tree = stack.enter_context(self._snapshots.lease(git_dir, commit_id, patch, owner))
+                lease = self._snapshots.lease(git_dir, commit_id, patch, owner, without)
+                tree = stack.enter_context(lease)
             except OSError as error:
                 raise SandboxError(
                     f"Can't make a snapshot of {repo}: {error}. "

@@ -45,7 +45,9 @@ class Root:
     links: Mapping[Path, Path] = field(default_factory=dict)
     """Symbolic links to make, with their targets."""
     hidden: tuple[Path, ...] = ()
-    """What must not be seen in the folders that are shown."""
+    """What must not be seen in the image, or in the folders that are shown."""
+    has_identity: bool = False
+    """Whether the host's programs come with the files of `identity.py`."""
     interpreter: Path | None = None
     """The real path of the host's Python, if that is shown."""
     programs: str = ""
@@ -63,6 +65,14 @@ class Root:
         places = {"HOME": scratch, "TMPDIR": scratch, "RIPGREP_CONFIG_PATH": f"{state}/ripgreprc"}
         path = f"{self.programs}:{tools}:/usr/bin:/bin".lstrip(":")
         return {**self.variables, **fixed, **places, "PATH": path}
+
+    def is_folder(self, path: Path) -> bool:
+        """For a path as the sandbox has it."""
+        return (self.image / path.relative_to("/") if self.image else path).is_dir()
+
+    def prebuilt_bytes(self) -> int:
+        """The room that `prebuilt` takes in memory."""
+        return sum(file.lstat().st_size + 4096 for file in self.prebuilt.values())
 
     def mounted_entries(self, *, whole: bool) -> list[Path]:
         """What is shown read-only at an image's top: all but /testbed, or else just its system."""
@@ -148,7 +158,7 @@ class PythonEnvironment:
             copy
             for source in sources
             for site in self._import_folders
-            for copy in _copies(source, site)
+            for copy in copies_in(source, site)
         }
         outermost = sorted(copy for copy in copies if copies.isdisjoint(copy.parents))
         # A link's target is either hidden where it stands, or not shown at all.
@@ -157,6 +167,7 @@ class PythonEnvironment:
             shown=tuple(self._shown),
             links=self._links,
             hidden=tuple(dict.fromkeys(hidden)),
+            has_identity=True,
             interpreter=self._executable.resolve(),
             programs=str(self._executable.parent),
             variables=python_variables(tree) if tree else {},
@@ -203,7 +214,7 @@ def _glob(folders: Iterable[Path], pattern: str) -> list[Path]:
     return [path for folder in folders for path in folder.glob(pattern)]
 
 
-def _copies(source: Path, site: Path) -> Iterator[Path]:
+def copies_in(source: Path, site: Path) -> Iterator[Path]:
     """What `site` holds of the modules and packages in `source`, with their bytecode."""
     for entry in source.iterdir():
         if entry.suffix == ".py" and (site / entry.name).is_file():
@@ -214,7 +225,7 @@ def _copies(source: Path, site: Path) -> Iterator[Path]:
             if (entry / "__init__.py").exists():
                 yield site / entry.name
             else:  # A namespace, which other packages may share.
-                yield from _copies(entry, site / entry.name)
+                yield from copies_in(entry, site / entry.name)
 
 
 def _is_plain_folder(path: Path) -> bool:

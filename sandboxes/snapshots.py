@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,15 +23,21 @@ class Snapshots:
 
     @contextmanager
     def lease(
-        self, git_dir: Path, commit: str, patch: str, owner: int | None = None
+        self,
+        git_dir: Path,
+        commit: str,
+        patch: str,
+        owner: int | None = None,
+        without: Sequence[str] = (),
     ) -> Iterator[Path]:
         """The tree of this commit and patch, built if need be. It is not evicted in the block."""
         patch_bytes = _encode(patch)
         state = commit if owner is None else f"{commit} {owner}"
+        state += repr(sorted(without)) if without else ""
         key = hashlib.sha256(state.encode() + b"\0" + patch_bytes).hexdigest()[:32]
 
         def build(folder: Path) -> int:
-            _check_out(git_dir, commit, patch_bytes, folder)
+            _check_out(git_dir, commit, patch_bytes, without, folder)
             size = _fix_times_and_measure(folder / "tree", owner)
             record_census(folder, folder / "tree")
             return size
@@ -52,7 +58,9 @@ def _encode(patch: str) -> bytes:
         ) from error
 
 
-def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
+def _check_out(
+    git_dir: Path, commit: str, patch: bytes, without: Sequence[str], folder: Path
+) -> None:
     """Write `folder/tree`. The mirror is only read.
 
     The patch goes into an index, and then all files are written in one pass. Patching files on disk
@@ -77,6 +85,10 @@ def _check_out(git_dir: Path, commit: str, patch: bytes, folder: Path) -> None:
                     f"The task's patch does not apply to commit {commit[:12]} ({error}). "
                     "Check its base_commit."
                 ) from error
+        if without:
+            listed = set(git(*here, "ls-files", "-z", cwd=tree).split("\0")) & set(without)
+            names = b"".join(os.fsencode(name) + b"\0" for name in listed)
+            git(*here, "update-index", "--force-remove", "-z", "--stdin", stdin=names, cwd=tree)
         git(*here, "checkout-index", "--all", cwd=tree)
     except GitError as error:
         raise SandboxError(

@@ -24,7 +24,7 @@ class Surroundings:
         if spec.image:
             if self.images is None:
                 raise SandboxError(f"The image {spec.image} is needed, but sandbox.images is null.")
-            with self.images.lease(spec.image, spec.tree) as root:
+            with self.images.lease(spec.image, spec.tree, spec.withheld) as root:
                 yield root
         elif spec.writable or spec.tree is None:
             yield self._python.root(spec.tree)

@@ -12,6 +12,7 @@ _UNPAIRED = {
     "missing": "task(s) have no prediction and score 0",
     "unknown": "prediction(s) match no task and are ignored",
     "unlabelled": "task(s) have no `file_changes` and are left out",
+    "ungraded": "task(s) can't be graded and are left out",
     "repeated": "id(s) have several predictions, of which the first counts",
 }
 
@@ -60,7 +61,7 @@ def _warn_of_unpaired(result: dict[str, Any]) -> None:
     for key, meaning in _UNPAIRED.items():
         ids = result.get(key)
         if ids:
-            examples = ", ".join(ids[:5]) + (", …" if len(ids) > 5 else "")
+            examples = ", ".join(list(ids)[:5]) + (", …" if len(ids) > 5 else "")
             click.echo(f"{len(ids)} {meaning}: {printable(examples)}", err=True)
 
 

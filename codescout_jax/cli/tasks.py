@@ -3,6 +3,7 @@
 import re
 import shlex
 from datetime import datetime
+from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,11 @@ from codescout_jax.cli.grading import IMAGES, grading_options, make_grader
 from codescout_jax.config.fixes import FIX_PATTERN, MIN_WORDS
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from codescout_jax.curation.drops import Drops
     from codescout_jax.curation.history.rewriting import Rewriter
+    from codescout_jax.tasks.task import Task
     from sandboxes.repositories import Repositories
 
 _REPOS = click.option(
@@ -123,9 +127,31 @@ def label(tasks: str, out: Path, repos: str | None) -> None:
     show_default=True,
     help="Runs with the bug, and runs without.",
 )
+@click.option("--limit", type=click.IntRange(min=1), help="Check only the first tasks, this many.")
+@click.option(
+    "--repo",
+    "only",
+    multiple=True,
+    metavar="PATTERN",
+    help="Check only tasks whose `repo` holds this text or matches it, with *. Can be repeated.",
+)
+@click.option(
+    "--prune",
+    is_flag=True,
+    help="Take out tests that are flaky or fail without the bug, and keep their task.",
+)
 @IMAGES
 @grading_options
-def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any) -> None:
+def check(
+    tasks: str,
+    out: Path,
+    repos: str | None,
+    repeats: int,
+    limit: int | None,
+    only: tuple[str, ...],
+    prune: bool,
+    **grading: Any,
+) -> None:
     """Keep the repair tasks whose tests fail with the bug and pass without it, every time.
 
     Of Harbor tasks, keep those that can be played here, and whose solutions pass.
@@ -137,17 +163,23 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 
     from codescout_jax.curation.check import UNCHECKED, check_tasks
     from codescout_jax.curation.drops import Drops
-    from codescout_jax.tasks.harbor import FOLDER
-    from codescout_jax.tasks.read import read_tasks
+    from codescout_jax.tasks.read import stream_tasks
     from codescout_jax.tasks.rows import write_rows
 
     _check_output(out, tasks)
-    candidates = read_tasks(tasks)
+
+    def candidates(warn: bool) -> "Iterator[Task]":
+        for task in stream_tasks(tasks, warn=warn):
+            if not only or any(fnmatch(task.repo.lower(), f"*{own.lower()}*") for own in only):
+                yield task
+
     grader = make_grader(repos, **grading)
     log = out.with_name(f"{out.name}.log")
-    grader.workspaces.check_writable(task for task in candidates if FOLDER not in task.row)
     setup = repr(sorted((name, value) for name, value in grading.items() if name != "workers"))
-    decisions = asyncio.run(check_tasks(candidates, grader, repeats, log, setup))
+    chosen = islice(candidates(warn=True), limit)
+    decisions = asyncio.run(check_tasks(chosen, grader, repeats, log, setup, prune))
+    if not decisions:
+        raise click.ClickException(f"No task of {tasks} has a `repo` like {', '.join(only)}.")
     drops = Drops()
     for decision in decisions:
         if decision.reason:
@@ -157,9 +189,12 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
         click.echo(line, err=True)
     if all(decision.reason == UNCHECKED for decision in decisions):
         raise click.ClickException("No task could be set up, so nothing was written.")
-    decided = zip(candidates, decisions, strict=True)
-    kept = write_rows((task.row for task, decision in decided if not decision.reason), out)
-    click.echo(f"Kept {kept} of {len(candidates)} tasks in {out}. Each decision is in {log}")
+    decided = zip(islice(candidates(warn=False), limit), decisions, strict=True)
+    kept = write_rows((own.row_of(task) for task, own in decided if not own.reason), out)
+    pruned = [len(decision.pruned) for decision in decisions if decision.pruned]
+    if pruned:
+        click.echo(f"Pruned {sum(pruned)} tests from {len(pruned)} tasks.", err=True)
+    click.echo(f"Kept {kept} of {len(decisions)} tasks in {out}. Each decision is in {log}")
 
 
 @command.command("from-git")
@@ -215,6 +250,13 @@ def check(tasks: str, out: Path, repos: str | None, repeats: int, **grading: Any
 @click.option(
     "--model", help="The name of the endpoint's model. A key goes in CODESCOUT_ENDPOINT_KEY."
 )
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="Make repair tasks, of the commits that change code and tests. Their tests are run. "
+    "--pattern and --min-words then hold only if you give them.",
+)
+@grading_options
 def from_git(
     repositories: tuple[str, ...],
     out: Path,
@@ -227,6 +269,8 @@ def from_git(
     issues: tuple[str, ...],
     endpoint: str | None,
     model: str | None,
+    repair: bool,
+    **grading: Any,
 ) -> None:
     """Turn the bug fixes of REPOSITORIES into labelled tasks, split by date.
 
@@ -236,10 +280,14 @@ def from_git(
     from codescout_jax.curation.history.issues import Tracker, read_issues
     from codescout_jax.curation.history.locations import common_source, locate, origin_names
     from codescout_jax.curation.history.mining import History, Rules, fix_rows
+    from codescout_jax.curation.history.repairs import with_tests
     from codescout_jax.curation.history.selection import describe, in_turn, split_by_date
     from codescout_jax.tasks.rows import write_rows
 
-    rules = Rules(_compile_pattern(pattern), min_words, will_rewrite=endpoint is not None)
+    if repair:  # The tests tell what a commit does, whatever its message says.
+        pattern = pattern if _is_given("pattern") else ""
+        min_words = min_words if _is_given("min_words") else 1
+    rules = Rules(_compile_pattern(pattern), min_words, endpoint is not None, repair)
     drops = Drops()
     rewriter = _rewriter(endpoint, model, out, min_words, drops)
     found = [locate(repository, repos, revision, out) for repository in repositories]
@@ -252,6 +300,8 @@ def from_git(
 
     histories = [History(each.repo, each.git_dir, each.head, trackers[each.repo]) for each in found]
     stream = in_turn(fix_rows(history, rules, drops) for history in histories)
+    if repair:
+        stream = with_tests(stream, make_grader(source, **grading), drops)
     rows = list(islice(rewriter.rewrite(stream) if rewriter else stream, count))
     for line in drops.lines():
         click.echo(line, err=True)
@@ -269,6 +319,9 @@ def from_git(
         )
 
     overrides = [f"repos.source={source}"] if source else []
+    if repair:
+        overrides.append("env.kind=repair")
+        overrides += [f"sandbox.python={grading['python']}"] if grading["python"] else []
     train, validation = split_by_date(rows, validation_from)
     for name, split in (("train", train), ("validation", validation)):
         path = out / f"{name}.jsonl"
@@ -278,6 +331,11 @@ def from_git(
         click.echo(f"{name}: {len(split)} tasks, {first_day} to {last_day}")
         overrides.append(f"data.{name}={path}")
     click.echo(f"Train with {shlex.join(overrides)}")
+
+
+def _is_given(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is not click.core.ParameterSource.DEFAULT
 
 
 def _compile_pattern(pattern: str) -> re.Pattern[str]:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from codescout_jax.curation.drops import Drops
-from codescout_jax.envs.repair.grading import Grader, Report
+from codescout_jax.envs.repair.grading import Grader
+from codescout_jax.envs.repair.reports import Report
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.read import parse_task
@@ -66,7 +67,8 @@ async def _passing_without_bugs(task: Task, grader: Grader) -> set[str]:
             f"The tests of {task.repo} do not finish ({stopped}). "
             "If they need longer, raise --test-seconds."
         )
-    passing = first.passing(first.outcomes) & second.passing(first.outcomes)
+    passed = [name for name, outcome in first.outcomes.items() if outcome == "passed"]
+    passing = second.passing(passed)
     if not passing:
         raise CodeScoutError(
             f"No test of {task.repo} passes even without a bug. The source must hold its tests, "

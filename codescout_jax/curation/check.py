@@ -4,15 +4,17 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from codescout_jax.config.env import HarborSettings
 from codescout_jax.envs.harbor.checks import NOT_GRADED
 from codescout_jax.envs.harbor.env import HarborEnv
 from codescout_jax.envs.harbor.machines import UnplayableError
-from codescout_jax.envs.repair.grading import Grader, Report
+from codescout_jax.envs.repair.grading import Grader
+from codescout_jax.envs.repair.reports import Report
 from codescout_jax.envs.repair.verdict import TaskTests, named_tests
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.runner import together
@@ -26,6 +28,10 @@ UNCHECKED = "the task could not be set up"
 """The one reason that may not be the task's fault. A later run tries again."""
 
 
+_Finding = tuple[str | None, str] | tuple[None, str, tuple[str, ...]]
+"""A Decision's fields after the first."""
+
+
 @dataclass(frozen=True)
 class Decision:
     """Whether one task is kept."""
@@ -34,38 +40,62 @@ class Decision:
     reason: str | None = None
     """Why the task is rejected, in the same words for all with that fault. None if it is kept."""
     detail: str = ""
+    pruned: tuple[str, ...] = ()
+    """The tests to take out of its row."""
+
+    def row_of(self, task: Task) -> dict[str, Any]:
+        """The task's row, without the pruned tests."""
+        if not self.pruned:
+            return task.row
+        tests = named_tests(task)
+        lists = {"FAIL_TO_PASS": tests.fail_to_pass, "PASS_TO_PASS": tests.pass_to_pass or ()}
+        pruned = set(self.pruned)
+        kept = {key: [name for name in lists[key] if name not in pruned] for key in lists}
+        return task.row | kept
 
 
 async def check_tasks(
-    tasks: Sequence[Task], grader: Grader, repeats: int, log: Path, setup: str
+    tasks: Iterable[Task], grader: Grader, repeats: int, log: Path, setup: str, prune: bool = False
 ) -> list[Decision]:
-    """A decision for each task, in order.
+    """A decision for each task, in order. Only the tasks being checked are held in memory.
 
-    Each is appended to `log` at once, and holds until its row, `repeats` or `setup` changes.
+    Each is appended to `log` at once, and holds until its row or the options change.
     """
-    keys = [_key(task, f"{repeats} {setup}") for task in tasks]
     decisions = _read_log(log)
-    waiting = [(key, task) for key, task in zip(keys, tasks, strict=True) if key not in decisions]
-    if len(waiting) < len(tasks):
-        decided = len(tasks) - len(waiting)
-        logger.info("%d of %d tasks are already decided in %s.", decided, len(tasks), log)
+    if decisions:
+        logger.info("%s has %d decisions, which are not made again.", log, len(decisions))
     harbor = HarborEnv(HarborSettings(), (), grader.workspaces)
-    if any(task.row.get(FOLDER) for task in tasks):
-        harbor.check_machine()
-    queue = iter(enumerate(waiting, 1))
+    keys: list[str] = []
+    machine_is_checked_for: set[str] = set()
+    waiting = iter(tasks)
+
+    async def decide(task: Task) -> Decision:
+        if task.row.get(FOLDER):
+            if "harbor" not in machine_is_checked_for:
+                harbor.check_machine()
+                machine_is_checked_for.add("harbor")
+            return Decision(task.instance_id, *await _find_harbor_fault(task, harbor))
+        try:
+            kind = "images" if grader.workspaces.image(task) else "python"
+        except CodeScoutError as error:
+            return Decision(task.instance_id, "it needs an image, and names none", str(error))
+        if kind not in machine_is_checked_for:
+            grader.workspaces.check_writable([task])
+            machine_is_checked_for.add(kind)
+        return Decision(task.instance_id, *await _find_fault(task, grader, repeats, prune))
 
     async def work() -> None:
-        for number, (key, task) in queue:
-            if task.row.get(FOLDER):
-                reason, detail = await _find_harbor_fault(task, harbor)
-            else:
-                reason, detail = await _find_fault(task, grader, repeats)
-            decision = Decision(task.instance_id, reason, detail)
-            decisions[key] = decision
-            entry = {"format": LOG_FORMAT, **asdict(decision), "key": key}
-            with log.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(entry) + "\n")
-            logger.info("[%d/%d] %s: %s", number, len(waiting), task.instance_id, reason or "kept")
+        for task in waiting:
+            key = _key(task, f"{repeats} {setup}{' prune' * prune}")
+            keys.append(key)
+            number = len(keys)
+            if key not in decisions:
+                decision = await decide(task)
+                decisions[key] = decision
+                entry = {"format": LOG_FORMAT, **asdict(decision), "key": key}
+                with log.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(entry) + "\n")
+                logger.info("[%d] %s: %s", number, task.instance_id, decision.reason or "kept")
 
     await together(work() for _ in range(grader.workers))
     return [decisions[key] for key in keys]
@@ -79,7 +109,7 @@ async def _find_harbor_fault(task: Task, env: HarborEnv) -> tuple[str | None, st
     return None, ""
 
 
-async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | None, str]:
+async def _find_fault(task: Task, grader: Grader, repeats: int, prune: bool) -> _Finding:
     try:
         tests = named_tests(task)
     except CodeScoutError as error:
@@ -106,29 +136,32 @@ async def _find_fault(task: Task, grader: Grader, repeats: int) -> tuple[str | N
             fixed.append(pair[1])
     except InfrastructureError as error:
         return UNCHECKED, str(error)
-    return _judge(tests, buggy, fixed)
+    return _judge(tests, buggy, fixed, prune)
 
 
-def _judge(tests: TaskTests, buggy: list[Report], fixed: list[Report]) -> tuple[str | None, str]:
+def _judge(tests: TaskTests, buggy: list[Report], fixed: list[Report], prune: bool) -> _Finding:
     def passing(report: Report) -> set[str]:
-        return report.passing(tests.to_fix) | report.passing(tests.to_keep, or_xfailed=True)
+        return report.passing(tests.to_fix) | report.passing(tests.to_keep, or_skipped=True)
 
     before = [passing(report) for report in buggy]
     after = [passing(report) for report in fixed]
     flaky = {test for side in (before, after) for run in side for test in run ^ side[0]}
+    unsound = (tests.to_fix | tests.to_keep) - after[0]
+    # A task that would be left with nothing to fix is rejected as it stands.
+    pruned = flaky | unsound if prune and tests.to_fix - flaky - unsound else set()
     faults = {
-        "tests are flaky": flaky,
-        "FAIL_TO_PASS tests pass despite the bug": tests.to_fix & before[0],
-        "tests fail without the bug": (tests.to_fix | tests.to_keep) - after[0],
-        "PASS_TO_PASS tests fail with the bug": tests.to_keep - before[0],
+        "tests are flaky": flaky - pruned,
+        "FAIL_TO_PASS tests pass despite the bug": (tests.to_fix & before[0]) - pruned,
+        "tests fail without the bug": unsound - pruned,
+        "PASS_TO_PASS tests fail with the bug": tests.to_keep - before[0] - pruned,
     }
     for reason, names in faults.items():
         if names:
             detail = f"{len(names)}: {', '.join(sorted(names)[:5])}"
             if not fixed[0].outcomes:
-                detail += f"\nNone was collected. pytest said: {fixed[0].output[-500:]}"
+                detail += f"\nNone was collected. The tests said: {fixed[0].output[-500:]}"
             return reason, detail
-    return None, ""
+    return None, "", tuple(sorted(pruned))
 
 
 def _key(task: Task, setup: str) -> str:
@@ -149,7 +182,8 @@ def _read_log(log: Path) -> dict[str, Decision]:
                     f"{log} has format {entry['format']}. Upgrade codescout-jax to read it."
                 )
             if entry["reason"] != UNCHECKED:
-                decision = Decision(entry["instance_id"], entry["reason"], entry["detail"])
+                pruned = tuple(entry.get("pruned", ()))
+                decision = Decision(entry["instance_id"], entry["reason"], entry["detail"], pruned)
                 decisions[entry["key"]] = decision
         except (ValueError, KeyError, TypeError) as error:
             raise CodeScoutError(

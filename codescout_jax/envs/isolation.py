@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import os
 import tempfile
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from sandboxes.local.bubblewrap import Bubblewrap
 from sandboxes.local.host import Host
 from sandboxes.local.restricted import Restricted
 from sandboxes.local.shell import LocalShell
+from sandboxes.local.supervisor import sandbox_user
 from sandboxes.portable import PortableShell
 from sandboxes.programs import find_program
 from sandboxes.protocol import Backend, CommandResult, Limits, SandboxError, Spec
@@ -53,6 +55,10 @@ class Isolation:
         """What can build a Dockerfile."""
         return self.backend if isinstance(self.backend, Containers) else None
 
+    def owner(self, *, writable: bool) -> int | None:
+        """Who must own a snapshot, if not we: an overlay lets only a file's owner write to it."""
+        return sandbox_user() if writable and self.name == "bubblewrap" else None
+
     @asynccontextmanager
     async def shell(self, spec: Spec) -> AsyncIterator[Shell]:
         """A sandbox of the back end, as a whole shell."""
@@ -75,6 +81,9 @@ class Isolation:
             (tree / "haystack").write_text("needle\n")
             (tree / "haystack").chmod(0o644)
             tree.chmod(0o755)
+            owner = self.owner(writable=writable)
+            if owner is not None:
+                os.chown(tree, owner, owner)
             return run_in_own_thread(run(tree))
 
 

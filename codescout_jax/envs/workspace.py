@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,10 +20,11 @@ from tenacity import (
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.envs.isolation import Isolation, find_isolation
+from codescout_jax.envs.repair.suites import held_back, uses_pytest
 from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.tasks.published import implied_image, needs_image, paths_in, stated_image
 from codescout_jax.tasks.task import Task
 from sandboxes.images import Images
-from sandboxes.local.supervisor import sandbox_user
 from sandboxes.programs import find_program
 from sandboxes.protocol import Limits, SandboxError, Spec
 from sandboxes.repositories import Repositories, cache_root
@@ -110,11 +111,12 @@ class Workspaces:
     def check_writable(self, tasks: Iterable[Task]) -> None:
         """As `check`. The tasks' tests also need pytest, or the programs that unpack images."""
         self.check()
-        images = {self._image(task) for task in tasks}
+        tasks = list(tasks)
+        images = {self.image(task) for task in tasks}
         try:
             for image in filter(None, images):
                 self.check_image(image)
-            if None in images:  # A task without an image runs in `sandbox.python`.
+            if any(self.image(task) is None and uses_pytest(task) for task in tasks):
                 self._check_pytest()
         except SandboxError as error:
             raise CodeScoutError(str(error)) from error
@@ -131,11 +133,13 @@ class Workspaces:
             self._surroundings.images.check(name)
 
     @asynccontextmanager
-    async def snapshot(self, task: Task, owner: int | None = None) -> AsyncIterator[Path]:
+    async def snapshot(
+        self, task: Task, owner: int | None = None, without: Sequence[str] = ()
+    ) -> AsyncIterator[Path]:
         """The files that the task's sandbox shows. They are shared, so never write to them."""
         patch = task.patch if task.use_patch else ""
         take_snapshot = self._repositories.snapshot
-        lease = functools.partial(take_snapshot, task.repo, task.base_commit, patch, owner)
+        lease = functools.partial(take_snapshot, task.repo, task.base_commit, patch, owner, without)
         try:
             async with in_thread(lease, "snapshot") as tree:
                 yield tree
@@ -151,11 +155,13 @@ class Workspaces:
         A writable one has its own files, and can run them.
         """
         isolation = await self._chosen()
-        # An overlay lets only a file's owner write to it.
-        owner = sandbox_user() if writable and isolation.name == "bubblewrap" else None
+        owner = isolation.owner(writable=writable)
         limits = replace(self.limits, seconds=seconds or self.limits.seconds)
-        async with self.snapshot(task, owner) as tree:
-            spec = Spec(limits, tree, writable, self._image(task) if writable else None)
+        image = self.image(task) if writable else None
+        hidden = held_back(task) if writable else ()
+        async with self.snapshot(task, owner, hidden) as tree:
+            withheld = frozenset([*hidden, *paths_in(task.patch if task.use_patch else "")])
+            spec = Spec(limits, tree, writable, image, withheld)
             async with self.start(spec) as shell:  # `snapshot` names the task in any error.
                 yield shell
 
@@ -180,9 +186,21 @@ class Workspaces:
     async def _chosen(self) -> Isolation:
         return self._isolation or await call_in_thread(lambda: self.isolation, "root")
 
-    def _image(self, task: Task) -> str | None:
-        name = str(task.row.get("image_name") or "").strip()
-        return name if name and self._surroundings.images else None
+    def image(self, task: Task) -> str | None:
+        """None for a task that runs in `sandbox.python`. A published one must be told to."""
+        if self.settings.images is None:
+            return None
+        stated = stated_image(task)
+        if stated or self.settings.python:
+            return stated
+        implied = implied_image(task)
+        if not implied and needs_image(task):
+            raise CodeScoutError(
+                f"{task.instance_id} needs an image, and its row names none. Add `image_name`; of "
+                "SWE-rebench, use the split `filtered`. Or name an environment that has its "
+                "dependencies, in sandbox.python (--python)."
+            )
+        return implied
 
     def _check_pytest(self) -> None:
         result = self.isolation.trial("python3 -c 'import pytest'", self.limits, writable=True)

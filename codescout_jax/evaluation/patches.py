@@ -11,6 +11,7 @@ from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.envs.repair.verdict import Verdict, named_tests, repair_rewards
 from codescout_jax.envs.rewards import Attempt
 from codescout_jax.episodes.records import Ending
+from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.read import RowModel, explain
 from codescout_jax.tasks.rows import Row, read_rows
@@ -62,31 +63,48 @@ def read_patches(source: str) -> tuple[dict[str, str], list[str]]:
 async def score_patches(tasks: Sequence[Task], source: str, grader: Grader) -> dict[str, Any]:
     """Grade each task's patch, with the default reward.
 
-    A task without a prediction scores 0. A failure of the machine stops the scoring.
+    A task without a prediction scores 0. One that can't be graded is listed, and is in no mean.
     """
     patches, repeated = read_patches(source)
     answered = [task for task in tasks if task.instance_id in patches]
+    ungraded = {}
     for task in answered:
-        named_tests(task)  # It raises for a task that names none, before any test is run.
-    grader.workspaces.check_writable(answered)
-    graded = await together(grader.grade(task, patches[task.instance_id]) for task in answered)
+        try:
+            named_tests(task)
+            grader.workspaces.image(task)
+        except CodeScoutError as error:
+            ungraded[task.instance_id] = str(error)
+    gradable = [task for task in answered if task.instance_id not in ungraded]
+    grader.workspaces.check_writable(gradable)
     verdicts = {task.instance_id: Verdict() for task in tasks}
-    for task, verdict in zip(answered, graded, strict=True):
-        verdicts[task.instance_id] = verdict
-        _warn_about(task, verdict)
+
+    async def grade(task: Task) -> None:
+        try:
+            verdicts[task.instance_id] = await grader.grade(task, patches[task.instance_id])
+            _warn_about(task, verdicts[task.instance_id])
+        except InfrastructureError as error:
+            ungraded[task.instance_id] = str(error)
+
+    await together(map(grade, gradable))
+    if answered and len(ungraded) == len(answered):
+        raise CodeScoutError(f"No patch could be graded. {ungraded[answered[0].instance_id]}")
+    for name in sorted(ungraded):
+        logger.warning("%s can't be graded: %s", name, ungraded[name])
+    graded = [task for task in tasks if task.instance_id not in ungraded]
 
     reward = repair_rewards()
     rewards = {}
-    for task in tasks:
+    for task in graded:
         attempt = Attempt(task, Ending.FINISHED, 0, verdicts[task.instance_id], {})
         rewards[task.instance_id] = sum(reward.parts(attempt).values())
     return {
-        "tasks": len(tasks),
-        "resolved": fmean(verdict.resolved for verdict in verdicts.values()),
+        "tasks": len(graded),
+        "resolved": fmean(verdicts[task.instance_id].resolved for task in graded),
         "rewards": rewards,
         "missing": sorted(verdicts.keys() - patches.keys()),
         "unknown": sorted(patches.keys() - verdicts.keys()),
         "repeated": repeated,
+        **({"ungraded": dict(sorted(ungraded.items()))} if ungraded else {}),
     }
 
 

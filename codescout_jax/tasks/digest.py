@@ -9,6 +9,7 @@ from typing import Any
 
 from codescout_jax.tasks.fields import is_nan
 from codescout_jax.tasks.harbor import FOLDER
+from codescout_jax.tasks.published import commit_holds_the_bug
 from codescout_jax.tasks.read import COLUMNS
 from codescout_jax.tasks.task import Task
 
@@ -19,7 +20,7 @@ def task_digest(task: Task) -> str:
     """A hash of the issue, code, labels and tests. It is stored, so it must never change."""
     bug = task.use_patch and task.patch
     tests = [_as_written(task, column) for column in _TEST_COLUMNS]
-    content = [task.problem_statement, task.repo, task.base_commit, bug, _labels(task), tests]
+    content = [task.problem_statement, task.repo, _commit(task), bug, _labels(task), tests]
     return _short_hash(json.dumps(content, default=str))
 
 
@@ -53,7 +54,7 @@ def fingerprints(tasks: Sequence[Task]) -> list[str]:
     older = hashlib.sha256()
     for task in tasks:
         tests = [str(_as_written(task, column)) for column in _TEST_COLUMNS]
-        state = [task.repo, task.base_commit, task.patch, task.use_patch]
+        state = [task.repo, _commit(task), task.patch, task.use_patch]
         for place, column in enumerate(("repo", "base_commit", "patch")):
             if column in task.nan_columns:
                 state[place] = "nan"  # As it was read when these hashes were stored.
@@ -61,6 +62,13 @@ def fingerprints(tasks: Sequence[Task]) -> list[str]:
         older.update(json.dumps(content).encode())
     without_columns = tasks_digest(tasks)
     return [f"{without_columns}-{all_columns_digest(tasks)}", without_columns, older.hexdigest()]
+
+
+def _commit(task: Task) -> str | None:
+    """As the row has it, even where it is not used."""
+    if commit_holds_the_bug(task.row):
+        return str(task.row.get("base_commit") or "").strip() or None
+    return task.base_commit
 
 
 def _as_written(task: Task, column: str) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import (
@@ -18,6 +19,7 @@ from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.fields import decode_nested, is_nan, unread_names, without_nan
 from codescout_jax.tasks.harbor import harbor_rows
+from codescout_jax.tasks.published import commit_holds_the_bug
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.task import Locations, Task
 
@@ -84,25 +86,30 @@ def read_tasks(source: str, *, need_issue: bool = True) -> list[Task]:
     Rows with a repeated id are dropped, and so are rows without an issue if `need_issue`.
     A warning counts them.
     """
-    tasks: dict[str, Task] = {}
+    return list(stream_tasks(source, need_issue=need_issue))
+
+
+def stream_tasks(source: str, *, need_issue: bool = True, warn: bool = True) -> Iterator[Task]:
+    """As `read_tasks`, for a set that may not fit in memory."""
+    ids: set[str] = set()
     dropped: dict[str, list[str]] = defaultdict(list)
     for row in harbor_rows(source) or read_rows(source):
         task = parse_task(row)
         if need_issue and not task.problem_statement.strip():
             dropped["an empty or missing problem_statement"].append(row.place)
-        elif task.instance_id in tasks:
+        elif task.instance_id in ids:
             dropped["the instance_id of an earlier row"].append(row.place)
         else:
-            tasks[task.instance_id] = task
+            ids.add(task.instance_id)
+            yield task
     notes = [
         f"Dropped {len(places)} row(s) with {reason} (first: {places[0]})."
         for reason, places in dropped.items()
     ]
-    if not tasks:
+    if not ids:
         raise CodeScoutError(" ".join([f"{source} holds no tasks.", *notes]))
-    for note in notes:
+    for note in notes if warn else ():
         logger.warning(note)
-    return list(tasks.values())
 
 
 def parse_task(row: Row) -> Task:
@@ -112,12 +119,13 @@ def parse_task(row: Row) -> Task:
     except ValidationError as error:
         raise row.error(explain(error)) from error
     repo = (fields.repo or "").strip()
+    commit = (fields.base_commit or "").strip() or None
     nan_columns = frozenset(name for name in COLUMNS if is_nan(row.values.get(name)))
     return Task(
         instance_id=fields.instance_id.strip(),
         problem_statement=fields.problem_statement or "",
         repo=repo,
-        base_commit=(fields.base_commit or "").strip() or None,
+        base_commit=None if commit_holds_the_bug(row.values) else commit,
         patch=fields.patch or "",
         use_patch=repo.startswith("swesmith/") if fields.use_patch is None else fields.use_patch,
         gold=None if fields.file_changes is None else _gold(fields.file_changes, row),

@@ -82,6 +82,8 @@ class Apptainer:
 
 def _make_mount_points(top: Path, mounts: list[tuple[Path, Path]]) -> None:
     """Apptainer makes none in a writable root."""
+    targets = {target for _, target in mounts}
+    mounts = [(source, target) for source, target in mounts if targets.isdisjoint(target.parents)]
     folders = [Path(name) for name in ("/tmp", STATE, "/proc", "/sys", "/dev", "/etc")]
     folders += [target if source.is_dir() else target.parent for source, target in mounts]
     for folder in folders:

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandboxes.identity import NOBODY, identity_files
 from sandboxes.local.copies import copy_own_folders
 from sandboxes.local.layers import Layer, fill_layer, layer_mounts
 from sandboxes.local.supervisor import (
-    NOBODY,
     START_SECONDS,
     STATE,
     FirstProcess,
@@ -153,7 +153,7 @@ def _mounts(spec: Spec, programs: dict[str, Path], root: Root, layer: Layer) -> 
         closed.append("/")
         work = ["--ro-bind", str(spec.tree), WORKDIR]
         if spec.writable:
-            work = layer_mounts(spec.tree, layer, limits.disk_bytes)
+            work = layer_mounts(spec.tree, layer, limits.disk_bytes + root.prebuilt_bytes())
         work += ["--chdir", WORKDIR]
     mounts = [
         *top,
@@ -162,6 +162,7 @@ def _mounts(spec: Spec, programs: dict[str, Path], root: Root, layer: Layer) -> 
         *("--proc", "/proc"),
         *("--dev", "/dev", *memory_folder("/dev/shm", _STATE_BYTES), "--remount-ro", "/dev"),
         *(_image(root, whole=spec.tree is not None) if root.image else _host(root, programs)),
+        *_hidden(root),
         *work,
     ]
     for folder in closed:
@@ -188,8 +189,15 @@ def _host(root: Root, programs: dict[str, Path]) -> list[str]:
         mounts += [*_parent_folders(link), "--symlink", str(target), str(link)]
     for path in (*system_folders(), *their_files, *root.shown):
         mounts += [*_parent_folders(path), "--ro-bind", str(path), str(path)]
+    for path, file in identity_files().items() if root.has_identity else ():
+        mounts += [*_parent_folders(path), "--ro-bind", str(file), str(path)]
+    return mounts
+
+
+def _hidden(root: Root) -> list[str]:
+    mounts = []
     for path in root.hidden:
-        if path.is_dir():
+        if root.is_folder(path):
             mounts += ["--tmpfs", str(path), "--remount-ro", str(path)]
         else:
             mounts += ["--ro-bind", os.devnull, str(path)]

@@ -77,10 +77,10 @@ def _outer_entries(top: Path) -> set[Path]:
 def _build(root: Root, whole: bool) -> Path:
     top = Path(tempfile.mkdtemp(prefix="root-", dir=scratch()))
     top.chmod(0o755)
-    hidden = frozenset(map(str, root.hidden))
+    hidden = frozenset(f"{root.image or ''}{path}" for path in root.hidden)
     if root.image:
         for entry in root.mounted_entries(whole=whole):
-            _link_tree(str(entry), f"{top}/{entry.name}")
+            _link_tree(str(entry), f"{top}/{entry.name}", hidden)
     else:
         rg = find_program("rg")
         for link, target in {**system_links(), Path(TOOLS, "rg"): rg, **root.links}.items():

@@ -18,6 +18,7 @@ from typing import Any
 
 from sandboxes.cleanup import remove_tree, scratch
 from sandboxes.errors import SandboxError
+from sandboxes.identity import add_to_image
 from sandboxes.local import keeper
 from sandboxes.local.chroots import lease_root
 from sandboxes.local.confinement import (
@@ -106,6 +107,8 @@ def _in_chroot(stack: ExitStack, spec: Spec, root: Root) -> Supervisor:
         writable.append(top / "testbed")
     else:
         copy_folder(spec.tree, top / "testbed", link=True)
+    if spec.writable:
+        add_to_image(top, user)
     os.utime(top, (FILE_TIME, FILE_TIME))
 
     writable += [top / device.relative_to("/") for device in _DEVICES]

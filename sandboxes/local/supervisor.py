@@ -17,13 +17,13 @@ from typing import Protocol
 
 from sandboxes.changes import read_entry, write_changes
 from sandboxes.errors import SandboxError
+from sandboxes.identity import NOBODY
 from sandboxes.limits import Limits
 from sandboxes.protocol import Spec
 from sandboxes.roots import Root
 from sandboxes.shell import SESSION
 
 STATE = "/run/shell"
-NOBODY = 65534
 START_SECONDS = 60
 _SCRIPT = files("sandboxes.local").joinpath("supervisor.sh").read_text()
 
@@ -216,8 +216,8 @@ def can_become(user: int) -> bool:
 def _open_areas(stack: ExitStack, supervisor: Supervisor, spec: Spec, root: Root) -> None:
     names = ["tmp"]
     if spec.tree and spec.writable:
-        prebuilt = {path: read_entry(file) for path, file in root.prebuilt.items()}
-        write_changes(supervisor.top / "testbed", prebuilt, supervisor.owner)
+        for path, file in root.prebuilt.items():
+            write_changes(supervisor.top / "testbed", {path: read_entry(file)}, supervisor.owner)
         names.insert(0, "testbed")
     for name in names:
         supervisor.areas[name] = os.open(supervisor.top / name, os.O_DIRECTORY)

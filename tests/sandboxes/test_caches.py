@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given
@@ -18,6 +19,8 @@ from sandboxes.protocol import Limits, Spec
 from sandboxes.shelf import Shelf
 from tests.sandboxes.engines import ENGINES
 from tests.sandboxes.helpers import contents, small_root, write
+
+SITE = "usr/lib/python3/dist-packages"
 
 
 def use(shelf, key, size=1):
@@ -56,7 +59,7 @@ def test_a_new_entry_does_not_list_the_others(tmp_path, monkeypatch, cap):
 def layout(tmp_path_factory):
     """Two images on one base. The second deletes a file, and replaces a folder."""
     top = tmp_path_factory.mktemp("images")
-    write(small_root(top / "base"), {"etc/gone": "x", "opt/old/a": "a"})
+    write(small_root(top / "base"), {"etc/gone": "x", "opt/old/a": "a", f"{SITE}/pkg/a.py": "fix"})
     write(top, {"one/etc/name": "one", "two/etc/name": "two", "fresh/b": "b"})
     steps = ["init --layout layout", "new --image layout:base"]
     steps += ["insert --rootless --image layout:base base /"]
@@ -79,7 +82,8 @@ def test_a_shared_layer_is_fetched_and_stored_once(layout, tmp_path):
         max(source.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size).unlink()
         with images.lease("two", None) as two:
             assert (one.image / "usr/bin/bash").samefile(two.image / "usr/bin/bash")
-            assert contents(two.image) == contents(layout.parent / "reference/rootfs")
+            ours = {f"etc/{name}": ANY for name in ("hosts", "passwd", "group")}
+            assert contents(two.image) == contents(layout.parent / "reference/rootfs") | ours
             assert (one.image / "etc/gone").exists()
 
 
@@ -105,8 +109,10 @@ def test_a_snapshot_is_edited_inside_an_image(layout, tmp_path, tree, sandbox_se
     for path in (tree, *tree.rglob("*")):
         Path(path).chmod(0o777)
 
+    look = f"cat /etc/name >new && cat new README; ls /opt/old; cat /{SITE}/pkg/a.py 2>&-"
+
     async def main():
         async with spaces.isolation.backend.start(Spec(Limits(), tree, True, "two")) as box:
-            return await box.execute("cat /etc/name >new && cat new README; ls /opt/old", 30)
+            return await box.execute(look, 30)
 
     assert asyncio.run(main()).output == "twohello\nb\n"

@@ -81,6 +81,12 @@ def test_an_overlay_is_mounted_or_the_copy_is_announced(spaces, caplog):
     assert kind == ("tmpfs" if "No overlay can be mounted" in caplog.text else "overlayfs")
 
 
+def test_the_check_does_not_cost_a_run_its_overlays(spaces):
+    checked = spaces()
+    checked.check_writable([TASK])
+    assert play(checked, "stat -f -c %T .") == play(spaces(), "stat -f -c %T .")
+
+
 def test_the_fall_back_to_a_copy_warns_once(spaces, monkeypatch, caplog):
     fill = bubblewrap.fill_layer
 

@@ -54,6 +54,8 @@ class Rules:
     min_words: int
     will_rewrite: bool = False
     """A model will write the text from the patch, so a vague or telling message is no obstacle."""
+    repair: bool = False
+    """Rows get a `test_patch`. A text may then name the code, since finding it is not the task."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class _Change:
     commit: Commit
     merged: Sequence[Commit]
     paths: list[str]
+    changed: list[str]
+    """All its files, of which `paths` are the product's source."""
     texts: list[Text]
 
 
@@ -77,11 +81,12 @@ def fix_rows(history: History, rules: Rules, drops: Drops) -> Iterator[dict[str,
                 raise UnusablePatchError("it is part of a pull request that is a task")
             entry = added_entry(changelog_diff) if changelog_diff else None
             change = _change(history, rules, commit, changed, entry)
-            row = _row(history, rules, change)
+            row = (_repair_row if rules.repair else _row)(history, rules, change)
             lines = tuple(re.findall(r"^[+-].*", row["patch"], re.MULTILINE))
             if lines in changes_seen:  # A backport could put one fix on both sides of the split.
                 raise UnusablePatchError("another commit makes the same change")
-            if row["problem_statement"] in texts_seen and row["text_source"] != "notes":
+            is_ambiguous = row["problem_statement"] in texts_seen and row["text_source"] != "notes"
+            if is_ambiguous and not rules.repair:
                 raise UnusablePatchError("another task has the same text")
         except UnusablePatchError as error:
             drops.add(error.reason, f"{history.repo}@{commit.id[:12]} {error.detail}".strip())
@@ -144,6 +149,8 @@ def _change(
     if message is None:
         raise UnusablePatchError("it merges no pull request")
     paths = _product_files(changed)
+    if rules.repair and not any(map(is_test_file, changed)):
+        raise UnusablePatchError("it changes no test")
     merged = []
     if commit.is_merge:
         merged = log.read_commits(history.git_dir, f"{commit.parents[0]}..{commit.parents[1]}")
@@ -157,7 +164,7 @@ def _change(
     issues = history.issues.closed_by([message, *own]) if history.issues else []
     reason = chore(subject)
     # A real issue says more than the subject's wording. A revert may only quote the reference.
-    if reason and (not issues or reason == REVERT):
+    if reason and (not (issues or rules.repair) or reason == REVERT):
         raise UnusablePatchError(reason)
 
     texts = [Text("issue", issue) for issue in issues]
@@ -169,7 +176,7 @@ def _change(
         texts.append(Text("commit", clean_message(message, paths)))
     elif len(own) == 1:  # One of several commits would describe only a part of the change.
         texts.append(Text("commit", clean_message(own[0], paths)))
-    return _Change(commit, merged, paths, texts)
+    return _Change(commit, merged, paths, changed, texts)
 
 
 def _is_product(path: str) -> bool:
@@ -208,6 +215,12 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
     reason = idle_change((path, before(path) or b"", after(path) or b"") for path in labelled)
     if reason:
         raise UnusablePatchError(reason)
+    return _named_row(history, commit, text, patch, file_changes)
+
+
+def _named_row(
+    history: History, commit: Commit, text: Text, patch: str, file_changes: list[Any]
+) -> dict[str, Any]:
     return {
         "instance_id": f"{history.repo.replace('/', '__')}-{commit.id[:12]}",
         "repo": history.repo,
@@ -219,6 +232,33 @@ def _row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
         "use_patch": False,
         "file_changes": file_changes,
     }
+
+
+def _repair_row(history: History, rules: Rules, change: _Change) -> dict[str, Any]:
+    commit = change.commit
+    texts = [text for text in change.texts if len(text.body.split()) >= rules.min_words]
+    if not texts and not rules.will_rewrite:
+        raise UnusablePatchError("the text is too short")
+    text = best_text(texts) if texts else None
+    if rules.will_rewrite and (text is None or text.source != "issue"):
+        text = Text("notes", "\n\n".join(own.body for own in change.texts))
+    assert text is not None
+    tests = list(filter(is_test_file, change.changed))
+    # The fix may need data files too.
+    others = [path for path in change.changed if not is_test_file(path) and not is_changelog(path)]
+    fix = [path for path in others if not _NOT_THE_PRODUCT.search(path)]
+    patches = [log.read_patch(history.git_dir, commit, paths) for paths in (fix, tests)]
+    if any(len(patch) > MAX_PATCH_CHARS for patch in patches):
+        raise UnusablePatchError(f"the patch has over {MAX_PATCH_CHARS:,} characters")
+    if any(log.readable(patch) != patch for patch in patches):
+        raise UnusablePatchError("the patch is not UTF-8")
+    before = cache(partial(read_file, history.git_dir, commit.parents[0]))
+    try:
+        file_changes = label_patch(log.read_patch(history.git_dir, commit, change.paths), before)
+    except UnusablePatchError:  # It adds a file, say. Repair has no need of labels.
+        file_changes = []
+    row = _named_row(history, commit, text, patches[0], file_changes)
+    return row | {"test_patch": patches[1]}
 
 
 def _text(rules: Rules, texts: list[Text], answer: Answer) -> Text:

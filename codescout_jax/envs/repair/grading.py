@@ -2,58 +2,39 @@
 
 import asyncio
 import hashlib
-import hmac
 import json
 import os
 import secrets
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from codescout_jax.config.env import RepairSettings
 from codescout_jax.envs.repair.protected import own_modules, protected_paths
+from codescout_jax.envs.repair.reports import Event, Report, Tally, signed_events
+from codescout_jax.envs.repair.suites import held_back, suite_of
 from codescout_jax.envs.repair.verdict import Verdict, named_tests
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import InfrastructureError
 from codescout_jax.tasks.task import Task
-from sandboxes.changes import Changes, PatchError, from_patch
+from sandboxes.changes import Changes, PatchError, from_patch, read_entries
+from sandboxes.protocol import CommandResult
 from sandboxes.shell import Shell
 
-_PROGRAM = Path(__file__).with_name("run_tests.py").read_bytes()
-_COMMAND = 'env -u PYTHONPATH python3 -s "$TMPDIR/grading/run_tests.py" "$PYTHONPATH"'
+_RUNNERS = Path(__file__).with_name("runners")
+_COMMAND = (
+    "env -u PYTHONPATH PYTHONIOENCODING=utf8 "
+    'python3 -s "$TMPDIR/grading/run_tests.py" "$PYTHONPATH"'
+)
 _STARTED = "Running the tests"
 _MAX_REPORT_BYTES = 128 * 2**20
 _VERDICTS_KEPT = 1024
+MAX_CRASHES = 10
 
 _SlotsByLoop = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
-
-
-@dataclass(frozen=True)
-class Report:
-    """One run of the tests."""
-
-    outcomes: dict[str, str] = field(default_factory=dict)
-    """By test: passed, failed, skipped, xfailed (as its own mark expects), or unfinished."""
-    ignored: tuple[str, ...] = ()
-    cut_short: str = ""
-    void: str = ""
-    output: str = ""
-    """The end of what pytest printed. It is for people, and never parsed."""
-
-    def passing(self, tests: Collection[str], *, or_xfailed: bool = False) -> set[str]:
-        """Those of `tests` that passed.
-
-        An id that was cut at its first space stands for all the tests that begin so.
-        """
-        by_id = defaultdict(set)
-        for name, outcome in self.outcomes.items():
-            by_id[name if name in tests else name.split()[0]].add(outcome)
-        good = {"passed", "xfailed"} if or_xfailed else {"passed"}
-        return {test for test in tests if by_id[test] and by_id[test] <= good}
 
 
 class Grader:
@@ -82,12 +63,12 @@ class Grader:
             if known:
                 return known
             report = await self._run(task, patch, names, reverse=False)
-            if not (report.outcomes or report.void or report.cut_short):
+            if not (report.standing(names) or report.void):
                 await self._check_gradable(task, names)
         if report.void:
             return Verdict(ignored=report.ignored, void=report.void)
         fixed = report.passing(tests.to_fix)
-        kept = report.passing(tests.to_keep, or_xfailed=True)
+        kept = report.passing(tests.to_keep, or_skipped=True)
         verdict = Verdict(
             progress=len(fixed) / len(tests.to_fix) if tests.to_fix else 0.0,
             maintenance=len(kept) / len(tests.to_keep) if tests.to_keep else 1.0,
@@ -103,18 +84,18 @@ class Grader:
     async def run(
         self, task: Task, patch: str, tests: Collection[str] | None, *, reverse: bool = False
     ) -> Report:
-        """Run the tests anew, with no stored verdict. With no `tests`, all that pytest finds."""
+        """Run the tests anew, with no stored verdict. See `suite_of` for `tests=None`."""
         async with self._slot():
             return await self._run(task, patch, tests, reverse)
 
     async def _check_gradable(self, task: Task, tests: Collection[str]) -> None:
-        """A patch is to blame for missing tests only if pytest finds them with the true fix."""
+        """A patch is to blame for missing tests only if they are found with the true fix."""
         if task.patch and task not in self._gradable:
             report = await self._run(task, task.patch, tests, reverse=task.use_patch)
-            if not report.outcomes:
+            if not report.standing(tests):
                 raise InfrastructureError(
-                    f"{task.instance_id}: pytest finds none of its tests, even with the true fix. "
-                    "They need pytest's ids, and their imports in the image or in sandbox.python. "
+                    f"{task.instance_id}: the run finds none of its tests, even with the true fix. "
+                    "Check their ids, and that the image or sandbox.python has their imports. "
                     f"{report.void or report.output[-500:]}"
                 )
             self._gradable.add(task)
@@ -122,53 +103,85 @@ class Grader:
     async def _run(
         self, task: Task, patch: str, tests: Collection[str] | None, reverse: bool
     ) -> Report:
+        """After a crash, the other tests go on in a new sandbox, on the time that is left."""
         seconds = self._settings.test_seconds + self._settings.seconds_per_test * len(tests or ())
-        files = sorted({test.partition("::")[0] for test in tests or ()})
-        async with self.workspaces.shell(task, writable=True, seconds=seconds) as shell:
-            try:
-                changes, ignored = await asyncio.to_thread(
-                    _admitted, task, shell.tree, patch, reverse, files
-                )
-                await shell.apply(changes)
-            except PatchError as error:
-                return Report(void=f"the patch does not apply ({error})")
-            key = secrets.token_hex(16)
-            request = {
-                "key": key,
-                "own_modules": sorted(own_modules(shell.tree)),
-                "files": files,
-                "tests": None if tests is None else sorted(tests),
-            }
-            try:
-                await shell.put("/tmp/grading/run_tests.py", _PROGRAM)
-                await shell.put("/tmp/grading/request.json", json.dumps(request).encode())
-            except OSError as error:
-                raise InfrastructureError(
-                    f"Can't set up the tests ({error}). Raise sandbox.scratch_mb."
-                ) from error
-            result = await shell.run(_COMMAND)
-            events = list(_signed_lines(await _read_report(shell), key))
-        output = result.render()[-2000:]
-        # `_STARTED` is printed before any of the repository's code runs, so a patch can't pose as
-        # a broken machine.
-        if _STARTED not in result.output and not (result.truncated or events):
-            raise InfrastructureError(f"{task.instance_id}: the tests can't start: {output}")
-        stopped_for = result.note or f"pytest ended early, with exit code {result.exit_code}"
-        return _to_report(events, ignored, stopped_for, output)
+        restored = await self._held_back(task)
+        tally = Tally()
+        for _ in range(MAX_CRASHES + 1):
+            async with self.workspaces.shell(task, writable=True, seconds=seconds) as shell:
+                suite = suite_of(task, tests, shell.tree)
+                try:
+                    changes, new_tests, ignored = await asyncio.to_thread(
+                        _admitted, task, shell.tree, patch, reverse, suite.files, restored
+                    )
+                    await shell.apply({**changes, **new_tests})
+                except PatchError as error:
+                    return Report(void=f"the patch does not apply ({error})")
+                request = {
+                    "runner": suite.runner,
+                    "command": suite.command,
+                    "targets": suite.targets,
+                    "tests": None if tests is None else sorted(tests),
+                    "done": tally.done,
+                    "changed": sorted(changes),
+                    "own_modules": sorted(own_modules(shell.tree)),
+                }
+                began = time.monotonic()
+                result, events = await _run_once(task, shell, request)
+            seconds -= time.monotonic() - began
+            culprit = tally.add(events)
+            if culprit is None or culprit in tally.done or result.timed_out or seconds <= 0:
+                break
+            tally.blame(culprit)
+        stopped_for = result.note or f"the tests ended early, with exit code {result.exit_code}"
+        rigged = "a test that must fail did not, so the results can't be trusted"
+        return Report(
+            tally.outcomes,
+            ignored,
+            cut_short="" if tally.is_finished else stopped_for,
+            void=rigged if tally.is_rigged else "",
+            output=result.render()[-2000:],
+        )
+
+    async def _held_back(self, task: Task) -> Changes:
+        paths = held_back(task)
+        if not paths:
+            return {}
+        async with self.workspaces.snapshot(task) as whole:
+            return read_entries(whole, paths)
 
     def _slot(self) -> asyncio.Semaphore:
         return self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.workers))
 
 
-def _admitted(
-    task: Task, tree: Path, patch: str, reverse: bool, files: list[str]
-) -> tuple[Changes, tuple[str, ...]]:
-    """The changes to apply, and the protected paths that were left out of them.
-
-    The changes are those of the patch and of the task's `test_patch`.
-    """
+async def _run_once(
+    task: Task, shell: Shell, request: dict[str, Any]
+) -> tuple[CommandResult, list[Event]]:
+    key = secrets.token_hex(16)
     try:
-        new_tests = from_patch(tree, str(task.row.get("test_patch") or ""))
+        for name in ("run_tests.py", "id_spellings.py", f"with_{request['runner']}.py"):
+            await shell.put(f"/tmp/grading/{name}", (_RUNNERS / name).read_bytes())
+        await shell.put("/tmp/grading/request.json", json.dumps(request | {"key": key}).encode())
+    except OSError as error:
+        raise InfrastructureError(
+            f"Can't set up the tests ({error}). Raise sandbox.scratch_mb."
+        ) from error
+    result = await shell.run(_COMMAND)
+    events = list(signed_events(await _read_report(shell), key))
+    # `_STARTED` is printed before any of the repository's code runs, so a patch can't pose as
+    # a broken machine.
+    if _STARTED not in result.output and not (result.truncated or events):
+        output = result.render()[-2000:]
+        raise InfrastructureError(f"{task.instance_id}: the tests can't start: {output}")
+    return result, events
+
+
+def _admitted(
+    task: Task, tree: Path, patch: str, reverse: bool, files: Collection[str], restored: Changes
+) -> tuple[Changes, Changes, tuple[str, ...]]:
+    """The patch's changes that are allowed, the tests to add, and the paths that were left out."""
+    try:
+        new_tests = {**restored, **from_patch(tree, str(task.row.get("test_patch") or ""))}
     except PatchError as error:
         raise InfrastructureError(
             f"{task.instance_id}: its test_patch does not apply ({error})."
@@ -182,7 +195,7 @@ def _admitted(
             ignored = protected_paths(tree, changes, files, true_fix)
     ignored |= changes.keys() & new_tests.keys()
     allowed = {path: changes[path] for path in changes.keys() - ignored}
-    return {**allowed, **new_tests}, tuple(sorted(ignored))
+    return allowed, new_tests, tuple(sorted(ignored))
 
 
 async def _read_report(shell: Shell) -> list[bytes]:
@@ -190,27 +203,3 @@ async def _read_report(shell: Shell) -> list[bytes]:
         return (await shell.get("/tmp/grading/report", _MAX_REPORT_BYTES)).splitlines()
     except OSError:  # The code under test removed or bloated it, which passes no test.
         return []
-
-
-def _signed_lines(lines: list[bytes], key: str) -> Iterator[tuple[str, Any]]:
-    for signature, _, line in (line.partition(b" ") for line in lines if line):
-        if signature == hmac.new(key.encode(), line, "sha256").hexdigest().encode():
-            yield tuple(json.loads(line))
-
-
-def _to_report(
-    events: list[tuple[str, Any]], ignored: tuple[str, ...], stopped_for: str, output: str
-) -> Report:
-    outcomes = {}
-    canaries = []
-    for kind, value in events:
-        if kind == "collected":
-            outcomes = dict.fromkeys(value, "unfinished")
-        elif kind == "canary":
-            canaries.append(value)
-        elif value is not None:
-            outcomes[value] = kind
-    rigged = "passed" in canaries or ("passed" in outcomes.values() and not canaries)
-    void = "a test that must fail did not, so the results can't be trusted" if rigged else ""
-    cut_short = "" if ("finished", None) in events else stopped_for
-    return Report(outcomes, ignored, cut_short, void, output)

@@ -15,7 +15,9 @@ _STEERS_THE_RUN = re.compile(
     r"|\.(pth|pyc|egg-link)$|(\.dist-info|\.egg-info|\.egg|(^|/)egg-info)(/|$)",
     re.IGNORECASE,
 )
-_TESTS = re.compile(r"(^|/)(tests?|testing|test_[^/]*|[^/]*_tests?)([./]|$)")
+_TESTS = re.compile(
+    r"(^|/)(tests?|testing|test[_-][^/]*|[^/]*_tests?|runtests|pytest|get_sympy)([./]|$)"
+)
 _PYTEST_NEEDS = {
     "_pytest",
     "pluggy",

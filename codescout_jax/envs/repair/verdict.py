@@ -13,9 +13,12 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.read import Nested, RowModel, explain
 from codescout_jax.tasks.task import Task
 
+# SWE-bench Verified lists these, from a progress line and a nested run in pytest's own logs.
+_NOT_TESTS = {"[100%]", "test_capsysbinary.py::test_hello"}
+
 
 class TaskTests(RowModel):
-    """SWE-smith's and SWE-bench's columns. Tests are named by pytest's ids."""
+    """SWE-smith's and SWE-bench's columns. Tests are named as their runner prints them."""
 
     fail_to_pass: Annotated[tuple[str, ...], Nested] = Field(alias="FAIL_TO_PASS")
     pass_to_pass: Annotated[tuple[str, ...] | None, Nested] = Field(None, alias="PASS_TO_PASS")
@@ -29,7 +32,7 @@ class TaskTests(RowModel):
     @property
     def to_keep(self) -> frozenset[str]:
         """The tests that pass with the bug, and must still pass."""
-        return frozenset(self.pass_to_pass or ())
+        return frozenset(self.pass_to_pass or ()) - _NOT_TESTS
 
 
 def named_tests(task: Task) -> TaskTests:
@@ -39,7 +42,7 @@ def named_tests(task: Task) -> TaskTests:
     except ValidationError as error:
         raise CodeScoutError(
             f"{task.instance_id} is not a repair task: {explain(error)} "
-            "FAIL_TO_PASS and PASS_TO_PASS are lists of pytest ids; "
+            "FAIL_TO_PASS and PASS_TO_PASS are lists of test ids; "
             "`codescout tasks inject --find-tests` makes such tasks."
         ) from error
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from codescout_jax.curation.history import repairs
 from codescout_jax.envs.repair.grading import Grader
 from tests.envs.repair.helpers import (
     ADD,
@@ -16,7 +17,7 @@ from tests.envs.repair.helpers import (
     make_row,
     read_jsonl,
 )
-from tests.sandboxes.helpers import write
+from tests.sandboxes.helpers import commit, write
 
 # Two runs agree on all forty with a chance of 2 ** -40.
 FLAKY = (
@@ -157,3 +158,57 @@ def test_inject_finds_the_tests_that_a_bug_breaks(tmp_path, python):
     assert "Dropped 1: no test notices the bug" in result.stderr
     result = codescout("tasks", "inject", source / "calc", *options)
     assert result.exit_code == 1 and "The source must hold its tests" in result.stderr
+
+
+def test_score_lists_a_task_that_cannot_be_graded_and_goes_on(tmp_path, calc, places):
+    rows = [calc, calc | {"instance_id": "gone", "repo": "a/b"}, calc | {"instance_id": "odd"}]
+    rows[2]["FAIL_TO_PASS"] = 7
+    tasks = jsonl(tmp_path / "t.jsonl", rows)
+    patches = jsonl(tmp_path / "p.jsonl", [row | {"model_patch": ""} for row in rows])
+    result = codescout("score", "--tasks", tasks, "--predictions", patches, "--json", *places)
+    scored = json.loads(result.stdout)
+    assert scored["rewards"] == {"calc": 0.2} and scored["ungraded"].keys() == {"gone", "odd"}
+    assert "gone can't be graded: gone: There is no git repository" in result.stderr
+
+
+def test_check_filters_limits_and_prunes(tmp_path, calc, places):
+    gone = "tests/test_gone.py::test_gone"
+    rows = [
+        calc | {"instance_id": "other", "repo": "someone/else"},
+        calc | {"FAIL_TO_PASS": json.dumps([ADD, gone]), "PASS_TO_PASS": [gone + "2", DOUBLE]},
+        calc | {"instance_id": "hopeless", "FAIL_TO_PASS": [gone]},
+        calc | {"instance_id": "late"},
+    ]
+    tasks, out = jsonl(tmp_path / "t.jsonl", rows), tmp_path / "kept.jsonl"
+    options = ["--tasks", tasks, "--out", out, "--repeats", 1, "--prune", "--limit", 2, *places]
+    for _ in range(2):  # The second time from the log.
+        result = codescout("tasks", "check", *options, "--repo", "OWNER/*")
+        assert read_jsonl(out) == [calc] and "Pruned 2 tests from 1 tasks" in result.stderr
+    assert len(read_jsonl(tmp_path / "kept.jsonl.log")) == 2
+    assert "No task" in codescout("tasks", "check", *options, "--repo", "absent").stderr
+
+
+def test_commits_that_mend_tests_become_repair_tasks(tmp_path, python, monkeypatch):
+    repository = tmp_path / "repos/owner/calc"
+
+    def change(day, files):
+        for name in ("AUTHOR", "COMMITTER"):
+            monkeypatch.setenv(f"GIT_{name}_DATE", f"2020-01-0{day}T00:00:00Z")
+        commit(repository, files)
+
+    code, tests = CALC["calc/__init__.py"], CALC["tests/test_calc.py"]
+    change(1, CALC_BUG)
+    change(2, {"calc/__init__.py": code, "tests/test_calc.py": tests + FLAKY.replace("40", "1")})
+    change(3, {"calc/__init__.py": code + "x = 1\n", "tests/test_idle.py": "def test_idle(): pass"})
+    change(4, {"calc/__init__.py": code + "x = 2\n"})
+    change(5, {"calc/new.py": "y = 1", "tests/test_new.py": "import calc.new\ndef test_y(): pass"})
+    monkeypatch.setattr(repairs, "REPEATS", 10)  # A coin then gets through once in 500,000 runs.
+    out = tmp_path / "tasks"
+    result = codescout(
+        "tasks", "from-git", repository, "--repair", "--out", out, "--python", python
+    )
+    assert "Dropped 1: the commit's tests pass without it" in result.stderr
+    [first], [second] = read_jsonl(out / "train.jsonl"), read_jsonl(out / "validation.jsonl")
+    assert (first["FAIL_TO_PASS"], first["PASS_TO_PASS"]) == ([ADD], [DOUBLE])
+    assert second["FAIL_TO_PASS"] == ["tests/test_new.py::test_y"]
+    assert "test" not in first["patch"] and "env.kind=repair" in result.stdout

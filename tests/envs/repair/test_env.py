@@ -38,7 +38,7 @@ def edit(tmp_path, python, calc):
                     answers.append(
                         (await shell.run(step)).render()
                         if is_command
-                        else editor.run(EditorCall(**step))
+                        else await editor.run(EditorCall(**step))
                     )
                 except InvalidCallError as error:
                     answers.append(f"Error: {error}")

@@ -23,7 +23,7 @@ from tests.envs.repair.helpers import (
     shown,
     task_of,
 )
-from tests.sandboxes.helpers import write
+from tests.sandboxes.helpers import commit, write
 
 pytestmark = pytest.mark.integration
 CONDA = "opt/miniconda3/envs/testbed"
@@ -52,7 +52,7 @@ def fill_like_swe_smith(root):
     copy_pytest(library / "site-packages")
     programs = {
         f"usr/bin/{name}": find_program(name)
-        for name in ("bash", "setpriv", "env", "sed", "cat", "ls")
+        for name in ("bash", "setpriv", "env", "sed", "cat", "ls", "grep")
     }
     programs[f"{CONDA}/bin/python3"] = Path(sys.executable).resolve()
     for target, program in programs.items():
@@ -64,9 +64,17 @@ def fill_like_swe_smith(root):
         copy(path, f"{CONDA}/lib/{Path(path).name}" if arrow else path[1:])
     (root / "bin").symlink_to("usr/bin")
     write(root, {"etc/marker": "in the image"})
+    write(library / "site-packages", {"calc/__init__.py": "a + b", "calc/fast.so": "compiled"})
+    commit(root / "testbed", CALC | {"gone.py": "a + b"})
     write(
         root / "testbed",
-        CALC | {".git/HEAD": "history", "build/lib/calc.py": "fix", "calc/_version.py": "built"},
+        {
+            "build/lib/calc.py": "a + b",
+            "calc/_version.py": "built",
+            "calc/gen/parser.py": "",
+            "calc/__pycache__/__init__.pyc": "a + b",
+            "elsewhere/calc/__init__.py": "a + b",
+        },
     )
 
 
@@ -95,12 +103,16 @@ def test_an_episode_runs_and_is_graded_in_an_image(tmp_path, calc, layout):
         "cat /etc/marker; echo; echo $GREETING; type -p python3",
         "ls -A . calc",
         "echo > /etc/marker",
+        f"grep -rlF 'a + b' /testbed /{CONDA}/lib/*/site-packages/calc",
+        "python3 -c 'import getpass, socket as s; "
+        'print(getpass.getuser(), s.gethostbyname("localhost"))\'',
     )
     episode = episode_of(env, row, *look, CALC_FIX)
     assert shown(episode)[:2] == [
         f"in the image\nhello\n/{CONDA}/bin/python3",
-        ".:\ncalc\ntests\n\ncalc:\n__init__.py\n_version.py",
+        ".:\ncalc\ntests\n\ncalc:\n__init__.py\n_version.py\nfast.so\ngen",
     ]
+    assert shown(episode)[3:5] == ["[no output; exit code 1]", "sandbox 127.0.0.1"]
     assert "Read-only" in shown(episode)[2]
     assert episode.reward == 1.0 and episode.stats["patch/files"] == 1
 
