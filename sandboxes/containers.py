@@ -114,11 +114,13 @@ class Containers:
         limits = spec.limits
         in_memory = limits.scratch_bytes + limits.disk_bytes * spec.writable
         options = [
-            *(f"--label={LABEL}", "--network=none", "--security-opt=no-new-privileges"),
+            *(f"--label={LABEL}", "--security-opt=no-new-privileges"),
             *("--log-driver=none", "--hostname=sandbox"),
             f"--memory={limits.memory_bytes + in_memory}",
             f"--pids-limit={limits.processes + 16}",  # The engine's own helpers have threads.
         ]
+        if not spec.network:
+            options.append("--network=none")
         if self._is_podman:
             # It would pass the host's proxies on, and ask for more than our own hard limits.
             options.append("--http-proxy=false")

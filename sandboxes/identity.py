@@ -14,6 +14,7 @@ _NAME = "sandbox"
 def _lines(user: int) -> dict[str, str]:
     return {
         "hosts": _HOSTS,
+        "resolv.conf": "",  # A place to mount the host's on.
         "passwd": f"{_NAME}:x:{user}:{user}::/tmp:/bin/bash\n",
         "group": f"{_NAME}:x:{user}:\n",
     }

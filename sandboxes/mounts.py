@@ -33,7 +33,8 @@ def bind_mounts(root: Root, *, whole: bool) -> list[tuple[Path, Path]]:
     mounts += [(target, link) for link, target in links.items()]
     mounts.append((rg, Path(TOOLS, "rg")))
     if root.has_identity:
-        mounts += [(file, path) for path, file in identity_files().items()]
+        files = identity_files().items()
+        mounts += [(file, path) for path, file in files if path.name not in _MADE_BY_ENGINES]
     return mounts + covers
 
 

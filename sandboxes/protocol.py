@@ -30,6 +30,8 @@ class Spec:
     """With none, any root that has bash, GNU's core tools and rg."""
     withheld: frozenset[str] = frozenset()
     """Files of the repository that the image's own checkout must not give away."""
+    network: bool = False
+    """Whether commands may use the network. A back end that can't allow it must refuse."""
 
 
 class Sandbox(Protocol):

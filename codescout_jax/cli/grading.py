@@ -31,6 +31,7 @@ _OPTIONS = (
         show_default=True,
         help="The time for one run of a task's tests, beside 0.05 s for each test.",
     ),
+    click.option("--test-network", is_flag=True, help="Let the tests use this machine's network."),
     click.option(
         "--workers", type=click.IntRange(min=1), help="Test runs at once. By default, one a core."
     ),
@@ -58,6 +59,7 @@ def make_grader(
     workers: int | None,
     limits: tuple[str, ...],
     images: str | None = None,
+    test_network: bool = False,
 ) -> "Grader":
     """A grader from the command line's values. `limits` are those of `--sandbox`."""
     from pydantic import ValidationError
@@ -76,7 +78,7 @@ def make_grader(
         values[key] = value
     try:
         sandbox = SandboxSettings.model_validate(values)
-        settings = RepairSettings(test_seconds=test_seconds)
+        settings = RepairSettings(test_seconds=test_seconds, test_network=test_network)
     except ValidationError as error:
         problem = error.errors()[0]
         raise click.UsageError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from error

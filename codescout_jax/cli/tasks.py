@@ -175,7 +175,9 @@ def check(
 
     grader = make_grader(repos, **grading)
     log = out.with_name(f"{out.name}.log")
-    setup = repr(sorted((name, value) for name, value in grading.items() if name != "workers"))
+    # An option that is newer than the log's format counts only when it is on.
+    uncounted = {"workers"} if grading["test_network"] else {"workers", "test_network"}
+    setup = repr(sorted(option for option in grading.items() if option[0] not in uncounted))
     chosen = islice(candidates(warn=True), limit)
     decisions = asyncio.run(check_tasks(chosen, grader, repeats, log, setup, prune))
     if not decisions:

@@ -87,6 +87,9 @@ class RepairSettings(Settings):
     """The time that grading gives a task's tests, beside `seconds_per_test`."""
     seconds_per_test: NonNegativeFloat = 0.05
     """More time for each test that the task names."""
+    test_network: bool = False
+    """Give the tests, and so the patched code, this machine's network while grading, as SWE-bench's
+    harness does. The agent's own shell never has one."""
 
 
 class HarborSettings(Settings):

@@ -148,7 +148,12 @@ class Workspaces:
 
     @asynccontextmanager
     async def shell(
-        self, task: Task, *, writable: bool = False, seconds: float | None = None
+        self,
+        task: Task,
+        *,
+        writable: bool = False,
+        seconds: float | None = None,
+        network: bool = False,
     ) -> AsyncIterator[Shell]:
         """A shell in the task's snapshot, at /testbed.
 
@@ -161,7 +166,7 @@ class Workspaces:
         hidden = held_back(task) if writable else ()
         async with self.snapshot(task, owner, hidden) as tree:
             withheld = frozenset([*hidden, *paths_in(task.patch if task.use_patch else "")])
-            spec = Spec(limits, tree, writable, image, withheld)
+            spec = Spec(limits, tree, writable, image, withheld, network)
             async with self.start(spec) as shell:  # `snapshot` names the task in any error.
                 yield shell
 

@@ -29,7 +29,7 @@ TASK_COLUMNS = "tasks' other columns"
 _EPISODES = "episodes"
 
 # Stored evaluations may lack these keys, and were then played with these values.
-_UNSTATED = {"env.search": False, "env.search_hits": 5}
+_UNSTATED = {"env.test_network": False, "env.search": False, "env.search_hits": 5}
 
 
 @contextmanager

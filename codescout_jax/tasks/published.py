@@ -23,6 +23,9 @@ _SWE_GYM = {
 }
 _OLD_SMITH_IMAGE = "swesmith.x86_64."
 
+NEED_THE_INTERNET = {f"psf__requests-{number}" for number in (1724, 1766, 1921, 2317)}
+"""Those of SWE-bench Verified whose tests call httpbin.org."""
+
 
 def stated_image(task: Task) -> str | None:
     """The image that the row names, as a registry knows it."""

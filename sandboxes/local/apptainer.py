@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from sandboxes.cleanup import Undertaker, remove_tree, scratch
+from sandboxes.errors import SandboxError
 from sandboxes.local.copies import copy_folder, copy_own_folders
 from sandboxes.local.keeper import descendants
 from sandboxes.local.supervisor import (
@@ -48,6 +49,8 @@ class Apptainer:
 
     def spawn(self, stack: ExitStack, spec: Spec, root: Root) -> Supervisor:
         """See Jail."""
+        if spec.network:
+            raise SandboxError("Only bubblewrap, Docker and Podman can give a sandbox a network.")
         owner = sandbox_user()
         top = Path(tempfile.mkdtemp(dir=scratch()))
         stack.callback(remove_tree, top)

@@ -75,6 +75,8 @@ class Bubblewrap:
             *("--as-pid-1", "--new-session", "--die-with-parent", "--clearenv"),
             *_mounts(spec, programs, root, self.layer),
         ]
+        if spec.network:
+            options += ["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
         for name, value in root.environment(TOOLS, "/tmp", STATE).items():
             options += ["--setenv", name, value]
         supervisor = _start(stack, options, script, drop_root)

@@ -88,6 +88,8 @@ class Restricted:
 
     def spawn(self, stack: ExitStack, spec: Spec, root: Root) -> Supervisor:
         """See Jail."""
+        if spec.network:
+            raise SandboxError("Only bubblewrap, Docker and Podman can give a sandbox a network.")
         return (_in_chroot if self.has_chroot else _under_landlock)(stack, spec, root)
 
 

@@ -82,7 +82,7 @@ def test_a_shared_layer_is_fetched_and_stored_once(layout, tmp_path):
         max(source.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size).unlink()
         with images.lease("two", None) as two:
             assert (one.image / "usr/bin/bash").samefile(two.image / "usr/bin/bash")
-            ours = {f"etc/{name}": ANY for name in ("hosts", "passwd", "group")}
+            ours = {f"etc/{name}": ANY for name in ("hosts", "resolv.conf", "passwd", "group")}
             assert contents(two.image) == contents(layout.parent / "reference/rootfs") | ours
             assert (one.image / "etc/gone").exists()
 

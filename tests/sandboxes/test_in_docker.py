@@ -70,7 +70,9 @@ def test_the_leak_and_cheat_tests_pass(inside):
     assert " passed" in summary and "skipped" not in summary
 
 
-@pytest.mark.parametrize("recipe", ["smoke", "repair_smoke"])
+@pytest.mark.parametrize(
+    ("inside", "recipe"), [("root", "smoke"), ("user", "repair_smoke")], indirect=["inside"]
+)
 def test_a_recipe_trains_and_records_the_back_end(inside, recipe):
     # Elsewhere the recipes run whole. Here one step of each stage meets the sandbox.
     short = ["steps=1", "sft.epochs=1", "sft.scripted_tasks=2", "rollout.group_size=2"]

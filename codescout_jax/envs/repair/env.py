@@ -28,6 +28,7 @@ from codescout_jax.envs.tools import (
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.tasks.published import NEED_THE_INTERNET
 from codescout_jax.tasks.task import Locations, Task
 from sandboxes.changes import to_patch
 from sandboxes.protocol import WORKDIR
@@ -96,6 +97,9 @@ class RepairEnv:
             logger.warning(
                 "%d task(s) have no scout's prediction (first: %s).", len(unscouted), unscouted[0]
             )
+        offline = sorted(NEED_THE_INTERNET.intersection(task.instance_id for task in tasks))
+        if offline and not self.settings.test_network:
+            logger.warning("Without env.test_network, these get no score: %s.", ", ".join(offline))
         self.workspaces.check_writable(tasks)
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,7 @@ from codescout_jax.envs.repair.suites import held_back, suite_of
 from codescout_jax.envs.repair.verdict import Verdict, named_tests
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import InfrastructureError
+from codescout_jax.tasks.published import NEED_THE_INTERNET
 from codescout_jax.tasks.task import Task
 from sandboxes.changes import Changes, PatchError, from_patch, read_entries
 from sandboxes.protocol import CommandResult
@@ -55,6 +57,11 @@ class Grader:
 
     async def grade(self, task: Task, patch: str) -> Verdict:
         """The patch's verdict. Equal patches, of which most groups have some, share one run."""
+        if task.instance_id in NEED_THE_INTERNET and not self._settings.test_network:
+            raise InfrastructureError(
+                f"{task.instance_id} lists tests that call the internet. "
+                "Set env.test_network=true (--test-network) to allow that."
+            )
         tests = named_tests(task)
         names = tests.to_fix | tests.to_keep
         key = task, hashlib.sha256(repr((tests, patch)).encode()).digest()
@@ -106,9 +113,11 @@ class Grader:
         """After a crash, the other tests go on in a new sandbox, on the time that is left."""
         seconds = self._settings.test_seconds + self._settings.seconds_per_test * len(tests or ())
         restored = await self._held_back(task)
+        network = self._settings.test_network
+        open_shell = partial(self.workspaces.shell, task, writable=True, network=network)
         tally = Tally()
         for _ in range(MAX_CRASHES + 1):
-            async with self.workspaces.shell(task, writable=True, seconds=seconds) as shell:
+            async with open_shell(seconds=seconds) as shell:
                 suite = suite_of(task, tests, shell.tree)
                 try:
                     changes, new_tests, ignored = await asyncio.to_thread(

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import socket
 import subprocess
 from collections import Counter
 
@@ -314,3 +315,16 @@ def test_the_harness_reads_our_predictions(tmp_path):
     write_rows(predictions([Episode("a__b-1", info={"patch": "é\n"})], "mine"), path)
     expected = {"instance_id": "a__b-1", "model_name_or_path": "mine", "model_patch": "é\n"}
     assert official.ask("predictions", str(path)) == [expected]
+
+
+def test_only_the_tests_get_a_network_and_only_if_asked(tmp_path, python):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        call = f"import socket; socket.create_connection({server.getsockname()})"
+        files = CALC | {"tests/test_net.py": f"def test_net(): {call}"}
+        row = make_row(tmp_path, "n", files, CALC_BUG, [ADD], ["tests/test_net.py::test_net"])
+        for allowed in (False, True):
+            env = make_env(tmp_path, python, test_network=allowed)
+            episode = episode_of(env, row, f'python -c "{call}"', CALC_FIX)
+            assert "refused" in shown(episode)[0] and episode.stats["resolved"] == allowed
+    with pytest.raises(InfrastructureError, match="test_network=true"):
+        episode_of(make_env(tmp_path, python), row | {"instance_id": "psf__requests-1724"})
