@@ -85,7 +85,7 @@ $(BIN)/uv:
 # torch goes through pip, which honours a CPU build that the machine has configured.
 .venv/.installed-test: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(call install_locked,test reference ray)
+	$(call install_locked,test reference ray trackio wandb)
 	touch $@
 
 .venv-accel/bin/python .venv-newest/bin/python .venv-rented/bin/python .venv-harbor/bin/python: | $(BIN)/uv

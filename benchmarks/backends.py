@@ -83,7 +83,7 @@ def main(top: Path, names: list[str]) -> None:
         make_env = partial(build_env, LocalizationSettings(), (), repos, sandbox)
         placement = Placement(make_env, "ray" if name == "ray" else "local")
         placement.check([TASK])
-        print(f"{name}:", asyncio.run(episodes(placement.env, 10, 5 if is_engine else 50)))
+        print(f"{name}:", asyncio.run(episodes(placement.env(TASK), 10, 5 if is_engine else 50)))
         placement.close()
 
 

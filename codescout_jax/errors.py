@@ -11,6 +11,13 @@ class InfrastructureError(CodeScoutError):
     That says nothing about the policy, so it never becomes a reward.
     """
 
+    patch: str | None = None
+    """The agent's work, if only its grading failed."""
+
+
+class LastingError(InfrastructureError):
+    """One that another attempt would meet again."""
+
 
 class StoppedError(Exception):
     """A wait was given up because the run was asked to stop."""

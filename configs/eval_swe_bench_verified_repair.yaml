@@ -30,6 +30,7 @@ engine:
   first_gpu: 0
 
 rollout:
+  max_turns: 40
   context: 32768
   max_new_tokens: 4096
   concurrency: 32  # each episode needs another image
@@ -37,7 +38,6 @@ rollout:
 
 validation:
   sampling: {temperature: 0.7, top_k: 20, top_p: 0.8}
-  max_turns: 40
   last_turn_reminder: true
 
 eval:

@@ -93,7 +93,8 @@ class Root:
 
 def source_folders(tree: Path) -> list[str]:
     """Where the repository's packages are imported from, relative to its top."""
-    return ["", *(name for name in ("src", "lib") if _is_plain_folder(tree / name))]
+    names = ("src", "lib", "Lib", "python", "source")
+    return ["", *(name for name in names if _is_plain_folder(tree / name))]
 
 
 def python_variables(tree: Path) -> dict[str, str]:

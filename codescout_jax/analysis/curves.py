@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from codescout_jax.analysis.runs import BEST_SO_FAR, Run
+from codescout_jax.analysis.runs import BEST_SO_FAR, Run, seed_families
 from codescout_jax.config.base import suggest
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.runs.folder import VALIDATION
@@ -33,7 +33,8 @@ def plot_curves(
 ) -> "Axes":
     """Each run's trailing mean over `window` steps.
 
-    Its raw values are drawn faintly behind, and its validations as dots.
+    Its raw values are drawn faintly behind, and its validations as dots. Runs that differ only in
+    seed are drawn as their mean, in a band from the lowest to the highest.
     """
     from matplotlib import pyplot, ticker
 
@@ -47,14 +48,19 @@ def plot_curves(
         window = default_window(runs, stage)
 
     ax = ax or pyplot.subplots(figsize=(8, 4), layout="constrained")[1]
-    for index, run in enumerate(runs):
+    for index, family in enumerate(seed_families(runs)):
         colour = COLOURS[index % len(COLOURS)]
-        name = run.name.replace("$", r"\$")  # Matplotlib reads `$` as the start of a formula.
-        raw = run.curve(metric, stage)
-        ax.plot(raw.rolling(window, min_periods=1).mean(), color=colour, linewidth=2, label=name)
-        ax.plot(raw, color=colour, linewidth=1, alpha=0.25)
-        held_out = pd.Series() if metric == BEST_SO_FAR else run.curve(metric, VALIDATION)
-        if len(held_out):
+        name = family[0].name.replace("$", r"\$")  # Matplotlib reads `$` as the start of a formula.
+        raw = _side_by_side(family, metric, stage)
+        smooth = raw.rolling(window, min_periods=1).mean()
+        if len(family) > 1:
+            name = f"{name} (mean of {len(family)} seeds)"
+            band = (smooth.min(axis=1), smooth.max(axis=1))
+            ax.fill_between(smooth.index, *band, color=colour, alpha=0.2, linewidth=0)
+        ax.plot(smooth.mean(axis=1), color=colour, linewidth=2, label=name)
+        ax.plot(raw.mean(axis=1), color=colour, linewidth=1, alpha=0.25)
+        held_out = _side_by_side(family, metric, VALIDATION).mean(axis=1)
+        if len(held_out) and metric != BEST_SO_FAR:
             label = f"{name}, validation"
             ax.plot(held_out, "o", color=colour, markerfacecolor="white", label=label)
 
@@ -65,6 +71,11 @@ def plot_curves(
     ax.grid(alpha=0.2)
     ax.legend(frameon=False, fontsize="small")
     return ax
+
+
+def _side_by_side(family: Sequence[Run], metric: str, stage: str) -> pd.DataFrame:
+    """Only the steps that all have, so that the mean does not jump where one run ends."""
+    return pd.concat([run.curve(metric, stage) for run in family], axis=1, join="inner")
 
 
 def _check_logged(runs: Sequence[Run], metric: str, stage: str) -> None:

@@ -14,7 +14,13 @@ from typing import Any
 
 from codescout_jax.analysis.curves import COLOURS, default_window
 from codescout_jax.analysis.diagnoses import diagnose
-from codescout_jax.analysis.runs import BEST_SO_FAR, Run, config_differences, episode_files
+from codescout_jax.analysis.runs import (
+    BEST_SO_FAR,
+    Run,
+    config_differences,
+    episode_files,
+    seed_families,
+)
 from codescout_jax.analysis.transcripts import sample_episodes
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
@@ -45,8 +51,9 @@ def write_report(
 
     characters = _EPISODE_CHARACTERS // len(runs)
     main_stage = "rl" if any(len(run.curve()) for run in runs) else "sft"
+    families = {id(run): index for index, own in enumerate(seed_families(runs)) for run in own}
     data = {
-        "runs": [_describe(run, index, steps, characters) for index, run in enumerate(runs)],
+        "runs": [_describe(run, families[id(run)], steps, characters) for run in runs],
         "window": default_window(runs, main_stage),
         "differences": _difference_rows(runs),
     }
@@ -92,7 +99,7 @@ def _curves(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def _describe(
-    run: Run, index: int, whole_steps: Collection[int], characters: int
+    run: Run, family: int, whole_steps: Collection[int], characters: int
 ) -> dict[str, Any]:
     findings = diagnose(run)
     # Episodes are shown from where each fault began, and from a little later.
@@ -100,7 +107,8 @@ def _describe(
     marked = beginnings | {step + 5 for step in beginnings}
     return {
         "name": run.name,
-        "colour": COLOURS[index % len(COLOURS)],
+        "family": family,
+        "colour": COLOURS[family % len(COLOURS)],
         "model": run.config.model.path if run.config else None,
         "steps": {stage: int((run.metrics["stage"] == stage).sum()) for stage in STAGES},
         "checkpoints": run.checkpoints,

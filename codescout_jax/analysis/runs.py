@@ -123,6 +123,25 @@ def config_differences(runs: Sequence[Run]) -> pd.DataFrame:
     )
 
 
+def seed_families(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs in their order, but those that differ only in `seed` together."""
+    families: list[list[Run]] = []
+
+    def belongs(run: Run, family: list[Run]) -> bool:
+        configs = [own.config for own in (run, *family) if own.config]
+        settings = [config.model_dump(exclude={"run_dir", "seed"}) for config in configs]
+        has_own_seeds = len({config.seed for config in configs}) == len(family) + 1
+        return has_own_seeds and settings[0] == settings[1]
+
+    for run in runs:
+        family = next((family for family in families if belongs(run, family)), None)
+        if family:
+            family.append(run)
+        else:
+            families.append([run])
+    return families
+
+
 def metrics_frame(lines: Sequence[dict[str, Any]]) -> pd.DataFrame:
     """Logged lines as `Run.metrics` holds them. Infinite values become NaN."""
     frame = pd.DataFrame(lines, columns=None if lines else ["stage", "step"])

@@ -12,6 +12,7 @@ from sandboxes.errors import SandboxError
 
 COMMANDS = (
     "train",
+    "sweep",
     "eval",
     "locate",
     "score",

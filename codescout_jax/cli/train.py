@@ -24,22 +24,35 @@ _COLUMNS = {
 @click.option(
     "--config",
     "name",
-    required=True,
     metavar="NAME_OR_FILE",
-    help="A YAML file, or a recipe's name.",
+    help="A YAML file, or a recipe's name. With --from, by default that run's own.",
+)
+@click.option(
+    "--from",
+    "parent",
+    metavar="RUN[:STEP]",
+    help="Begin with that run's weights, optimizer state and place in the data. It is only read.",
 )
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def command(name: str, overrides: tuple[str, ...]) -> None:
+def command(name: str | None, parent: str | None, overrides: tuple[str, ...]) -> None:
     """Train with SFT, RL or both. The same command resumes an interrupted run."""
     from codescout_jax.config.load import load_config
     from codescout_jax.runtime.devices import start_jax
     from codescout_jax.runtime.signals import StopRequest
 
+    if parent and not name:
+        name = str(RunFolder.with_step(parent)[0].config)
+    if not name:
+        raise click.UsageError("Missing option '--config'.")
     config = load_config(name, overrides)
     start_jax(config.server_gpus)
 
+    from codescout_jax.runs.branch import branch
+    from codescout_jax.runtime import hosts
     from codescout_jax.training.train import train
 
+    if parent:
+        hosts.from_leader(lambda: branch(parent, config))
     with StopRequest() as stop:
         result = train(config, stop)
     if not result.finished:

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from codescout_jax.config.base import Settings
+from codescout_jax.config.env import EnvSettings, RewardSettings
 from codescout_jax.config.fixes import MIN_WORDS
 
 
@@ -61,28 +62,85 @@ class GitSettings(Settings):
 def _source_kind(value: Any) -> str:
     if isinstance(value, GitSettings) or (isinstance(value, dict) and "from_git" in value):
         return "history"
-    return "mapping" if isinstance(value, dict | InjectSettings) else "name"
+    return "mapping" if isinstance(value, dict | InjectSettings) else "text"
 
 
 TaskSource = Annotated[
-    Annotated[str, Tag("name")]
+    Annotated[str, Tag("text")]
     | Annotated[InjectSettings, Tag("mapping")]
     | Annotated[GitSettings, Tag("history")],
     Discriminator(_source_kind),
 ]
 
 
+class SourceSettings(Settings):
+    """One entry of a list in `data.train`."""
+
+    name: str = Field(pattern=r"^[\w.-]+$")
+    """Its metrics are logged under `source/NAME/` too."""
+    tasks: TaskSource
+    """As `data.train`."""
+    validation: TaskSource | None = None
+    """Its own held-out tasks."""
+    weight: PositiveFloat = 1.0
+    """Its share of the groups, whatever its size."""
+    env: EnvSettings | None = None
+    """By default, the config's `env`."""
+    rewards: tuple[RewardSettings, ...] | None = None
+    """By default, the config's `rewards`; or with an `env` of its own, that one's default."""
+
+
+class CurriculumSettings(Settings):
+    """Draw tasks, with replacement, by their latest mean reward. An unseen or middling task weighs
+    1. The defaults suit rewards from 0 to 1; localization's reach 3."""
+
+    hard_up_to: float = 0.25
+    """A task with no more than this is hard."""
+    easy_above: float = 0.75
+    """A task with more is easy."""
+    hard_weight: PositiveFloat = 0.2
+    """The weight of a hard task."""
+    easy_weight: PositiveFloat = 0.2
+    """The weight of an easy task."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.hard_up_to > self.easy_above:
+            raise ValueError("`hard_up_to` is above `easy_above`")
+        return self
+
+
+def _list_or_kind(value: Any) -> str:
+    return "list" if isinstance(value, list | tuple) else _source_kind(value)
+
+
+TrainingSource = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[InjectSettings, Tag("mapping")]
+    | Annotated[GitSettings, Tag("history")]
+    | Annotated[tuple[SourceSettings, ...], Field(min_length=1), Tag("list")],
+    Discriminator(_list_or_kind),
+]
+
+
 class DataSettings(Settings):
     """What a run trains and validates on."""
 
-    train: TaskSource | None = None
+    train: TrainingSource | None = None
     """A parquet or JSON file, `FOLDER[:SPLIT]`, a hub data set `OWNER/NAME[@REVISION][:SPLIT]`,
-    a folder of Harbor tasks, bugs to inject, or fixes from git histories."""
+    a folder of Harbor tasks, bugs to inject, or fixes from git histories. Or a list of sources."""
     validation: TaskSource | None = None
-    """As `train`."""
+    """As `train`, but not a list."""
     holdout: PositiveInt | None = None
     """In place of `validation`: shuffle `train` with seed 42 and validate on this many tasks from
     its end."""
+    curriculum: CurriculumSettings | None = None
+    """In place of shuffled epochs."""
+
+    @property
+    def sources(self) -> tuple[SourceSettings, ...]:
+        """Those of a mix. Empty for a run with one source."""
+        return self.train if isinstance(self.train, tuple) else ()
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:
@@ -90,6 +148,10 @@ class DataSettings(Settings):
             raise ValueError(
                 "`holdout` and `validation` both give validation tasks; set one of them to null"
             )
+        if self.holdout and self.sources:
+            raise ValueError("`holdout` is for one source; give each of a list its `validation`")
+        if len({source.name for source in self.sources}) < len(self.sources):
+            raise ValueError("two sources of `train` have the same name")
         return self
 
 

@@ -1,5 +1,6 @@
 """The environment and its rewards."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    model_serializer,
     model_validator,
 )
 
@@ -131,11 +133,21 @@ class RewardSettings(Settings):
     """The episode's reward is the weighted sum of all entries."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments of the function."""
+    group: bool = False
+    """The function takes the list of a group's attempts, and returns a number for each. It counts
+    in training only. `length_penalty` is such a one by itself."""
 
     @model_validator(mode="before")
     @classmethod
     def _read_bare_name(cls, value: Any) -> Any:
-        return {"fn": value} if isinstance(value, str) else value
+        value = {"fn": value} if isinstance(value, str) else value
+        is_of_groups = isinstance(value, dict) and value.get("fn") == "length_penalty"
+        return {"group": True} | value if is_of_groups else value
+
+    @model_serializer(mode="wrap")
+    def _as_first_released(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Stored evaluations compare this list whole, and theirs have no `group`."""
+        return {key: value for key, value in dump(self).items() if key != "group" or value}
 
 
 def _kind(value: Any) -> str:

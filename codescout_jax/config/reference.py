@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic_core import to_jsonable_python
 
 from codescout_jax.config.base import MAY_CHANGE, Settings, sections
+from codescout_jax.config.data import SourceSettings
 from codescout_jax.config.root import Config
 
 _INTRODUCTION = """\
@@ -82,6 +83,8 @@ def _tables(section: type[Settings], key: str, variant: str = "") -> Iterator[st
         meaning = re.sub(r"\s+", " ", field.description or "See below.").replace("|", r"\|")
         mark = "" if _mark(key) else _mark(f"{key}.{name}".lstrip("."))
         yield f"| `{name}`{mark} | {_type_name(field.annotation)} | {shown} | {meaning} |"
+    if section is SourceSettings:  # Its parts have their tables elsewhere.
+        return
     for name, field in section.model_fields.items():
         choices = sections(field.annotation)
         for inner in choices:

@@ -32,6 +32,8 @@ class RolloutSettings(Settings):
     """Episodes of one task whose rewards are compared."""
     groups_per_step: Annotated[PositiveInt, SHAPES_CALLS] = 8
     """Tasks in one update."""
+    refill: NonNegativeInt = 0
+    """How many more groups a batch may play, in place of those whose rewards are all equal."""
     max_staleness: Annotated[NonNegativeInt, MAY_CHANGE] = 0
     """How many weight versions generation may run ahead of training. 0 is synchronous."""
     temperature: Annotated[PositiveFloat, SHAPES_CALLS] = 1.0

@@ -1,7 +1,7 @@
 """A whole run."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import NonNegativeInt, field_validator, model_validator
 
@@ -18,6 +18,7 @@ from codescout_jax.config.sandbox import SandboxSettings
 from codescout_jax.config.saving import CheckpointSettings, ExportSettings
 from codescout_jax.config.sft import SftSettings
 from codescout_jax.config.training import (
+    DistillSettings,
     LossSettings,
     OptimizerSettings,
     TrainerSettings,
@@ -47,6 +48,8 @@ class Config(Settings):
     sft: SftSettings | None = None
     """A supervised stage."""
     loss: LossSettings = LossSettings()
+    distill: DistillSettings | None = None
+    """On-policy distillation, in the RL stage."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """For RL."""
     hardware: Annotated[HardwareSettings, MAY_CHANGE] = HardwareSettings()
@@ -55,6 +58,8 @@ class Config(Settings):
     checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
     export: Annotated[ExportSettings, MAY_CHANGE] = ExportSettings()
     validation: Annotated[ValidationSettings, MAY_CHANGE] = ValidationSettings()
+    trackers: Annotated[tuple[Literal["wandb", "trackio"], ...], MAY_CHANGE] = ()
+    """Where the metrics and a sample episode go, beside TensorBoard."""
     eval: Annotated[EvalSettings, MAY_CHANGE] = EvalSettings()
 
     @property

@@ -51,18 +51,19 @@ class LossSettings(Settings):
     """From a group's rewards to RL's loss."""
 
     kind: str = "gspo"
-    """`gspo`, `grpo`, `dr_grpo`, `cispo`, or `your.module:function`."""
+    """`gspo`, `grpo`, `dr_grpo`, `cispo`, `dppo`, or `your.module:function`."""
     clip_low: NonNegativeFloat | None = None
     """The ratio is clipped at 1 minus this. By default 3e-4 for GSPO, 1 for CISPO and 0.2 for the
-    others. With `updates_per_batch: 1` the ratio is exactly 1, and neither clip acts."""
+    others. With `updates_per_batch: 1` the ratio is exactly 1, and neither clip acts. In DPPO the
+    two bound the change of a token's probability from the sampler's."""
     clip_high: NonNegativeFloat | None = None
     """The ratio is clipped at 1 plus this. By default 4e-4 for GSPO and 0.2 for the others."""
     average: Literal["episodes", "tokens", "constant"] | None = None
     """Mean of episode means (GSPO, GRPO), of all tokens (CISPO), or sum over episodes ×
     `max_new_tokens` (Dr.GRPO)."""
     advantage: str = "centered"
-    """`centered` (minus the group's mean), `standardized` (over its spread too), `entropic`, or
-    your own function."""
+    """`centered` (minus the group's mean), `standardized` (over its spread too), `entropic`,
+    `turn_returns`, or your own function."""
     max_advantage: PositiveFloat = 20.0
     """Advantages are clipped to this size; `advantage/clipped` counts how often."""
     kl: NonNegativeFloat = 0.0
@@ -71,9 +72,39 @@ class LossSettings(Settings):
     importance_cap: float | None = Field(None, ge=1)
     """Weigh each token by trainer over sampler probability, up to this. It corrects for stale or
     inexact samplers."""
+    importance_range: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    """Weigh each token in the same way, but by 0 outside this range. IcePop's is `[0.5, 5]`."""
+    sequence_range: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    """Mask an episode if the geometric mean of that ratio leaves this range, such as
+    `[0.99, 1.01]`. It takes a pass without gradients."""
     updates_per_batch: Annotated[PositiveInt, SHAPES_CALLS] = 1
     """Sample the groups of this many steps from the same weights. Each group is still trained
     once."""
+
+    @model_validator(mode="after")
+    def _check_corrections(self) -> Self:
+        for low, high in filter(None, (self.importance_range, self.sequence_range)):
+            if not low <= 1 <= high:
+                raise ValueError(f"the range [{low}, {high}] must hold 1, the ratio on policy")
+        if sum(map(bool, (self.importance_cap, self.importance_range, self.kind == "dppo"))) > 1:
+            raise ValueError(
+                "`importance_cap`, `importance_range` and dppo each correct for the sampler; "
+                "choose one"
+            )
+        return self
+
+
+class DistillSettings(Settings):
+    """A teacher that scores the student's own tokens. Each token's advantage gains
+    `weight` × (the teacher's log-probability − the student's)."""
+
+    teacher: str
+    """A model's hub name or folder, or the URL of an SGLang server. It must have the student's
+    vocabulary."""
+    weight: PositiveFloat = 1.0
+    """Of the teacher's signal."""
+    reward_weight: NonNegativeFloat = 0.0
+    """Of the advantage from rewards. At 0 they are logged, but teach nothing."""
 
 
 class TrainerSettings(Settings):

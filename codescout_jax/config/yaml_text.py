@@ -55,7 +55,7 @@ def parse_override(text: str, annotation: Any) -> Any:
 def type_of(annotation: Any, part: str) -> Any:
     """The type of what a setting holds under a key or an index. `Any` if that is not declared."""
     for choice in _choices(annotation):
-        if get_origin(choice) is tuple:
+        if get_origin(choice) is tuple and part.isdecimal():
             return get_args(choice)[0]
     fields = [own.model_fields[part] for own in sections(annotation) if part in own.model_fields]
     return fields[0].annotation if fields else Any

@@ -20,6 +20,8 @@ from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.harbor import FOLDER
 from codescout_jax.tasks.task import Task
+from sandboxes.errors import SandboxError
+from sandboxes.images import check_name
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +52,11 @@ class Decision:
         tests = named_tests(task)
         lists = {"FAIL_TO_PASS": tests.fail_to_pass, "PASS_TO_PASS": tests.pass_to_pass or ()}
         pruned = set(self.pruned)
-        kept = {key: [name for name in lists[key] if name not in pruned] for key in lists}
-        return task.row | kept
+        row = dict(task.row)
+        for key in lists.keys() & row.keys():
+            kept = [name for name in lists[key] if name not in pruned]
+            row[key] = json.dumps(kept) if isinstance(row[key], str) else kept  # As it was stored.
+        return row
 
 
 async def check_tasks(
@@ -76,9 +81,11 @@ async def check_tasks(
                 machine_is_checked_for.add("harbor")
             return Decision(task.instance_id, *await _find_harbor_fault(task, harbor))
         try:
-            kind = "images" if grader.workspaces.image(task) else "python"
-        except CodeScoutError as error:
-            return Decision(task.instance_id, "it needs an image, and names none", str(error))
+            image = grader.workspaces.image(task)
+            check_name(image or "none")
+        except (CodeScoutError, SandboxError) as error:
+            return Decision(task.instance_id, "it names no usable image", str(error))
+        kind = "images" if image else "python"
         if kind not in machine_is_checked_for:
             grader.workspaces.check_writable([task])
             machine_is_checked_for.add(kind)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -26,7 +27,7 @@ from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.read import parse_task, read_tasks
 from codescout_jax.tasks.rows import Row
-from codescout_jax.tasks.task import Task
+from codescout_jax.tasks.task import SOURCE_COLUMN, Task
 from sandboxes.repositories import Repositories
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,17 @@ def load_splits(
     sandbox: SandboxSettings | None = None,
 ) -> tuple[list[Task], list[Task]]:
     """The training and the validation tasks. A split that is not set is empty."""
-    train = load_tasks(data.train, repos, seed, sandbox)
-    if data.holdout:
-        train, validation = _hold_out(train, data.holdout)
+    if isinstance(data.train, tuple):
+        train = []
+        validation = load_tasks(data.validation, repos, seed, sandbox)
+        for source in data.train:
+            train += _of_source(load_tasks(source.tasks, repos, seed, sandbox), source.name)
+            held_out = load_tasks(source.validation, repos, seed, sandbox)
+            validation += _of_source(held_out, source.name)
+    elif data.holdout:
+        train, validation = _hold_out(load_tasks(data.train, repos, seed, sandbox), data.holdout)
     else:
+        train = load_tasks(data.train, repos, seed, sandbox)
         validation = load_tasks(data.validation, repos, seed, sandbox)
     if warn:
         for warning in overlaps(train, validation):
@@ -70,6 +78,10 @@ def load_tasks(
     if isinstance(source, GitSettings):
         return [parse_task(Row(row, row["instance_id"])) for row in _history_rows(source, repos)]
     return [] if source is None else read_tasks(source)
+
+
+def _of_source(tasks: list[Task], name: str) -> list[Task]:
+    return [replace(task, row=task.row | {SOURCE_COLUMN: name}) for task in tasks]
 
 
 def _history_rows(source: GitSettings, repos: RepoSettings) -> list[TaskRow]:

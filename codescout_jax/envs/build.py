@@ -49,7 +49,7 @@ def _build_custom(settings: CustomEnvSettings, sections: dict[str, Any]) -> Env:
     what = f"The environment '{settings.kind}'"
     make = resolve(settings.kind, {}, "environment")
     parameters = inspect.signature(make).parameters if callable(make) else ()
-    if sections["rewards"] and "rewards" not in parameters:
+    if any(not own.group for own in sections["rewards"]) and "rewards" not in parameters:
         raise CodeScoutError(
             f"{what} has no `rewards` parameter, so the config's would be ignored. "
             "Set `rewards: []`."

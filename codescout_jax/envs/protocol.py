@@ -26,6 +26,10 @@ class Outcome:
 
     With `loss.kl`, the tokens are still trained on that term.
     """
+    turn_rewards: Sequence[float] = ()
+    """What each turn earned of `reward`, for an advantage by turns. The rest is the last turn's."""
+    answer: Any = None
+    """What a group's reward gets as `attempt.answer`."""
 
 
 class Session(Protocol):
@@ -42,7 +46,7 @@ class Session(Protocol):
         """Act on a reply: the messages to show the agent next, or how the episode ended."""
 
     async def grade(self, ending: Ending, turns: int) -> Outcome:
-        """Always called. If it has a parameter `messages`, that gets the whole transcript."""
+        """Always called. Parameters named `messages` and `tokens` get those of an `Attempt`."""
 
 
 class Env(Protocol):

@@ -4,7 +4,8 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -12,12 +13,29 @@ from codescout_jax.chat.messages import Message
 from codescout_jax.config.base import suggest
 from codescout_jax.config.env import RewardSettings
 from codescout_jax.config.plugins import resolve
-from codescout_jax.episodes.records import Ending
+from codescout_jax.envs.judge import judge
+from codescout_jax.episodes.records import Call, Ending
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.tasks.task import Task
+from sandboxes.threads import call_in_thread
 
 _SUMMARY_NAMES = ("mean", "std", "max")
 """A part is logged as `reward/NAME`, and these names are taken by the whole reward."""
+
+
+class TurnTokens(NamedTuple):
+    """The tokens of one model call."""
+
+    read: int
+    """Those that are new in its prompt: the opening, or the last tool output."""
+    sampled: int
+
+
+def turn_tokens(calls: Sequence[Call]) -> tuple[TurnTokens, ...]:
+    """For calls of which each goes on from the last."""
+    ends = [0, *(len(call.prompt) + len(call.sampled) for call in calls)]
+    pairs = zip(calls, ends, strict=False)
+    return tuple(TurnTokens(len(call.prompt) - end, len(call.sampled)) for call, end in pairs)
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,10 @@ class Attempt:
     Replies are as parsed: a tool call that can't be read has no name and no arguments, and a reply
     that the context cut off is left out.
     """
+    tokens: Sequence[TurnTokens] = ()
+    """For each turn. Empty for a script, and for a model behind an endpoint."""
+    reward: float | None = None
+    """For a group's reward: what the episode's own rewards add up to."""
 
 
 def multiturn_reward(attempt: Attempt, minimal_turns: int = 1, maximal_turns: int = 5) -> float:
@@ -63,25 +85,27 @@ class Rewards:
         built_in: dict[str, Callable[..., float]],
         example: Attempt,
     ) -> None:
-        built_in = {"multiturn_reward": multiturn_reward, **built_in}
-        self._functions: dict[str, tuple[float, Callable[..., float], dict[str, Any]]] = {}
-        for number, entry in enumerate(entries, 1):
-            function = resolve(entry.fn, built_in, "reward")
+        self._quick = {"multiturn_reward": multiturn_reward, **built_in}
+        self._functions: dict[str, tuple[float, Callable[..., Any], dict[str, Any]]] = {}
+        for name, entry in zip(part_names(entries), entries, strict=True):
+            if entry.group:  # The trainer adds those.
+                continue
+            function = resolve(entry.fn, self._quick | {"judge": judge}, "reward")
             args = checked_arguments(function, entry.args, f"The reward '{entry.fn}'", positional=1)
-            if inspect.iscoroutinefunction(function):
-                raise CodeScoutError(f"The reward '{entry.fn}' is async. Make it a plain function.")
-            if entry.fn in built_in:
+            if entry.fn in self._quick:
                 function(example, **args)
-            name = entry.fn.rpartition(":")[2]
-            if name in self._functions or name in _SUMMARY_NAMES:
-                name = f"{name}_{number}"
             self._functions[name] = (entry.weight, function, args)
 
-    def parts(self, attempt: Attempt) -> dict[str, float]:
+    async def parts(self, attempt: Attempt) -> dict[str, float]:
         """Each function's weighted value. They add up to the reward."""
         parts = {}
         for name, (weight, function, args) in self._functions.items():
-            value = function(attempt, **args)
+            is_quick = function in self._quick.values()
+            value = (
+                function(attempt, **args)
+                if is_quick
+                else await call_reward(function, attempt, args)
+            )
             if not hasattr(value, "__float__") or not math.isfinite(value):
                 raise CodeScoutError(
                     f"The reward '{name}' gave {value!r} on {attempt.task.instance_id}. "
@@ -89,6 +113,21 @@ class Rewards:
                 )
             parts[name] = weight * float(value)
         return parts
+
+
+def part_names(entries: Sequence[RewardSettings]) -> list[str]:
+    """Under which each is logged."""
+    names: list[str] = []
+    for number, entry in enumerate(entries, 1):
+        name = entry.fn.rpartition(":")[2]
+        names.append(f"{name}_{number}" if name in (*names, *_SUMMARY_NAMES) else name)
+    return names
+
+
+async def call_reward(function: Callable[..., Any], given: Any, args: dict[str, Any]) -> Any:
+    """A plain function runs on a thread, so that a slow one stalls no other episode."""
+    value = await call_in_thread(partial(function, given, **args), "reward")
+    return await value if inspect.isawaitable(value) else value
 
 
 def checked_arguments(

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+SOURCE = "codescout_source"
+"""In an episode's `info`: the name of its source in a mix."""
 
 
 class Ending(StrEnum):
@@ -70,6 +72,8 @@ class Episode:
     """What the environment wants kept, such as the answer; for a failed episode, `error`."""
     untrained: str | None = None
     """Why none of its tokens are in the loss. They are counted as `tokens/dropped/REASON`."""
+    answer: Any = field(default=None, compare=False, repr=False)
+    """The environment's own, for rewards that see a whole group. It is not stored."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -95,3 +99,5 @@ class Group:
     episodes: list[Episode]
     discarded: Counter[str] = field(default_factory=Counter)
     """Tokens sampled in attempts that were thrown away and played again, by reason."""
+    replaced: bool = False
+    """Whether `rollout.refill` played another in its place."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from codescout_jax.episodes.records import Ending, Group
+from codescout_jax.episodes.records import SOURCE, Ending, Group
 
 
 def summarize(groups: Sequence[Group]) -> dict[str, float]:
@@ -31,3 +31,15 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
         "episodes/count": len(episodes),
         "episodes/failed": sum(episode.ending == Ending.FAILED for episode in episodes),
     }
+
+
+def summarize_by_source(groups: Sequence[Group]) -> dict[str, float]:
+    """`summarize`, and the same for each source of a mix."""
+    by_source = defaultdict(list)
+    for group in groups:
+        if group.episodes and SOURCE in group.episodes[0].info:
+            by_source[group.episodes[0].info[SOURCE]].append(group)
+    metrics = summarize(groups)
+    for source, own in by_source.items():
+        metrics |= {f"source/{source}/{name}": value for name, value in summarize(own).items()}
+    return metrics

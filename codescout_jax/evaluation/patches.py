@@ -16,6 +16,8 @@ from codescout_jax.rollout.runner import together
 from codescout_jax.tasks.read import RowModel, explain
 from codescout_jax.tasks.rows import Row, read_rows
 from codescout_jax.tasks.task import Task
+from sandboxes.errors import SandboxError
+from sandboxes.images import check_name
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +73,8 @@ async def score_patches(tasks: Sequence[Task], source: str, grader: Grader) -> d
     for task in answered:
         try:
             named_tests(task)
-            grader.workspaces.image(task)
-        except CodeScoutError as error:
+            check_name(grader.workspaces.image(task) or "none")
+        except (CodeScoutError, SandboxError) as error:
             ungraded[task.instance_id] = str(error)
     gradable = [task for task in answered if task.instance_id not in ungraded]
     grader.workspaces.check_writable(gradable)
@@ -96,7 +98,8 @@ async def score_patches(tasks: Sequence[Task], source: str, grader: Grader) -> d
     rewards = {}
     for task in graded:
         attempt = Attempt(task, Ending.FINISHED, 0, verdicts[task.instance_id], {})
-        rewards[task.instance_id] = sum(reward.parts(attempt).values())
+        parts = await reward.parts(attempt)
+        rewards[task.instance_id] = sum(parts.values())
     return {
         "tasks": len(graded),
         "resolved": fmean(verdicts[task.instance_id].resolved for task in graded),

@@ -90,7 +90,7 @@ class Player:
             return group
         episode.stats |= _cost(policy, time.monotonic() - began)
         if not self._is_baseline:
-            await add_baseline_scores(self._placement.local, task, episode)
+            await add_baseline_scores(self._placement.local(task), task, episode)
         return group
 
     def close(self) -> None:
@@ -104,11 +104,13 @@ class Player:
             self._loop.close()
 
     def _use_baseline(self) -> None:
-        env = self._placement.local
-        assert isinstance(env, LocalizationEnv)
-        self._set_runner(
-            lambda key: env.baseline(self._task_by_seed[key.seed]), _BASELINE_CONCURRENCY
-        )
+        def new_policy(key: EpisodeKey) -> Policy:
+            task = self._task_by_seed[key.seed]
+            env = self._placement.local(task)
+            assert isinstance(env, LocalizationEnv)
+            return env.baseline(task)
+
+        self._set_runner(new_policy, _BASELINE_CONCURRENCY)
 
     def _use_endpoint(self, url: str) -> None:
         fields = {
@@ -201,7 +203,7 @@ class Player:
             return policy
 
         settings = self._rollout.model_copy(update={"concurrency": concurrency})
-        self._runner = Runner(self._placement.env, new_timed_policy, settings, caller, issue_limit)
+        self._runner = Runner(self._placement, new_timed_policy, settings, caller, issue_limit)
 
 
 def _cost(policy: Policy, seconds: float) -> dict[str, float]:

@@ -49,9 +49,12 @@ def score_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def predictions(episodes: Sequence[Episode], model: str) -> Iterator[dict[str, Any]]:
     """Each task's first graded answer: locations for `codescout score`, a patch for SWE-bench."""
+    graded = {episode.task_id for episode in episodes if episode.ending != Ending.FAILED}
     seen = set()
     for episode in episodes:
-        if episode.ending == Ending.FAILED or episode.task_id in seen:
+        # A patch that we could not grade is still a prediction.
+        is_all_there_is = episode.task_id not in graded and "patch" in episode.info
+        if (episode.ending == Ending.FAILED and not is_all_there_is) or episode.task_id in seen:
             continue
         seen.add(episode.task_id)
         if "patch" in episode.info:

@@ -1,12 +1,14 @@
 """From the rewards of one group to its advantages."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from codescout_jax.config.plugins import resolve
-from codescout_jax.episodes.records import Group
+from codescout_jax.episodes.records import Episode, Group
 from codescout_jax.errors import CodeScoutError
 
 Values = NDArray[np.float64]
@@ -48,12 +50,72 @@ def entropic(rewards: Values) -> Values:
     return weights / (others + 1e-12) - 1
 
 
+def turn_returns(episodes: Sequence[Episode]) -> list[Values]:
+    """For each turn, what was earned from there on, minus the group's mean from the same turn on.
+
+    An episode that has ended counts in that mean with the 0 that it has left to earn.
+    """
+    to_come = np.zeros((len(episodes), max(len(episode.calls) for episode in episodes)))
+    for row, episode in zip(to_come, episodes, strict=True):
+        turns = len(episode.calls)
+        earned = np.zeros(turns + 1)
+        given = episode.info.get("turn_rewards", [])[:turns]
+        earned[1 : len(given) + 1] = given
+        row[:turns] = episode.reward - earned.cumsum()[:turns]
+    gaps = to_come - to_come.mean(axis=0)
+    gaps[np.abs(gaps) < _ROUNDING] = 0
+    return [row[: len(episode.calls)] for row, episode in zip(gaps, episodes, strict=True)]
+
+
 _BUILT_IN = {"centered": centered, "standardized": standardized, "entropic": entropic}
 
 
 def find_advantage(name: str) -> AdvantageFunction:
     """A built-in one, or the user's own."""
-    return resolve(name, _BUILT_IN, "advantage")
+    return resolve(name, {**_BUILT_IN, "turn_returns": turn_returns}, "advantage")
+
+
+def token_advantages(group: Group, name: str) -> list[Values]:
+    """For each episode, one value for all its tokens, or one for each.
+
+    A function with a parameter `episodes` gets the graded ones, and returns for each a number, or
+    one for each turn, or one for each token.
+    """
+    function: Any = find_advantage(name)
+    parameters = _parameters(function)
+    if "episodes" not in parameters:
+        return list(group_advantages(group, name).reshape(-1, 1))
+    graded = [episode for episode in group.episodes if episode.reward is not None]
+    offered = {"episodes": graded, "rewards": np.array([episode.reward for episode in graded])}
+    wanted = {key: value for key, value in offered.items() if key in parameters}
+    given = list(function(**wanted)) if graded else []
+    if len(given) != len(graded):
+        raise CodeScoutError(f"loss.advantage gave {len(given)} values for {len(graded)} episodes.")
+    spread = map(_for_each_token, graded, given)
+    return [np.zeros(1) if own.reward is None else next(spread) for own in group.episodes]
+
+
+def _parameters(function: Any) -> Sequence[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # One of NumPy's own, such as numpy:sign.
+        return []
+
+
+def _for_each_token(episode: Episode, given: Any) -> Values:
+    values = np.atleast_1d(np.asarray(given, np.float64))
+    lengths = [len(call.sampled) for call in episode.calls]
+    if (
+        values.shape not in ((1,), (len(lengths),), (sum(lengths),))
+        or not np.isfinite(values).all()
+    ):
+        raise CodeScoutError(
+            f"loss.advantage gave {given!r:.200} for an episode of {len(lengths)} turns and "
+            f"{sum(lengths)} tokens. Give a finite number, or one for each turn or token."
+        )
+    if not sum(lengths):
+        return np.zeros(1)
+    return np.repeat(values, lengths) if len(values) == len(lengths) else values
 
 
 def group_advantages(group: Group, name: str) -> Values:

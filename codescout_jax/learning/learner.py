@@ -15,6 +15,7 @@ import numpy as np
 from codescout_jax.episodes.forest import (
     Forest,
     RowBudget,
+    Targets,
     batch_widths,
     computed_places,
     empty_forest,
@@ -31,7 +32,69 @@ Restore = Callable[[str, Any], Any]
 """From an item's name in `Learner.state`, and its arrays, to the saved ones."""
 
 
-class Learner:
+class Scorer:
+    """A model that gives the targets of a forest their log-probabilities."""
+
+    def __init__(self, compute: Compute, model: Decoder, method: Method) -> None:
+        self.compute = compute
+        self.programs = TrainStep(compute, model, method)
+        self.trained, self.frozen = compute.split(model)
+        self._compiled: set[Any] = set()
+
+    def logprobs(self, forest: Forest, trained: Weights | None = None) -> np.ndarray:
+        """[rows, targets], from a pass without gradients."""
+        weights = (trained or self.trained) | self.frozen
+        with jax.set_mesh(self.compute.mesh):
+            self._compile_every_width(self.programs.score, [weights])
+            parts = [self.programs.score(weights, *part) for part in self._micro_batches(forest)]
+        rows = self.compute.layout.rows
+        logprobs = np.zeros(forest.targets.place.shape, np.float32)
+        for index, part in enumerate(jax.device_get(parts)):
+            logprobs[index * rows : (index + 1) * rows, : part.shape[1]] = part
+        return logprobs
+
+    def _compile_every_width(
+        self, program: jax.stages.Wrapped, weights: list[Weights], *terms: Terms
+    ) -> None:
+        """Now, so that no later step stalls on a width that it is the first to use."""
+        layout = self.compute.layout
+        dtypes = tuple(array.dtype for array in jax.tree.leaves(weights))
+        variant = (program, jax.tree.structure(terms), dtypes)
+        if len(layout.budgets) == 1 or variant in self._compiled:
+            return
+        self._compiled.add(variant)
+        forest = empty_forest(layout.rows, layout.budgets[-1])
+        blank = jax.tree.map(lambda _: forest.targets.sampler_logprob, terms)
+        for width in layout.budgets:
+            program.lower(*weights, *self._on_devices(forest, blank, 0, width)).compile()
+
+    def _micro_batches(self, forest: Forest, *terms: Terms) -> Iterator[tuple[Any, ...]]:
+        layout = self.compute.layout
+        for index, width in enumerate(batch_widths(forest, layout.budgets, layout.rows)):
+            yield self._on_devices(forest, terms, index * layout.rows, width)
+
+    def _on_devices(
+        self, forest: Forest, terms: tuple[Terms, ...], start: int, width: RowBudget
+    ) -> tuple[Any, ...]:
+        """The micro-batch that begins at row `start`, cut to `width`."""
+        by_rows = sharding(self.compute.mesh, "rows")
+
+        def to_devices(array: np.ndarray, columns: int) -> jax.Array:
+            part = array[start : start + self.compute.layout.rows, :columns]
+            return jax.make_array_from_callback(part.shape, by_rows, part.__getitem__)
+
+        per_token = partial(to_devices, columns=width.tokens)
+        per_target = partial(jax.tree.map, partial(to_devices, columns=width.targets))
+        rows = Forest(
+            tokens=per_token(forest.tokens),
+            depths=per_token(forest.depths),
+            ends=per_token(forest.ends),
+            targets=per_target(forest.targets),
+        )
+        return rows, *per_target(terms)
+
+
+class Learner(Scorer):
     """One stage's weights, optimizer state and KL reference. It is ready as soon as it is made.
 
     It takes over the model's arrays, which its first update destroys. `restore` is for a stage that
@@ -41,11 +104,9 @@ class Learner:
     def __init__(
         self, compute: Compute, model: Decoder, method: Method, restore: Restore | None = None
     ) -> None:
-        self.compute = compute
-        self.programs = TrainStep(compute, model, method)
+        super().__init__(compute, model, method)
+        self._method = method
         self._shapes = Decoder(model.config, model.lora)
-        self._compiled: set[Any] = set()
-        self.trained, self.frozen = compute.split(model)
         self.moments = self.programs.new_moments(self.trained)
 
         self.reference: Weights | None = None
@@ -82,18 +143,6 @@ class Learner:
         """With the present log-probabilities as the old ones, for an update that follows others."""
         terms = packed.terms._replace(old_logprob=self.logprobs(packed.forest))
         return replace(packed, terms=terms)
-
-    def logprobs(self, forest: Forest, trained: Weights | None = None) -> np.ndarray:
-        """[rows, targets], from a pass without gradients."""
-        weights = (trained or self.trained) | self.frozen
-        with jax.set_mesh(self.compute.mesh):
-            self._compile_every_width(self.programs.score, [weights])
-            parts = [self.programs.score(weights, *part) for part in self._micro_batches(forest)]
-        rows = self.compute.layout.rows
-        logprobs = np.zeros(forest.targets.place.shape, np.float32)
-        for index, part in enumerate(jax.device_get(parts)):
-            logprobs[index * rows : (index + 1) * rows, : part.shape[1]] = part
-        return logprobs
 
     def gradient(self, packed: Packed) -> tuple[Weights, Counter[str]]:
         """The gradient of the whole update, and its diagnostics summed over the targets."""
@@ -161,51 +210,24 @@ class Learner:
         terms = packed.terms
         if self.reference:
             terms = terms._replace(reference_logprob=self.logprobs(packed.forest, self.reference))
+        if self._method.teacher:
+            terms = terms._replace(teacher_logprob=self._method.teacher(packed))
+        if terms.old_logprob is None and not self._method.needs_sampler_ratio:
+            return terms
+        targets = packed.forest.targets
+        current = self.logprobs(packed.forest)
+        old = current if terms.old_logprob is None else terms.old_logprob
         if terms.old_logprob is not None:
-            is_target = packed.forest.targets.place >= 0
-            episode = packed.forest.targets.episode
-            change = (self.logprobs(packed.forest) - terms.old_logprob)[is_target]
-            lengths = np.maximum(np.bincount(episode[is_target]), 1)
-            mean_change = np.bincount(episode[is_target], change) / lengths
-            terms = terms._replace(episode_ratio=np.exp(mean_change, dtype=np.float32)[episode])
+            terms = terms._replace(episode_ratio=_episode_ratios(targets, current - old))
+        if self._method.needs_sampler_ratio:
+            ratios = _episode_ratios(targets, old - targets.sampler_logprob)
+            terms = terms._replace(sampler_ratio=ratios)
         return terms
 
-    def _compile_every_width(
-        self, program: jax.stages.Wrapped, weights: list[Weights], *terms: Terms
-    ) -> None:
-        """Now, so that no later step stalls on a width that it is the first to use."""
-        layout = self.compute.layout
-        dtypes = tuple(array.dtype for array in jax.tree.leaves(weights))
-        variant = (program, jax.tree.structure(terms), dtypes)
-        if len(layout.budgets) == 1 or variant in self._compiled:
-            return
-        self._compiled.add(variant)
-        forest = empty_forest(layout.rows, layout.budgets[-1])
-        blank = jax.tree.map(lambda _: forest.targets.sampler_logprob, terms)
-        for width in layout.budgets:
-            program.lower(*weights, *self._on_devices(forest, blank, 0, width)).compile()
 
-    def _micro_batches(self, forest: Forest, *terms: Terms) -> Iterator[tuple[Any, ...]]:
-        layout = self.compute.layout
-        for index, width in enumerate(batch_widths(forest, layout.budgets, layout.rows)):
-            yield self._on_devices(forest, terms, index * layout.rows, width)
-
-    def _on_devices(
-        self, forest: Forest, terms: tuple[Terms, ...], start: int, width: RowBudget
-    ) -> tuple[Any, ...]:
-        """The micro-batch that begins at row `start`, cut to `width`."""
-        by_rows = sharding(self.compute.mesh, "rows")
-
-        def to_devices(array: np.ndarray, columns: int) -> jax.Array:
-            part = array[start : start + self.compute.layout.rows, :columns]
-            return jax.make_array_from_callback(part.shape, by_rows, part.__getitem__)
-
-        per_token = partial(to_devices, columns=width.tokens)
-        per_target = partial(jax.tree.map, partial(to_devices, columns=width.targets))
-        rows = Forest(
-            tokens=per_token(forest.tokens),
-            depths=per_token(forest.depths),
-            ends=per_token(forest.ends),
-            targets=per_target(forest.targets),
-        )
-        return rows, *per_target(terms)
+def _episode_ratios(targets: Targets, log_ratios: np.ndarray) -> np.ndarray:
+    """For each target, the geometric mean of its episode's ratios."""
+    is_target = targets.place >= 0
+    episode = targets.episode[is_target]
+    means = np.bincount(episode, log_ratios[is_target]) / np.maximum(np.bincount(episode), 1)
+    return np.exp(means, dtype=np.float32)[targets.episode]

@@ -24,6 +24,9 @@ class Terms(NamedTuple):
     episode_ratio: Array | None = None
     """exp of its episode's mean (current − old). Episodes span rows, so it takes a pass."""
     reference_logprob: Array | None = None
+    teacher_logprob: Array | None = None
+    sampler_ratio: Array | None = None
+    """exp of its episode's mean (old − sampler). That too takes a pass."""
 
 
 class LossInputs(NamedTuple):
@@ -36,6 +39,7 @@ class LossInputs(NamedTuple):
     turn: jax.Array
     clip_low: float
     clip_high: float
+    sampler_logprob: Array = None
 
 
 PolicyLoss = Callable[[LossInputs], jax.Array]
@@ -68,6 +72,21 @@ def cispo(x: LossInputs) -> jax.Array:
     return -stop_gradient(ratio) * x.advantage * x.logprob
 
 
+def dppo(x: LossInputs) -> jax.Array:
+    """The ratio to the sampler, unless the probability has moved too far the advantage's way.
+
+    From arXiv 2602.04879, with prime-rl's small penalty on the squared log-ratio.
+    """
+    log_ratio = x.logprob - x.sampler_logprob
+    is_kept = ~_has_moved_too_far(x)
+    return -x.advantage * jnp.exp(log_ratio) * is_kept + 1e-3 * log_ratio**2
+
+
+def _has_moved_too_far(x: LossInputs) -> jax.Array:
+    moved = jnp.exp(x.logprob) - jnp.exp(x.sampler_logprob)
+    return jnp.where(x.advantage > 0, moved > x.clip_high, moved < -x.clip_low)
+
+
 @dataclass(frozen=True)
 class _Recipe:
     loss: PolicyLoss
@@ -81,6 +100,7 @@ _RECIPES = {
     "grpo": _Recipe(grpo),
     "dr_grpo": _Recipe(grpo, average="constant"),  # Liu et al., 2025
     "cispo": _Recipe(cispo, average="tokens", clip_low=1.0),
+    "dppo": _Recipe(dppo, average="tokens"),
 }
 
 
@@ -101,8 +121,8 @@ def imitation(
     return -logprob, {}
 
 
-def policy_objective(settings: LossSettings) -> Objective:
-    """RL's objective: the policy loss, with the importance weight and the KL term if set."""
+def policy_objective(settings: LossSettings, teacher_weight: float = 0.0) -> Objective:
+    """RL's objective: the policy loss, with a teacher, corrections and the KL term if set."""
     recipe = _recipe(settings)
     low = recipe.clip_low if settings.clip_low is None else settings.clip_low
     high = recipe.clip_high if settings.clip_high is None else settings.clip_high
@@ -112,21 +132,38 @@ def policy_objective(settings: LossSettings) -> Objective:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         old = stop_gradient(logprob) if terms.old_logprob is None else terms.old_logprob
         episode_ratio = jnp.ones_like(old) if terms.episode_ratio is None else terms.episode_ratio
-        loss = recipe.loss(
-            LossInputs(logprob, old, episode_ratio, terms.advantage, targets.turn, low, high)
+        diagnostics = {"policy/logprob_gap": jnp.abs(old - targets.sampler_logprob)}
+        advantage = terms.advantage
+        if teacher_weight:
+            assert terms.teacher_logprob is not None
+            # Its mean over the student's samples estimates the KL from student to teacher.
+            diagnostics["distill/kl"] = old - terms.teacher_logprob
+            advantage = advantage - teacher_weight * diagnostics["distill/kl"]
+        inputs = LossInputs(
+            logprob, old, episode_ratio, advantage, targets.turn, low, high, targets.sampler_logprob
         )
+        loss = recipe.loss(inputs)
 
         ratio = episode_ratio if recipe.loss is gspo else jnp.exp(logprob - old)
-        diagnostics = {
-            "policy/logprob_gap": jnp.abs(old - targets.sampler_logprob),
-            "policy/outside_clip": (ratio < 1 - low) | (ratio > 1 + high),
-        }
+        is_outside = (ratio < 1 - low) | (ratio > 1 + high)
+        is_dppo = recipe.loss is dppo
+        diagnostics["policy/outside_clip"] = _has_moved_too_far(inputs) if is_dppo else is_outside
+
+        importance = jnp.exp(old - targets.sampler_logprob)
+        is_masked = jnp.zeros_like(old, bool)
         if settings.importance_cap:
-            importance = jnp.minimum(
-                jnp.exp(old - targets.sampler_logprob), settings.importance_cap
-            )
+            importance = jnp.minimum(importance, settings.importance_cap)
+        if settings.importance_range:
+            is_masked |= _is_outside(importance, settings.importance_range)
+            importance = jnp.where(is_masked, 0, importance)
+        if settings.importance_cap or settings.importance_range:
             diagnostics["policy/importance_weight"] = importance
             loss *= importance
+        if settings.sequence_range:
+            is_masked |= _is_outside(terms.sampler_ratio, settings.sequence_range)
+        if settings.importance_range or settings.sequence_range:
+            diagnostics["policy/masked"] = is_masked
+            loss = jnp.where(is_masked, 0, loss)
         if settings.kl:
             assert terms.reference_logprob is not None
             gap = terms.reference_logprob - logprob
@@ -136,3 +173,7 @@ def policy_objective(settings: LossSettings) -> Objective:
         return loss, diagnostics
 
     return objective
+
+
+def _is_outside(values: Array, bounds: tuple[float, float]) -> jax.Array:
+    return (values < bounds[0]) | (values > bounds[1])

@@ -1,6 +1,7 @@
 """From an update to the arrays of the train step. NumPy only: no model runs here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,11 +47,24 @@ def row_layout(trainer: TrainerSettings, context: int, unit: int, row_shards: in
 def pack_update(update: Update, layout: RowLayout) -> Packed:
     """Each sampled token becomes one target, with its episode's weight and advantage."""
     forest, tokens = pack(update.episodes, layout.budgets, layout.rows)
-
-    def for_each_target(of_episodes: list[float]) -> np.ndarray:
-        values = np.array(of_episodes, np.float32)[forest.targets.episode]
-        return np.where(forest.targets.place >= 0, values, 0)
-
-    terms = Terms(for_each_target(update.weights), for_each_target(update.advantages))
+    advantages = [
+        np.broadcast_to(own, episode.sampled_tokens)
+        for episode, own in zip(update.episodes, update.advantages, strict=True)
+    ]
+    weights = np.array(update.weights, np.float32)[forest.targets.episode]
+    terms = Terms(
+        np.where(forest.targets.place >= 0, weights, 0), for_each_target(forest, advantages)
+    )
     probe = pack([update.probe], layout.budgets, layout.rows)[0] if update.probe else None
     return Packed(update, forest, terms, tokens, probe)
+
+
+def for_each_target(forest: Forest, of_tokens: Sequence[np.ndarray]) -> np.ndarray:
+    """[rows, targets], from a value for each sampled token of each episode that was packed."""
+    targets = forest.targets
+    places = np.flatnonzero(targets.place >= 0)
+    # A call's targets lie together and in order, which this stable sort keeps.
+    order = np.lexsort((targets.turn.flat[places], targets.episode.flat[places]))
+    values = np.zeros(targets.place.shape, np.float32)
+    values.flat[places[order]] = np.concatenate([np.zeros(0), *of_tokens])
+    return values

@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import checkpoint_policies as policies
 from jax.sharding import Mesh
@@ -17,7 +19,7 @@ from codescout_jax.config.training import LossSettings, OptimizerSettings, Train
 from codescout_jax.episodes.forest import Forest
 from codescout_jax.learning.losses import Objective, Terms, imitation, policy_objective
 from codescout_jax.learning.optimizers import make_optimizer
-from codescout_jax.learning.packing import RowLayout, row_layout
+from codescout_jax.learning.packing import Packed, RowLayout, row_layout
 from codescout_jax.models.attention import forest_attention
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder, Weights
@@ -52,6 +54,10 @@ class Method:
     """The sampler's, so that both give a token the same probability."""
     needs_reference: bool = False
     """Whether the objective reads `Terms.reference_logprob`."""
+    needs_sampler_ratio: bool = False
+    """Whether it reads `Terms.sampler_ratio`."""
+    teacher: Callable[[Packed], np.ndarray] | None = None
+    """Gives `Terms.teacher_logprob`."""
 
     @classmethod
     def sft(cls, optimizer: OptimizerSettings) -> Self:
@@ -59,9 +65,23 @@ class Method:
         return cls(imitation, optimizer)
 
     @classmethod
-    def rl(cls, loss: LossSettings, optimizer: OptimizerSettings, temperature: float) -> Self:
+    def rl(
+        cls,
+        loss: LossSettings,
+        optimizer: OptimizerSettings,
+        temperature: float,
+        teacher: Callable[[Packed], np.ndarray] | None = None,
+        teacher_weight: float = 0.0,
+    ) -> Self:
         """Make the targets with an advantage likelier."""
-        return cls(policy_objective(loss), optimizer, temperature, needs_reference=bool(loss.kl))
+        return cls(
+            policy_objective(loss, teacher_weight),
+            optimizer,
+            temperature,
+            needs_reference=bool(loss.kl),
+            needs_sampler_ratio=bool(loss.sequence_range),
+            teacher=teacher,
+        )
 
 
 @dataclass(frozen=True)

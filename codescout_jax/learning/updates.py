@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
-import numpy as np
-
-from codescout_jax.config.training import LossSettings
+from codescout_jax.config.training import DistillSettings, LossSettings
 from codescout_jax.episodes.records import Episode, Group
-from codescout_jax.episodes.summary import summarize
-from codescout_jax.learning.advantages import group_advantages
+from codescout_jax.episodes.summary import summarize_by_source
+from codescout_jax.learning.advantages import Values, token_advantages
 from codescout_jax.learning.losses import averaging
 
 
@@ -26,7 +25,8 @@ class Update:
     """Those whose tokens are targets."""
     weights: list[float]
     """For each of them, the weight of one token."""
-    advantages: list[float]
+    advantages: list[Any]
+    """For each of them, a number, or an array with one for each token."""
     sampled: int
     """All the tokens that were sampled for this update, or written for it in SFT."""
     dropped: Counter[str] = field(default_factory=Counter)
@@ -60,7 +60,12 @@ def cut_update(rows: Sequence[Episode], max_tokens: int) -> Update:
     )
 
 
-def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_tokens: int) -> Update:
+def policy_update(
+    groups: Sequence[Group],
+    settings: LossSettings,
+    max_new_tokens: int,
+    distill: DistillSettings | None = None,
+) -> Update:
     """From groups to advantages, to the episodes whose tokens are targets. `groups` is unchanged.
 
     Rewards of 3, 0 and 0 give the advantages 2, -1 and -1. If the second episode ran out of turns,
@@ -69,17 +74,33 @@ def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_token
     judged = []
     advantages = []
     clipped = 0
+    tied = 0
+    reward_weight = distill.reward_weight if distill else 1.0
     for group in groups:
-        raw = group_advantages(group, settings.advantage)
-        bounded = np.clip(raw, -settings.max_advantage, settings.max_advantage)
-        clipped += int((bounded != raw).sum())
-        pairs = list(zip(group.episodes, bounded.tolist(), strict=True))
-        judged.append(replace(group, episodes=[_judged(*pair, settings) for pair in pairs]))
-        # An episode that the environment gave no loss is kept only for the KL term.
-        advantages += [0.0 if episode.untrained else advantage for episode, advantage in pairs]
+        raw = token_advantages(group, settings.advantage)
+        bounded = [own.clip(-settings.max_advantage, settings.max_advantage) for own in raw]
+        clipped += sum(bool((abs(own) > settings.max_advantage).any()) for own in raw)
+        tied += not any(own.any() for own in bounded)
+        pairs = list(zip(group.episodes, bounded, strict=True))
+        trains_all = bool(settings.kl or distill)
+        copies = [_judged(*pair, trains_all=trains_all, replaced=group.replaced) for pair in pairs]
+        judged.append(replace(group, episodes=copies))
+        for episode, own in pairs:
+            # An episode that the environment gave no loss is kept only for KL or a teacher.
+            weighted = own * (0 if episode.untrained else reward_weight)
+            advantages.append(weighted if len(weighted) > 1 else weighted.item())
 
     episodes = [episode for group in judged for episode in group.episodes]
-    graded = [episode for episode in episodes if episode.reward is not None]
+    counted = [episode for group in judged if not group.replaced for episode in group.episodes]
+    graded = [episode for episode in counted if episode.reward is not None]
+    counts = {
+        "groups/count": len(groups),
+        "groups/no_advantage": tied,
+        "advantage/clipped": clipped,
+    }
+    refilled = sum(group.replaced for group in groups)
+    if refilled:
+        counts["groups/refilled"] = refilled
     trained = [episode for episode in episodes if _is_trained(episode)]
     discarded = sum((group.discarded for group in groups), Counter[str]())
     probe = next((episode for episode in graded if episode.sampled_tokens), None)
@@ -89,20 +110,23 @@ def policy_update(groups: Sequence[Group], settings: LossSettings, max_new_token
         advantages=list(compress(advantages, map(_is_trained, episodes))),
         sampled=discarded.total() + sum(episode.sampled_tokens for episode in episodes),
         dropped=discarded + _untrained_tokens(episodes),
-        metrics=summarize(groups) | _group_counts(judged) | {"advantage/clipped": clipped},
+        metrics=summarize_by_source(groups) | counts,
         groups=judged,
         probe=None if trained else probe,
     )
 
 
-def _judged(episode: Episode, advantage: float, settings: LossSettings) -> Episode:
-    """A copy that holds its advantage, and the reason if it is not trained."""
+def _judged(episode: Episode, advantage: Values, *, trains_all: bool, replaced: bool) -> Episode:
+    """A copy that holds its mean advantage, and the reason if it is not trained."""
     if episode.reward is None:
         return replace(episode, untrained="infrastructure")
-    reason = episode.untrained or (None if advantage else "no_advantage")
-    if settings.kl:  # That term applies to every episode.
+    reason = episode.untrained or (None if advantage.any() else "no_advantage")
+    if trains_all:
         reason = None
-    return replace(episode, info=episode.info | {"advantage": advantage}, untrained=reason)
+    if replaced:
+        reason = "refilled"
+    info = episode.info | {"advantage": float(advantage.mean())}
+    return replace(episode, info=info, untrained=reason)
 
 
 def _is_trained(episode: Episode) -> bool:
@@ -127,12 +151,3 @@ def _untrained_tokens(episodes: list[Episode]) -> Counter[str]:
         if episode.untrained:
             tokens[episode.untrained] += episode.sampled_tokens
     return tokens
-
-
-def _group_counts(groups: Sequence[Group]) -> dict[str, float]:
-    tied = sum(not any(map(_has_advantage, group.episodes)) for group in groups)
-    return {"groups/count": len(groups), "groups/no_advantage": tied}
-
-
-def _has_advantage(episode: Episode) -> bool:
-    return episode.reward is not None and episode.info["advantage"] != 0

@@ -46,7 +46,9 @@ def abstract_model(source: ModelSource, mesh: Mesh) -> Decoder:
     return shaped_model(source.config, source.settings, mesh)
 
 
-def shaped_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> Decoder:
+def shaped_model(
+    config: DecoderConfig, settings: ModelSettings, mesh: Mesh, *, frozen: bool = False
+) -> Decoder:
     """The model with each weight's shape, type and sharding, and no memory.
 
     Trained weights are float32. Frozen ones need no such copy, and have the compute type.
@@ -59,12 +61,12 @@ def shaped_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> 
             raise CodeScoutError(
                 f"Experts take no adapters. Remove {names} from model.lora.targets."
             )
-    frozen = compute_dtype(settings, mesh.devices.flat[0])
+    dtype = compute_dtype(settings, mesh.devices.flat[0])
     model = Decoder(config, settings.lora)
     shapes: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(
             weight.shape,
-            jnp.float32 if is_trained(name, settings) else frozen,
+            jnp.float32 if is_trained(name, settings) and not frozen else dtype,
             sharding=sharding(mesh, *weight.axes),
         )
         for name, weight in model.parameters().items()
@@ -72,9 +74,9 @@ def shaped_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> 
     return model.with_weights(shapes)
 
 
-def load_model(source: ModelSource, mesh: Mesh, seed: int = 0) -> Decoder:
+def load_model(source: ModelSource, mesh: Mesh, seed: int = 0, *, frozen: bool = False) -> Decoder:
     """The seed draws new LoRA adapters, which start as no change to the model."""
-    model = abstract_model(source, mesh)
+    model = shaped_model(source.config, source.settings, mesh, frozen=frozen)
     with open_tensors(source) as stored:
         weights: dict[str, jax.Array] = {}
         for name, parameter in model.parameters().items():

@@ -6,6 +6,7 @@ from codescout_jax.errors import CodeScoutError
 from codescout_jax.learning.advantages import find_advantage
 from codescout_jax.learning.losses import policy_objective
 from codescout_jax.learning.optimizers import make_optimizer
+from codescout_jax.runs.trackers import check_trackers
 
 
 def check_settings(config: Config) -> None:
@@ -19,10 +20,20 @@ def check_settings(config: Config) -> None:
         raise CodeScoutError(
             "There is nothing to train. Set `steps` for RL, or add an `sft` section."
         )
-    if config.steps and config.rollout.group_size == 1 and not config.loss.kl:
+    if config.steps and config.rollout.group_size == 1 and not (config.loss.kl or config.distill):
         raise CodeScoutError(
             "With rollout.group_size=1 no episode can have an advantage. Use 2 or more."
         )
+    if config.distill and config.loss.kind == "gspo" and config.loss.updates_per_batch > 1:
+        raise CodeScoutError(
+            "A teacher judges each token, and GSPO clips whole episodes. Set loss.kind=grpo."
+        )
+    if config.rollout.refill and (config.distill or config.rollout.group_size == 1):
+        raise CodeScoutError(
+            "rollout.refill would replace groups that a teacher can still train, or that have one "
+            "episode. Set it to 0."
+        )
+    check_trackers(config.trackers)
     # Each of these raises if its settings name something that can't be found or built.
     policy_objective(config.loss)
     find_advantage(config.loss.advantage)

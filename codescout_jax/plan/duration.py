@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from codescout_jax.config.data import TaskSource
+from codescout_jax.config.data import DataSettings, TaskSource
 from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.memory import cache_bytes_a_token
 from codescout_jax.learning.speed import training_flops
@@ -96,7 +96,7 @@ class Workload:
             "utilisation": (0.45, 0.2) if self.is_fused else (0.4, 0.15),
             "sampler_efficiency": (0.7, 0.35) if is_sglang else (0.3, 0.1),
             "environment_seconds": (30, 300) if runs_tests else (1, 10),
-            "sft_rows": _exactly(rows) if rows else _count(config.data.train, _UNKNOWN_ROWS),
+            "sft_rows": _exactly(rows) if rows else _count(_one(config.data), _UNKNOWN_ROWS),
             "validation_tasks": _validation_tasks(config),
             "start_minutes": (5, 20),
         }
@@ -211,6 +211,11 @@ def _validation_tasks(config: Config) -> tuple[float, float]:
     if config.data.validation is None:
         return _exactly(config.data.holdout or 0)
     return _count(config.data.validation, _UNKNOWN_VALIDATION_TASKS)
+
+
+def _one(data: DataSettings) -> TaskSource | None:
+    """A mix's size is taken as unknown."""
+    return "a mix" if isinstance(data.train, tuple) else data.train
 
 
 def _count(source: TaskSource | None, unknown: tuple[float, float]) -> tuple[float, float]:

@@ -87,6 +87,8 @@ def _stage(
     forest = jax.tree.map(rows, empty_forest(compute.layout.rows, compute.layout.budgets[-1]))
     per_target = forest.targets.sampler_logprob
     terms = Terms(per_target, per_target, reference_logprob=per_target if kl else None)
+    if method.needs_sampler_ratio:
+        terms = terms._replace(sampler_ratio=per_target)
 
     if reference:
         yield program("score reference", step.score, reference | frozen, forest)

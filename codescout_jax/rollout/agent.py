@@ -2,9 +2,11 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 
 from codescout_jax.chat.messages import Message
 from codescout_jax.envs.protocol import Env, Outcome, Session
+from codescout_jax.envs.rewards import TurnTokens, turn_tokens
 from codescout_jax.episodes.records import Ending, Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.rollout.long_issues import IssueLimit
@@ -47,7 +49,7 @@ async def play(
                 ending = result
                 break
             messages += result
-        outcome = await grade(session, ending, turns, messages)
+        outcome = await grade(session, ending, turns, messages, turn_tokens(policy.calls))
 
     if hasattr(policy, "cut_replies"):  # A script has no limit on its replies.
         stats["turns/cut"] = float(policy.cut_replies)
@@ -64,13 +66,31 @@ async def play(
         reward=outcome.reward,
         reward_parts=outcome.parts,
         stats=outcome.stats | stats,
-        info=outcome.info,
+        info=outcome.info | _by_turn(task, outcome, turns),
+        answer=outcome.answer,
         untrained=outcome.untrained,
     )
 
 
-async def grade(session: Session, ending: Ending, turns: int, messages: list[Message]) -> Outcome:
-    """A user's session need not take the transcript."""
-    wants_transcript = "messages" in inspect.signature(session.grade).parameters
-    extra = {"messages": tuple(messages)} if wants_transcript else {}
-    return await session.grade(ending, turns, **extra)
+def _by_turn(task: Task, outcome: Outcome, turns: int) -> dict[str, list[float]]:
+    earned = [float(reward) for reward in outcome.turn_rewards]
+    if len(earned) > turns or not all(map(math.isfinite, earned)):
+        raise CodeScoutError(
+            f"{task.instance_id} had {turns} turns, and got the turn_rewards {earned}. "
+            "Give at most one finite number a turn."
+        )
+    return {"turn_rewards": earned} if earned else {}
+
+
+async def grade(
+    session: Session,
+    ending: Ending,
+    turns: int,
+    messages: Sequence[Message],
+    tokens: Sequence[TurnTokens],
+) -> Outcome:
+    """A user's session need not take the transcript, or its tokens."""
+    offered = {"messages": tuple(messages), "tokens": tokens}
+    parameters = inspect.signature(session.grade).parameters
+    wanted = {name: value for name, value in offered.items() if name in parameters}
+    return await session.grade(ending, turns, **wanted)

@@ -7,16 +7,23 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequen
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import (
+    AsyncRetrying,
+    retry_if_exception_type,
+    retry_if_not_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+)
 
 from codescout_jax.config.rollout import RolloutSettings
 from codescout_jax.envs.protocol import Env
-from codescout_jax.episodes.records import Ending, Episode, Group
-from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.episodes.records import SOURCE, Ending, Episode, Group
+from codescout_jax.errors import CodeScoutError, InfrastructureError, LastingError
 from codescout_jax.rollout.agent import play
 from codescout_jax.rollout.long_issues import IssueLimit
+from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.policies import EpisodeKey, Policy
-from codescout_jax.tasks.task import Task
+from codescout_jax.tasks.task import Task, source_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,7 +41,7 @@ class Runner:
 
     def __init__(
         self,
-        env: Env,
+        env: Env | Placement,
         new_policy: Callable[[EpisodeKey], Policy],
         settings: RolloutSettings,
         caller: Callable[[], AbstractContextManager[None]] = nullcontext,
@@ -63,6 +70,8 @@ class Runner:
         async def play_one(rollout: int) -> Episode:
             key = EpisodeKey(group.key, seed=(*seed, rollout))
             episode = await self._play(task, key, group.discarded)
+            if source_of(task):
+                episode.info[SOURCE] = source_of(task)
             done.append(episode)
             return episode
 
@@ -75,7 +84,8 @@ class Runner:
 
     async def _play(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(InfrastructureError),
+            retry=retry_if_exception_type(InfrastructureError)
+            & retry_if_not_exception_type(LastingError),
             stop=stop_after_attempt(self._settings.attempts),
             wait=wait_exponential(0.25, max=30),
             reraise=True,
@@ -84,18 +94,20 @@ class Runner:
             async with self._slot():
                 episode: Episode = await retrying(self._try_once, task, key, discarded)
         except InfrastructureError as error:
-            return Episode(task.instance_id, ending=Ending.FAILED, info={"error": str(error)})
+            info = {"error": str(error)} | ({} if error.patch is None else {"patch": error.patch})
+            return Episode(task.instance_id, ending=Ending.FAILED, info=info)
         episode.stats["episodes/retries"] = retrying.statistics["attempt_number"] - 1
         return episode
 
     async def _try_once(self, task: Task, key: EpisodeKey, discarded: Counter[str]) -> Episode:
         settings = self._settings
+        env = self._env.env(task) if isinstance(self._env, Placement) else self._env
         policy = self._new_policy(key)
         try:
             try:
                 async with asyncio.timeout(settings.episode_timeout_seconds) as deadline:
                     return await play(
-                        self._env,
+                        env,
                         task,
                         policy,
                         max_turns=settings.max_turns,

@@ -88,32 +88,39 @@ class Scheduler:
                 self._start(place, group.discarded, group.attempt + 1)
         batches_ahead = min(self._max_staleness + 1, self._batches - batch)
         while len(self._started) < batches_ahead * self._size:
-            if not self._unstarted:
-                self._unstarted.append(self._issued)
-                self._issued += 1
-            self._start(self._unstarted.pop(0), Counter(), attempt=1)
+            self._start_next()
 
     async def take(self) -> list[Group]:
         """The oldest groups that are ready, in task order.
 
         A slow group is passed over while the staleness bound allows.
         """
+        return list((await self.take_by_place(self._size)).values())
+
+    async def take_more(self, count: int) -> dict[int, Group]:
+        """Groups beyond the batch's own. As many start, so that later batches lose none."""
+        for _ in range(count):
+            self._start_next()
+        return await self.take_by_place(count)
+
+    async def take_by_place(self, count: int) -> dict[int, Group]:
+        """As `take`."""
         while True:
             ready = {
                 place: group.task.result()
                 for place, group in self._started.items()
                 if group.task.done()
             }
-            seconds = self._seconds_to_wait() if len(ready) >= self._size else None
+            seconds = self._seconds_to_wait(count) if len(ready) >= count else None
             if seconds is not None and seconds <= 0:
                 break
             running = [group.task for place, group in self._started.items() if place not in ready]
             await asyncio.wait(running, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         oldest_first = sorted(ready, key=lambda place: (self._started[place].first_batch, place))
-        taken = oldest_first[: self._size]
+        taken = oldest_first[:count]
         for place in taken:
             del self._started[place]
-        return [ready[place] for place in sorted(taken)]
+        return {place: ready[place] for place in sorted(taken)}
 
     async def close(self) -> None:
         """Cancel the groups in play. Their places stay open, to be played after a resume."""
@@ -122,7 +129,7 @@ class Scheduler:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _seconds_to_wait(self) -> float:
+    def _seconds_to_wait(self, count: int) -> float:
         """How long to wait for the oldest groups, if this batch needs more of them than are ready.
 
         Always restarting them would waste their tokens and tilt training towards short episodes.
@@ -133,12 +140,18 @@ class Scheduler:
         later_batches = oldest + self._max_staleness - self._batch
         running = [group for group in cohort if not group.task.done()]
         # Those that no later batch has room for must go into this one.
-        needed = min(len(cohort) - later_batches * self._size, self._size)
+        needed = min(len(cohort) - later_batches * self._size, count)
         if len(cohort) - len(running) >= needed:
             return 0
         patience = PATIENCE * median(self._durations)
         deadline = max(group.began + group.attempt * patience for group in running)
         return deadline - time.monotonic()
+
+    def _start_next(self) -> None:
+        if not self._unstarted:
+            self._unstarted.append(self._issued)
+            self._issued += 1
+        self._start(self._unstarted.pop(0), Counter(), attempt=1)
 
     def _start(self, place: int, discarded: Counter[str], attempt: int) -> None:
         began = time.monotonic()

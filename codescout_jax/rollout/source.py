@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import isclose
 from typing import Any, Protocol
 
 from codescout_jax.chat.template import Chat
@@ -12,12 +13,14 @@ from codescout_jax.config.training import ValidationSettings
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.envs.localization.env import add_baseline_scores
 from codescout_jax.episodes.records import Group
+from codescout_jax.rollout.curriculum import Curriculum
+from codescout_jax.rollout.group_rewards import GroupRewards
 from codescout_jax.rollout.long_issues import IssueLimit
 from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.policies import TokenPolicy
 from codescout_jax.rollout.runner import FAILURE_WINDOW, Runner, check_failures, together
 from codescout_jax.rollout.scheduler import Scheduler
-from codescout_jax.tasks.task import Task
+from codescout_jax.tasks.task import Task, source_of
 
 Position = dict[str, Any] | None
 """Where a source stands in its tasks. It goes into each checkpoint."""
@@ -58,14 +61,18 @@ class GroupSource(Protocol):
 
 
 class AgentSource:
-    """The project's own agent loop plays the episodes. `task_at` gives the run's order of tasks."""
+    """The project's own agent loop plays the episodes.
+
+    `order` gives the task at each place of the run. `group_rewards` is by source.
+    """
 
     def __init__(
         self,
         placement: Placement,
         chat: Chat,
-        task_at: Callable[[int], Task],
+        order: Callable[[int], Task] | Curriculum,
         *,
+        group_rewards: Mapping[str, GroupRewards],
         settings: RolloutSettings,
         validation: ValidationSettings,
         batching: Batching,
@@ -75,7 +82,9 @@ class AgentSource:
         self.runs_ahead = not self.is_synchronous
         self._placement = placement
         self._chat = chat
-        self._task_at = task_at
+        self._curriculum = order if isinstance(order, Curriculum) else None
+        self._task_at = order.task_at if isinstance(order, Curriculum) else order
+        self._group_rewards = group_rewards
         self._settings = settings
         self._validation = validation
         self._batching = batching
@@ -91,7 +100,16 @@ class AgentSource:
         async def play_group(place: int, discarded: Counter[str]) -> Group:
             seed = (self._seed, _TRAINING, place)
             task = self._task_at(place)
-            return await runner.play_group(task, settings.group_size, seed, discarded)
+            group = await runner.play_group(task, settings.group_size, seed, discarded)
+            try:
+                await self._group_rewards[source_of(task)].add_to(group, task)
+            except asyncio.CancelledError:
+                discarded["stale"] += sum(episode.sampled_tokens for episode in group.episodes)
+                raise
+            return group
+
+        if self._curriculum and position and "curriculum" in position:
+            self._curriculum.restore(position["curriculum"])
 
         self._scheduler = Scheduler(
             play_group,
@@ -107,11 +125,15 @@ class AgentSource:
     async def take(self, batch: int, synced: asyncio.Future[None]) -> tuple[list[Group], Position]:
         """Stops the run if too many recent episodes were lost to the infrastructure."""
         await self._scheduler.advance(batch, synced)
-        groups = await self._scheduler.take()
+        groups = self._noted(await self._scheduler.take_by_place(self._batching.groups))
+        groups = await self._refilled(groups)
         self._recent.append(groups)
         recent = [group for taken in self._recent for group in taken]
         check_failures(recent, self._settings.max_failure_rate)
-        return groups, self._scheduler.position()
+        position = self._scheduler.position()
+        if self._curriculum:
+            position["curriculum"] = self._curriculum.state()
+        return groups, position
 
     async def acknowledge(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         """Nothing to do: the position says all that a resume needs."""
@@ -126,13 +148,34 @@ class AgentSource:
         )
         check_failures(groups, settings.max_failure_rate)
         for task, group in zip(tasks, groups, strict=True):
-            await add_baseline_scores(self._placement.local, task, group.episodes[0])
+            await add_baseline_scores(self._placement.local(task), task, group.episodes[0])
         return groups
 
     async def close(self) -> None:
         """See GroupSource."""
         await self._scheduler.close()
         self._placement.close()
+
+    async def _refilled(self, groups: list[Group]) -> list[Group]:
+        """The replaced groups come last, so that each update gets its share of both kinds."""
+        left = self._settings.refill
+        replaced: list[Group] = []
+        while True:
+            flat = list(filter(_is_flat, groups))[:left]
+            if not flat:
+                return groups + replaced
+            left -= len(flat)
+            for group in flat:
+                group.replaced = True
+            replaced += flat
+            more = self._noted(await self._scheduler.take_more(len(flat)))
+            groups = [group for group in groups if not group.replaced] + more
+
+    def _noted(self, taken: dict[int, Group]) -> list[Group]:
+        if self._curriculum:
+            for place, group in taken.items():
+                self._curriculum.note(place, group)
+        return list(taken.values())
 
     def _runner(self, settings: RolloutSettings, sampling: Sampling) -> Runner:
         new_policy = partial(
@@ -144,4 +187,12 @@ class AgentSource:
             max_new_tokens=settings.max_new_tokens,
         )
         issue_limit = IssueLimit(settings, self._chat)
-        return Runner(self._placement.env, new_policy, settings, self._engine.caller, issue_limit)
+        return Runner(self._placement, new_policy, settings, self._engine.caller, issue_limit)
+
+
+def _is_flat(group: Group) -> bool:
+    """One that is wholly lost is not: a broken machine must stop the run, and not be refilled."""
+    graded = [episode for episode in group.episodes if episode.reward is not None]
+    by_turn = {tuple(episode.info.get("turn_rewards", ())) for episode in graded}
+    rewards = [episode.reward or 0 for episode in graded]
+    return len(by_turn) == 1 and isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)

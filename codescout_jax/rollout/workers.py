@@ -199,9 +199,15 @@ class RemoteSession:
         """See Session."""
         return await self._ask(reply)
 
-    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
+    async def grade(
+        self,
+        ending: Ending,
+        turns: int,
+        messages: Sequence[Message] = (),
+        tokens: Sequence[Any] = (),
+    ) -> Outcome:
         """See Session."""
-        return await self._ask((ending, turns, list(messages)))
+        return await self._ask((ending, turns, list(messages), tokens))
 
 
 def _connect() -> None:

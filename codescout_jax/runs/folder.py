@@ -20,6 +20,13 @@ class RunFolder:
 
     path: Path
 
+    @classmethod
+    def with_step(cls, name: str) -> tuple["RunFolder", int | None]:
+        """From `RUN` or `RUN:STEP`."""
+        path, _, step = name.rpartition(":")
+        has_step = step.isdecimal() and bool(path) and not Path(name).is_dir()
+        return cls(Path(path if has_step else name).expanduser()), int(step) if has_step else None
+
     @property
     def config(self) -> Path:
         """Every setting, and the provenance."""
@@ -64,6 +71,16 @@ class RunFolder:
     def report(self) -> Path:
         """Where `report` writes by default."""
         return self.path / "report.html"
+
+    @property
+    def parent_record(self) -> Path:
+        """The run and step that `train --from` began this one with."""
+        return self.path / "from.json"
+
+    @property
+    def tracker_id(self) -> Path:
+        """What the trackers know this run by."""
+        return self.path / "tracker-id"
 
     def next_abandoned(self) -> "RunFolder":
         """A new place for metrics and episodes that a resume takes out of the run."""

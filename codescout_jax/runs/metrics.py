@@ -41,7 +41,7 @@ class MetricsLog:
             for name, value in metrics.items()
         ]
         if sample:
-            values += text_pb("episode", _as_markdown(sample)).value
+            values += text_pb("episode", as_markdown(sample)).value
         writer = self._writer(stage)
         writer.add_event(
             event_pb2.Event(
@@ -77,7 +77,7 @@ class MetricsLog:
         return self._writers[stage]
 
 
-def _as_markdown(episode: Episode) -> str:
+def as_markdown(episode: Episode) -> str:
     """One indented code block, so that nothing in an episode is read as Markdown or HTML."""
     parts = [f"{episode.task_id}: reward {episode.reward}, {episode.ending}"]
     sampled = iter(episode.calls)

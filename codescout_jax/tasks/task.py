@@ -34,3 +34,12 @@ class Task:
     """The row as it was read, with any columns of its own."""
     nan_columns: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """Those of our columns that held NaN. `row` has None for them."""
+
+
+SOURCE_COLUMN = "codescout_source"
+"""A mix adds it to its rows."""
+
+
+def source_of(task: Task) -> str:
+    """The name of its source in a mix. Otherwise, empty."""
+    return task.row.get(SOURCE_COLUMN) or ""

@@ -4,13 +4,14 @@ This is the one place that tells conversations, our own agent and an outside age
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from codescout_jax.chat.conversations import UNREAD_BY_FIRST_RELEASE
 from codescout_jax.chat.template import Chat
-from codescout_jax.config.env import ExternalSettings
+from codescout_jax.config.env import EnvSettings, ExternalSettings, RewardSettings
 from codescout_jax.config.root import Config
 from codescout_jax.config.sft import SftSettings
 from codescout_jax.data.availability import check_repositories
@@ -23,13 +24,15 @@ from codescout_jax.episodes.records import Episode
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.source import ProxySource, check_can_serve
+from codescout_jax.rollout.curriculum import Curriculum
+from codescout_jax.rollout.group_rewards import GroupRewards
 from codescout_jax.rollout.placement import Placement
 from codescout_jax.rollout.source import AgentSource, GroupSource
 from codescout_jax.runs.folder import RunFolder
 from codescout_jax.runs.saver import Fingerprint
 from codescout_jax.runtime import hosts
 from codescout_jax.tasks.digest import fingerprints
-from codescout_jax.tasks.task import Task
+from codescout_jax.tasks.task import Task, source_of
 from sandboxes.repositories import cache_root
 
 logger = logging.getLogger(__name__)
@@ -98,35 +101,58 @@ def _fingerprint(tasks: Sequence[Task]) -> Fingerprint:
     return Fingerprint(current, lambda saved: saved in older)
 
 
+def _sections(config: Config) -> dict[str, tuple[EnvSettings, Sequence[RewardSettings]]]:
+    """The environment and rewards of each source. Those of "" serve tasks that have none."""
+    sections: dict[str, tuple[EnvSettings, Sequence[RewardSettings]]] = {}
+    sections[""] = (config.env, config.rewards)
+    for source in config.data.sources:
+        inherited = () if source.env else config.rewards
+        rewards = inherited if source.rewards is None else source.rewards
+        sections[source.name] = (source.env or config.env, rewards)
+    return sections
+
+
 def _for_own_agent(config: Config, chat: Chat) -> Inputs:
-    make_env = partial(build_env, config.env, config.rewards, config.repos, config.sandbox)
-    placement = Placement(make_env, config.rollout.workers)
+    sections = _sections(config)
+    makers = {
+        name: partial(build_env, env, rewards, config.repos, config.sandbox)
+        for name, (env, rewards) in sections.items()
+    }
+    placement = Placement(makers.pop(""), config.rollout.workers, makers)
+    group_rewards = {name: GroupRewards(rewards) for name, (_, rewards) in sections.items()}
 
     def read() -> tuple[list[Task], list[Task], list[Episode]]:
         tasks, held_out = load_splits(
             config.data, config.repos, config.seed, sandbox=config.sandbox
         )
-        placement.check([*tasks, *held_out])
-        _check_repositories(config, [*tasks, *held_out])
+        placement.check([*tasks, *held_out], plays_here_too=bool(config.sft))
+        for name, own in _by_source([*tasks, *held_out]).items():
+            _check_repositories(config, own, sections[name][0])
         logger.info("%d training tasks and %d for validation.", len(tasks), len(held_out))
-        if not config.sft:
-            return tasks, held_out, []
-        rows = demonstration_rows(
-            placement.local,
-            chat,
-            tasks,
-            sft=config.sft,
-            rollout=config.rollout,
-            max_tokens=config.sft_tokens,
-            seed=config.seed,
-        )
+        rows: list[Episode] = []
+        for own in _by_source(tasks).values():
+            if config.sft:
+                rows += demonstration_rows(
+                    placement.local(own[0]),
+                    chat,
+                    own,
+                    sft=config.sft,
+                    rollout=config.rollout,
+                    max_tokens=config.sft_tokens,
+                    seed=config.seed,
+                )
         return tasks, held_out, rows
 
     tasks, held_out, rows = hosts.from_leader(read)
+    shares = {source.name: source.weight for source in config.data.sources}
+    curriculum = config.data.curriculum
     source = AgentSource(
         placement,
         chat,
-        task_order(tasks, config.seed),
+        Curriculum(tasks, curriculum, config.seed, shares)
+        if curriculum
+        else task_order(tasks, config.seed, shares),
+        group_rewards=group_rewards,
         settings=config.rollout,
         validation=config.validation,
         batching=config.batching,
@@ -136,6 +162,13 @@ def _for_own_agent(config: Config, chat: Chat) -> Inputs:
     return Inputs(_fingerprint(tasks), needed, held_out, rows, sandbox=placement.sandbox)
 
 
+def _by_source(tasks: Sequence[Task]) -> dict[str, list[Task]]:
+    by_source = defaultdict(list)
+    for task in tasks:
+        by_source[source_of(task)].append(task)
+    return by_source
+
+
 def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inputs:
     _check_outside_agent(config, env)
     setup = ProxySetup.of(config, env)
@@ -143,7 +176,7 @@ def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inp
     def read() -> tuple[list[Task], list[Task]]:
         check_can_serve(setup)
         tasks, held_out = load_splits(config.data, config.repos, config.seed)
-        _check_repositories(config, [*tasks, *held_out])
+        _check_repositories(config, [*tasks, *held_out], env)
         return tasks, held_out
 
     tasks, held_out = hosts.from_leader(read)
@@ -151,11 +184,11 @@ def _for_outside_agent(config: Config, env: ExternalSettings, chat: Chat) -> Inp
     return Inputs(_fingerprint(tasks), ProxySource(setup, chat, task_at), held_out)
 
 
-def _check_repositories(config: Config, tasks: Sequence[Task]) -> None:
+def _check_repositories(config: Config, tasks: Sequence[Task], env: EnvSettings) -> None:
     # A run that has begun can't take tasks out, so it may lose as many as it could before.
     has_begun = bool(RunFolder(config.run_dir).saved_steps())
     tolerated = config.rollout.max_failure_rate * len(tasks) if has_begun else 0
-    check_repositories(tasks, config.env, config.repos, tolerated)
+    check_repositories(tasks, env, config.repos, tolerated)
 
 
 def _check_outside_agent(config: Config, env: ExternalSettings) -> None:
@@ -163,6 +196,12 @@ def _check_outside_agent(config: Config, env: ExternalSettings) -> None:
         raise CodeScoutError(
             "An external environment has no SFT stage. Train that first, and start from its export."
         )
+    if config.rollout.refill or config.data.curriculum or config.data.sources:
+        raise CodeScoutError(
+            "rollout.refill, data.curriculum and a list in data.train are not for external agents."
+        )
+    if config.distill and env.frozen:
+        raise CodeScoutError("env.frozen trains nothing, so it takes no teacher. Set distill=null.")
     if config.rewards:
         raise CodeScoutError(
             "An external agent is scored by its reports or env.grader. Set `rewards: []`."
@@ -175,7 +214,10 @@ def _check_outside_agent(config: Config, env: ExternalSettings) -> None:
         raise CodeScoutError(
             "The tasks in `data` would go unused. Set env.agent and env.grader, or remove them."
         )
-    if config.rollout.max_staleness and not config.loss.importance_cap and not env.frozen:
+    is_corrected = config.loss.importance_cap or config.loss.importance_range
+    if config.rollout.max_staleness and not (
+        is_corrected or config.loss.kind == "dppo" or env.frozen
+    ):
         logger.warning(
             "Calls from older weights will be trained with no correction. "
             "Set loss.importance_cap=2."

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from codescout_jax.config.sft import SftSettings
-from codescout_jax.config.training import LossSettings
+from codescout_jax.config.training import DistillSettings, LossSettings
 from codescout_jax.data.order import endless_order
 from codescout_jax.episodes.records import Episode, Group
 from codescout_jax.learning.step import Method
@@ -96,8 +96,10 @@ class RlStage:
         steps: int,
         planned_steps: int,
         max_new_tokens: int,
+        distill: DistillSettings | None = None,
     ) -> None:
         self._rollouts = rollouts
+        self._distill = distill
         self._loss = loss
         self._max_new_tokens = max_new_tokens
         self.steps = steps
@@ -112,7 +114,7 @@ class RlStage:
         updates = []
         for index in range(count):
             groups = taken.groups[index::count]
-            update = policy_update(groups, self._loss, self._max_new_tokens)
+            update = policy_update(groups, self._loss, self._max_new_tokens, self._distill)
             metrics = update.metrics | self._staleness(groups, step)
             if index == 0:
                 metrics |= taken.engine_counts

@@ -19,6 +19,7 @@ from codescout_jax.engines.build import build_engine
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.errors import StoppedError
 from codescout_jax.learning.step import Compute, Method
+from codescout_jax.learning.teachers import Teacher, find_teacher
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.load import load_model
 from codescout_jax.models.sharding import check_divisible, make_mesh
@@ -67,6 +68,9 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         base = origin.open_base(config.model)
         check_divisible(base.config, mesh)
         base.config.check_context(config.context)
+        teacher = None
+        if config.distill and config.steps:
+            teacher = find_teacher(config.distill.teacher, base, config.context)
         inputs = load_inputs(config, Chat.load(base.folder, config.model.template_args))
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         stack.callback(checkpoints.close)
@@ -78,8 +82,10 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         compute = Compute.choose(mesh, base.config, config.model, config.trainer, config.context)
         compute = compute.tried(base.config)
         model = _load_weights(base, compute, saver, config.seed)
+        if teacher:
+            teacher.load(compute, config.trainer, config.context)
 
-        recorder = stack.enter_context(closing(Recorder(folder, saver.resumed_step)))
+        recorder = stack.enter_context(closing(Recorder(folder, saver.resumed_step, config)))
         stopwatch = Stopwatch()
         exporter = Exporter(config.export, base, config.agent_settings())
         run = Run(folder.path.name, folder.path, metrics_frame([]), config)
@@ -113,7 +119,7 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
                 reserved = _room_for_training(config, compute, base)
                 new_engine = partial(_new_engine, config, base, inputs.source, reserved)
                 stack.enter_context(rollouts.running(new_engine, saver.position))
-            model = loop.run(_stages(config, origin, inputs, rollouts), model)
+            model = loop.run(_stages(config, origin, inputs, rollouts, teacher), model)
         except StoppedError:
             return Result(loop.step, False, recorder.lines)
         exporter.write(model, loop.step, folder.export())
@@ -160,7 +166,11 @@ def _new_engine(config: Config, base: ModelSource, source: GroupSource, reserved
 
 
 def _stages(
-    config: Config, origin: Origin, inputs: Inputs, rollouts: Rollouts | None
+    config: Config,
+    origin: Origin,
+    inputs: Inputs,
+    rollouts: Rollouts | None,
+    teacher: Teacher | None,
 ) -> list[Stage]:
     stages: list[Stage] = []
     if config.sft:
@@ -168,13 +178,15 @@ def _stages(
         stages.append(SftStage(rows, config.sft, config.sft_tokens, config.seed, origin.sft_steps))
     if config.steps and rollouts:
         loss = config.effective_loss
+        weight = config.distill.weight if config.distill else 0.0
         stage = RlStage(
             rollouts,
-            Method.rl(loss, config.optimizer, config.rollout.temperature),
+            Method.rl(loss, config.optimizer, config.rollout.temperature, teacher, weight),
             loss,
             steps=config.steps,
             planned_steps=origin.rl_steps or config.steps,
             max_new_tokens=config.rollout.max_new_tokens,
+            distill=config.distill,
         )
         stages.append(stage)
     return stages

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from codescout_jax.episodes.records import Episode, Group
-from codescout_jax.episodes.summary import summarize
+from codescout_jax.episodes.summary import summarize_by_source
 from codescout_jax.learning.learner import Learner
 from codescout_jax.learning.packing import pack_update
 from codescout_jax.learning.updates import cut_update
@@ -28,7 +28,7 @@ class TaskValidation:
 
     def __call__(self, learner: Learner, step: int) -> tuple[dict[str, float], list[Group]]:
         groups, engine_counts = self.rollouts.validate(self.tasks, learner.model, step)
-        return engine_counts | summarize(groups), groups
+        return engine_counts | summarize_by_source(groups), groups
 
 
 @dataclass(frozen=True)

@@ -257,7 +257,7 @@ def test_training_settings_fill_in_what_the_config_leaves_open():
     config, differences = playing_settings(load_config("eval_swe_bench_verified"), subject)
     assert (config.env.prompts, config.sandbox.max_output_bytes) == ("brief", 600)
     assert config.rollout.max_turns == 15
-    assert config.sandbox.isolation == "bubblewrap"
+    assert config.sandbox.isolation == "auto"
     assert differences == ["rollout.max_turns is 15, but was 2 in training"]
     _, differences = playing_settings(
         load_config("eval_swe_bench_lite", ["env.prompts=full"]), subject

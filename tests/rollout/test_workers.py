@@ -85,7 +85,7 @@ placement.check([])
 task = Task("t", "", sys.argv[2])
 
 async def episode(code):
-    async with placement.env.session(task) as session:
+    async with placement.env(task).session(task) as session:
         await session.step(Reply(code))
         return await session.grade(None, 7)
 
@@ -100,7 +100,7 @@ async def main():
     eventually(lambda: not running(task.repo))
     task_that_ends = Task("t", "", "sleep 1")
     with pytest.raises(InfrastructureError, match="was lost"):
-        async with placement.env.session(task_that_ends) as session:
+        async with placement.env(task).session(task_that_ends) as session:
             await session.step(Reply("os._exit(1)"))
     assert (await episode("asyncio.sleep(0)")).reward == 7
 

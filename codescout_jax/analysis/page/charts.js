@@ -26,6 +26,24 @@ function seriesOf(metric) {
       ({ run, stage, steps, values, smooth: stage === "eval" ? values : trailingMean(values, window) })));
 }
 
+// Runs that differ only in seed become one series: their mean, over the steps that all of them have.
+function merged(series) {
+  const families = new Map();
+  for (const one of series) {
+    const key = `${one.run.family} ${one.stage}`;
+    families.set(key, [...(families.get(key) ?? []), one]);
+  }
+  return [...families.values()].map((family) => {
+    if (family.length === 1) return family[0];
+    const places = family.map((one) => new Map(one.steps.map((step, i) => [step, i])));
+    const steps = family[0].steps.filter((step) => places.every((own) => own.has(step)));
+    const across = (key) => steps.map((step) => family.map((one, n) => one[key][places[n].get(step)]));
+    const mean = (values) => sum(values) / values.length;
+    const smooth = across("smooth");
+    return { ...family[0], steps, values: across("values").map(mean), smooth: smooth.map(mean), band: smooth.map(extent) };
+  });
+}
+
 function extent(values) {
   return [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 }
@@ -73,7 +91,12 @@ function draw(plot) {
     shapes.push(svg("line", { class: "baseline", stroke: colour, x1: left, x2: right, y1: y(value), y2: y(value) }));
     shapes.push(svg("text", { x: left + 4, y: y(value) + 12 }, "bm25"));
   }
-  for (const { run: { colour }, stage, steps, values, smooth } of series) {
+  for (const { run: { colour }, stage, steps, values, smooth, band } of merged(series)) {
+    if (band && stage !== "eval" && steps.length > 1) {
+      const edge = (side) => steps.map((step, i) => `${x(step).toFixed(1)},${y(band[i][side]).toFixed(1)}`);
+      const points = [...edge(0), ...edge(1).reverse()].join(" ");
+      shapes.push(svg("polygon", { class: "band", fill: colour, "fill-opacity": 0.2, points }));
+    }
     if (stage === "eval" || steps.length === 1) {
       const look = stage === "eval" ? { class: "validation", stroke: colour } : { fill: colour };
       shapes.push(...steps.map((step, i) => svg("circle", { ...look, cx: x(step), cy: y(values[i]), r: height > 200 ? 3.5 : 2.5 })));
@@ -133,7 +156,7 @@ function curveSections() {
   const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$|best_so_far$)/.test(metric));
   const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
   const sections = [
-    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Rings: validation. Dashes: last good step.")],
+    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Band: the range of seeds. Rings: validation. Dashes: last good step.")],
       grid(rewarded ? ["reward/mean", bestMoves && BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
     ...titled(["Reward parts and scores", soft(hasBaseline ? " Dots: bm25 on the validation tasks." : "")],
       grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),

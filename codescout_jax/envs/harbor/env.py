@@ -20,7 +20,7 @@ from codescout_jax.envs.harbor.trial import Trial, start_trial
 from codescout_jax.envs.isolation import run_in_own_thread
 from codescout_jax.envs.prompts import Prompts
 from codescout_jax.envs.protocol import Outcome
-from codescout_jax.envs.rewards import Attempt, Rewards
+from codescout_jax.envs.rewards import Attempt, Rewards, TurnTokens
 from codescout_jax.envs.tools import (
     TOOL_COUNTERS,
     InvalidCallError,
@@ -187,17 +187,23 @@ class HarborSession:
             for index, call in enumerate(reply.tool_calls)
         ]
 
-    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
+    async def grade(
+        self,
+        ending: Ending,
+        turns: int,
+        messages: Sequence[Message] = (),
+        tokens: Sequence[TurnTokens] = (),
+    ) -> Outcome:
         """An episode that was cut short is graded and trained like any other."""
         graded = await self._trial.grade(keep_processes=self._env.settings.keep_processes)
         stats = self._counts | {
             "harbor/reward": graded.reward,
             "resolved": float(graded.reward >= 1),
         }
-        attempt = Attempt(self._task, ending, turns, graded.rewards, stats, messages)
-        parts = self._env.rewards.parts(attempt)
+        attempt = Attempt(self._task, ending, turns, graded.rewards, stats, messages, tokens)
+        parts = await self._env.rewards.parts(attempt)
         info = {"rewards": graded.rewards, "tests": graded.output}
-        return Outcome(sum(parts.values()), parts, stats, info)
+        return Outcome(sum(parts.values()), parts, stats, info, answer=graded.rewards)
 
     async def _run(self, call: ToolCall, index: int) -> str:
         limit = self._env.settings.max_calls_per_turn

@@ -3,10 +3,11 @@
 import json
 import math
 import posixpath
+import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from shlex import join, quote
 from typing import Any
 
@@ -22,7 +23,7 @@ from sandboxes.threads import call_in_thread
 
 _OWN_SECONDS = 120
 _MAX_REWARD_BYTES = 2**16
-_ARCHIVE = "/tmp/.harbor.tar"
+_NAMES_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,16 @@ class Trial:
             await self._copy_in([(definition.tests.folder.resolve(), "/tests")])
         result = await self._run(definition.tests, "/tests/test.sh")
         output = result.render()[-2000:]
+        if result.timed_out:  # What they had written by then may not be their last word.
+            raise InfrastructureError(
+                f"The tests did not end in their {definition.tests.seconds:g} s."
+            )
+        spare = _spare_file()
         for name in ("reward.json", "reward.txt"):
             path = f"/logs/verifier/{name}"
-            copied = await self.shell.execute(f"[ -f {path} ] && cp {path} /tmp/.reward", 60)
+            copied = await self.shell.execute(f"[ -f {path} ] && cp {path} {spare}", 60)
             if copied.exit_code == 0:
-                return Graded(_parse_rewards(name, await self._get("/tmp/.reward")), output)
+                return Graded(_parse_rewards(name, await self._get(spare)), output)
         raise InfrastructureError(
             "The tests wrote no /logs/verifier/reward.txt or reward.json. "
             f"They said: {output[-500:]}"
@@ -100,12 +106,13 @@ class Trial:
         """As an archive. One that the agent did not make is left out."""
         artifacts = self._definition.artifacts
         places = [self._absolute(artifact.source) for artifact in artifacts]
-        commands = [f"rm -rf {_ARCHIVE}"]
+        spare = _spare_file()
+        commands = []
         for artifact, place in zip(artifacts, places, strict=True):
             skipped = join(f"--exclude={pattern}" for pattern in artifact.exclude)
-            commands.append(f"tar -c --ignore-failed-read {skipped} {quote(place)} >>{_ARCHIVE}")
+            commands.append(f"tar -c --ignore-failed-read {skipped} {quote(place)} >>{spare}")
         await self.shell.execute("; ".join(commands), _OWN_SECONDS)
-        archive = await self._get(_ARCHIVE, self._workspaces.limits.scratch_bytes)
+        archive = await self._get(spare, self._workspaces.limits.scratch_bytes)
         # As root in a container, the agent could have replaced tar.
         return await call_in_thread(lambda: only_under(places, archive), "files")
 
@@ -125,19 +132,33 @@ class Trial:
         if not files:
             return
         placed = [(source, self._absolute(target)) for source, target in files]
+        folders = await self._folders_among([place for source, place in placed if source.is_file()])
+        for index, (source, place) in enumerate(placed):
+            if source.is_file() and place in folders:  # As with cp, it goes inside.
+                placed[index] = (source, posixpath.join(place, source.name))
+            folders.update(map(str, PurePosixPath(place).parents), [place] * source.is_dir())
         await self._unpack(await call_in_thread(lambda: pack_entries(placed), "files"))
+
+    async def _folders_among(self, places: list[str]) -> set[str]:
+        folders: set[str] = set()
+        for start in range(0, len(places), _NAMES_AT_ONCE):
+            some = places[start : start + _NAMES_AT_ONCE]
+            signs = await self._own(f'for p in {join(some)}; do [ -d "$p" ]; printf $?; done')
+            folders.update(place for place, sign in zip(some, signs, strict=False) if sign == "0")
+        return folders
 
     def _absolute(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self._workdir, path))
 
     async def _unpack(self, archive: bytes) -> None:
+        spare = _spare_file()
         try:
-            await self.shell.put(_ARCHIVE, archive)
+            await self.shell.put(spare, archive)
         except OSError as error:
             raise InfrastructureError(
                 f"Can't copy the task's files in ({error}). Raise sandbox.scratch_mb."
             ) from error
-        await self._own(f"tar -xf {_ARCHIVE} -C / --no-same-owner && rm {_ARCHIVE}")
+        await self._own(f"tar -xf {spare} -C / --no-same-owner && rm {spare}")
 
     async def _get(self, path: str, limit: int = _MAX_REWARD_BYTES) -> bytes:
         try:
@@ -178,6 +199,11 @@ async def image_of(workspaces: Workspaces, machine: Machine) -> str | None:
     return await call_in_thread(
         lambda: builder.build(context, folder_digest(context), machine.build_seconds), "root"
     )
+
+
+def _spare_file() -> str:
+    """A name that the agent can't have taken."""
+    return f"/tmp/.harbor-{secrets.token_hex(8)}"
 
 
 def _parse_rewards(name: str, content: bytes) -> dict[str, float]:

@@ -19,7 +19,7 @@ from codescout_jax.envs.localization.search import (
 )
 from codescout_jax.envs.localization.terminal import Command, Terminal
 from codescout_jax.envs.protocol import Outcome
-from codescout_jax.envs.rewards import Attempt, Rewards
+from codescout_jax.envs.rewards import Attempt, Rewards, TurnTokens
 from codescout_jax.envs.tools import TOOL_COUNTERS, InvalidCallError, parse_call, tool_message
 from codescout_jax.episodes.records import Ending
 from codescout_jax.search.ranking import Ranker
@@ -85,7 +85,13 @@ class LocalizationSession:
         # The calls share a shell, so they run in order: a `cd` holds for the next call.
         return [tool_message(await self._run(call)) for call in calls]
 
-    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
+    async def grade(
+        self,
+        ending: Ending,
+        turns: int,
+        messages: Sequence[Message] = (),
+        tokens: Sequence[TurnTokens] = (),
+    ) -> Outcome:
         """Score the answer. One that is missing, or that broke a rule, counts as empty."""
         given = [location.model_dump(exclude_none=True) for location in self._answer or ()]
         found = Locations() if self._void else to_levels(self._answer or ())
@@ -101,14 +107,15 @@ class LocalizationSession:
             stats |= {"tools/searches": float(self._searches), "answer/first_hit": float(copied)}
         for level, score in score_levels(found, self._task.gold or Locations()).items():
             stats |= {f"{measure}/{level}": value for measure, value in score._asdict().items()}
-        parts = self._rewards.parts(Attempt(self._task, ending, turns, found, stats, messages))
+        attempt = Attempt(self._task, ending, turns, found, stats, messages, tokens)
+        parts = await self._rewards.parts(attempt)
         info: dict[str, Any] = {"locations": given}
         if self._void:
             # Kept apart, so that predictions written from `locations` score as the episode did.
             info = {"locations": [], "void": {"reason": self._void, "locations": given}}
         # As in CodeScout, an episode out of turns lowers its group's mean, but has no loss.
         untrained = "turn_limit" if ending is Ending.TURN_LIMIT else None
-        return Outcome(sum(parts.values()), parts, stats, info, untrained)
+        return Outcome(sum(parts.values()), parts, stats, info, untrained, answer=found)
 
     def _parse(self, call: ToolCall, index: int) -> BaseModel | str:
         """The call's arguments, or what to tell the agent."""

@@ -17,7 +17,7 @@ from codescout_jax.envs.repair.editor import Editor, EditorCall
 from codescout_jax.envs.repair.fixer import scripted_repair
 from codescout_jax.envs.repair.grading import Grader
 from codescout_jax.envs.repair.verdict import named_tests, repair_rewards
-from codescout_jax.envs.rewards import Attempt
+from codescout_jax.envs.rewards import Attempt, TurnTokens
 from codescout_jax.envs.tools import (
     TOOL_COUNTERS,
     InvalidCallError,
@@ -27,7 +27,7 @@ from codescout_jax.envs.tools import (
 )
 from codescout_jax.envs.workspace import Workspaces
 from codescout_jax.episodes.records import Ending
-from codescout_jax.errors import CodeScoutError
+from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.tasks.published import NEED_THE_INTERNET
 from codescout_jax.tasks.task import Locations, Task
 from sandboxes.changes import to_patch
@@ -135,11 +135,21 @@ class RepairSession:
             for index, call in enumerate(reply.tool_calls)
         ]
 
-    async def grade(self, ending: Ending, turns: int, messages: Sequence[Message] = ()) -> Outcome:
+    async def grade(
+        self,
+        ending: Ending,
+        turns: int,
+        messages: Sequence[Message] = (),
+        tokens: Sequence[TurnTokens] = (),
+    ) -> Outcome:
         """An episode that was cut short is graded and trained like any other: its edits stand."""
         changes, left_out = await self._shell.finish()
         patch = await asyncio.to_thread(to_patch, self._shell.tree, changes)
-        verdict = await self._env.grader.grade(self._task, patch)
+        try:
+            verdict = await self._env.grader.grade(self._task, patch)
+        except InfrastructureError as error:
+            error.patch = patch  # Another harness may be able to grade it.
+            raise
         stats = self._counts | {
             "resolved": float(verdict.resolved),
             "tests/fail_to_pass": verdict.progress,
@@ -150,8 +160,8 @@ class RepairSession:
             "patch/ignored": float(len(verdict.ignored)),
             "patch/left_out": float(len(left_out)),
         }
-        attempt = Attempt(self._task, ending, turns, verdict, stats, messages)
-        parts = self._env.rewards.parts(attempt)
+        attempt = Attempt(self._task, ending, turns, verdict, stats, messages, tokens)
+        parts = await self._env.rewards.parts(attempt)
         notes = {
             "not_passed": _first_names(verdict.not_passed),
             "ignored": _first_names(verdict.ignored),
@@ -160,7 +170,7 @@ class RepairSession:
             "void": _printable(verdict.void),
         }
         info = {"patch": patch} | {key: value for key, value in notes.items() if value}
-        return Outcome(sum(parts.values()), parts, stats, info)
+        return Outcome(sum(parts.values()), parts, stats, info, answer=verdict)
 
     async def _run(self, call: ToolCall, index: int) -> str:
         limit = self._env.settings.max_calls_per_turn

@@ -19,7 +19,7 @@ from codescout_jax.envs.repair.reports import Event, Report, Tally, signed_event
 from codescout_jax.envs.repair.suites import held_back, suite_of
 from codescout_jax.envs.repair.verdict import Verdict, named_tests
 from codescout_jax.envs.workspace import Workspaces
-from codescout_jax.errors import InfrastructureError
+from codescout_jax.errors import InfrastructureError, LastingError
 from codescout_jax.tasks.published import NEED_THE_INTERNET
 from codescout_jax.tasks.task import Task
 from sandboxes.changes import Changes, PatchError, from_patch, read_entries
@@ -54,11 +54,12 @@ class Grader:
         self._slots: _SlotsByLoop = WeakKeyDictionary()
         self._verdicts: dict[tuple[Task, bytes], Verdict] = {}
         self._gradable: set[Task] = set()
+        self._true_xfails: dict[Task, set[str]] = {}
 
     async def grade(self, task: Task, patch: str) -> Verdict:
         """The patch's verdict. Equal patches, of which most groups have some, share one run."""
         if task.instance_id in NEED_THE_INTERNET and not self._settings.test_network:
-            raise InfrastructureError(
+            raise LastingError(
                 f"{task.instance_id} lists tests that call the internet. "
                 "Set env.test_network=true (--test-network) to allow that."
             )
@@ -72,9 +73,9 @@ class Grader:
             report = await self._run(task, patch, names, reverse=False)
             if not (report.standing(names) or report.void):
                 await self._check_gradable(task, names)
+            fixed = report.passing(tests.to_fix) - await self._false_xfails(task, report, names)
         if report.void:
             return Verdict(ignored=report.ignored, void=report.void)
-        fixed = report.passing(tests.to_fix)
         kept = report.passing(tests.to_keep, or_skipped=True)
         verdict = Verdict(
             progress=len(fixed) / len(tests.to_fix) if tests.to_fix else 0.0,
@@ -94,6 +95,18 @@ class Grader:
         """Run the tests anew, with no stored verdict. See `suite_of` for `tests=None`."""
         async with self._slot():
             return await self._run(task, patch, tests, reverse)
+
+    async def _false_xfails(self, task: Task, report: Report, tests: Collection[str]) -> set[str]:
+        """A patch can mark any test as expected to fail. The true fix shows which ones are."""
+        claimed = report.expected_failures(named_tests(task).to_fix)
+        if claimed and task not in self._true_xfails:
+            true = await self._run(task, task.patch, tests, reverse=task.use_patch)
+            if true.cut_short:
+                raise InfrastructureError(
+                    f"{task.instance_id}, with its true fix: {true.cut_short}"
+                )
+            self._true_xfails[task] = true.expected_failures(tests)
+        return claimed - self._true_xfails.get(task, set())
 
     async def _check_gradable(self, task: Task, tests: Collection[str]) -> None:
         """A patch is to blame for missing tests only if they are found with the true fix."""
@@ -138,10 +151,9 @@ class Grader:
                 began = time.monotonic()
                 result, events = await _run_once(task, shell, request)
             seconds -= time.monotonic() - began
-            culprit = tally.add(events)
-            if culprit is None or culprit in tally.done or result.timed_out or seconds <= 0:
+            tally.add(events)
+            if tally.is_finished or result.timed_out or seconds <= 0 or not tally.get_past_crash():
                 break
-            tally.blame(culprit)
         stopped_for = result.note or f"the tests ended early, with exit code {result.exit_code}"
         rigged = "a test that must fail did not, so the results can't be trusted"
         return Report(

@@ -30,6 +30,11 @@ class Report:
         good = {"passed", "xfailed", *(["skipped"] if or_skipped else [])}
         return {test for test, outcome in self.standing(tests).items() if outcome in good}
 
+    def expected_failures(self, tests: Collection[str]) -> set[str]:
+        """Those of `tests` that count as passed only because a failure was expected."""
+        strict = {name: own.replace("xfailed", "failed") for name, own in self.outcomes.items()}
+        return self.passing(tests) - Report(strict).passing(tests)
+
     def standing(self, tests: Collection[str]) -> dict[str, str]:
         """The outcome of each of `tests` that was found. Several may share an id.
 
@@ -37,8 +42,9 @@ class Report:
         """
         listed = set(tests)
         by_id = defaultdict(list)
+        inexact = listed - self.outcomes.keys()  # A test of that very name goes before any other.
         for name, outcome in self.outcomes.items():
-            for test in {name} & listed or spellings(name) & listed:
+            for test in {name} & listed or spellings(name) & inexact:
                 by_id[test].append((name, outcome))
         standing = {}
         for test, found in by_id.items():
@@ -65,14 +71,17 @@ class Tally:
         """The tests and files that need no other try."""
         self.is_rigged = False
         self.is_finished = False
+        self._done_before = 0
+        self._busy_with: str | None = None
 
-    def add(self, events: list[Event]) -> str | None:
-        """Take one run's events. Returns the test or file that it was in, if it stopped there."""
-        busy_with = None
+    def add(self, events: list[Event]) -> None:
+        """Take one run's events."""
+        self._done_before = len(self.done)
+        self._busy_with = None
         canaries = []
         has_passes = False
         for kind, value in events:
-            busy_with = value if kind in ("loading", "started") else None
+            self._busy_with = value if kind in ("loading", "started") else None
             if kind == "collected":
                 self.outcomes |= dict.fromkeys(value, "unfinished")
             elif kind == "started":
@@ -85,10 +94,19 @@ class Tally:
                 has_passes |= kind != "failed"
         self.is_rigged |= "passed" in canaries or (has_passes and not canaries)
         self.is_finished = ("finished", None) in events
-        return busy_with
 
-    def blame(self, culprit: str) -> None:
-        """It ended the interpreter."""
-        self.done.append(culprit)
-        if culprit in self.outcomes:
-            self.outcomes[culprit] = "failed"
+    def get_past_crash(self) -> bool:
+        """Blame what ended the interpreter. Returns whether another run could get further."""
+        waiting = [test for test, outcome in self.outcomes.items() if outcome == "unfinished"]
+        culprits = [self._busy_with] if self._busy_with and self._busy_with not in self.done else []
+        # Between tests it may be the last one's clean-up, so the next get one more chance.
+        if not culprits and len(self.done) == self._done_before:
+            culprits = [test for test in waiting if _home(test) == _home(waiting[0])]
+        self.done += culprits
+        self.outcomes |= {test: "failed" for test in culprits if test in self.outcomes}
+        return len(self.done) > self._done_before and bool(culprits or waiting)
+
+
+def _home(test: str) -> str:
+    """What it shares its set-up with: unittest's class, or pytest's file."""
+    return test.split("\n")[0].partition(" (")[2] if "\n" in test else test.partition("::")[0]

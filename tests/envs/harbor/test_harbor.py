@@ -146,7 +146,7 @@ WORKDIR deep
 COPY data/ \\
      ./in/
 COPY ["a b.txt", "/home/renamed"]
-COPY --chown=1:1 *.txt ./
+COPY --chown=1:1 *.txt /srv/deep
 CMD ["bash"]
 """
     files = {"Dockerfile": dockerfile, "data/sub/d": "d", "a b.txt": "a"}
@@ -282,3 +282,12 @@ def test_the_recipe_trains_and_its_run_is_evaluated(tmp_path):
         "eval", "--config", run / "config.yaml", "data.validation=harbor-examples", "--json"
     ).stdout
     assert "harbor/reward" in json.dumps(json.loads(printed))
+
+
+def test_tests_that_time_out_leave_no_reward(task_with):
+    files = {
+        "task.toml": "[verifier]\ntimeout_sec = 0.5",
+        "tests/test.sh": f"echo 1 >{REWARD}; sleep 9",
+    }
+    with pytest.raises(InfrastructureError, match="did not end"):
+        episode_of(make_env(), task_with(files))

@@ -183,7 +183,8 @@ def test_check_filters_limits_and_prunes(tmp_path, calc, places):
     options = ["--tasks", tasks, "--out", out, "--repeats", 1, "--prune", "--limit", 2, *places]
     for _ in range(2):  # The second time from the log.
         result = codescout("tasks", "check", *options, "--repo", "OWNER/*")
-        assert read_jsonl(out) == [calc] and "Pruned 2 tests from 1 tasks" in result.stderr
+        assert read_jsonl(out) == [calc | {"FAIL_TO_PASS": json.dumps([ADD])}]
+        assert "Pruned 2 tests from 1 tasks" in result.stderr
     assert len(read_jsonl(tmp_path / "kept.jsonl.log")) == 2
     assert "No task" in codescout("tasks", "check", *options, "--repo", "absent").stderr
 

@@ -9,11 +9,16 @@ from collections import Counter
 
 import pytest
 
+from codescout_jax.chat.messages import Reply, ToolCall
+from codescout_jax.config.rollout import RolloutSettings
+from codescout_jax.envs.repair.reports import Report
 from codescout_jax.envs.repair.suites import held_back, suite_of
 from codescout_jax.envs.repair.verdict import named_tests
 from codescout_jax.episodes.records import Episode
 from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.evaluation.results import predictions
+from codescout_jax.rollout.policies import ScriptPolicy
+from codescout_jax.rollout.runner import Runner
 from codescout_jax.tasks.read import read_tasks
 from codescout_jax.tasks.rows import write_rows
 from tests.envs.repair import official
@@ -237,6 +242,7 @@ def test_a_project_laid_out_like_djangos(tmp_path, python):
         ).reward
 
     assert (episode_of(env, row, CALC_FIX).reward, reward("")) == (1, 0.2)
+    assert reward("unittest.TestCase.__unittest_expecting_failure__ = True") <= 0.2
     assert reward("print('Numbers add up. ... ok')") == 0.2
     assert reward("def double(_): raise unittest.SkipTest('')") == pytest.approx(0.2 * 2 / 3)
     assert reward("unittest.TestCase._callTestMethod = lambda *_: None") == 0
@@ -328,3 +334,38 @@ def test_only_the_tests_get_a_network_and_only_if_asked(tmp_path, python):
             assert "refused" in shown(episode)[0] and episode.stats["resolved"] == allowed
     with pytest.raises(InfrastructureError, match="test_network=true"):
         episode_of(make_env(tmp_path, python), row | {"instance_id": "psf__requests-1724"})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import pytest, sys; sys.modules['test_calc'].pytestmark = pytest.mark.xfail",
+        """add = eval('lambda *_: __import__("pytest").xfail()')""",
+    ],
+)
+def test_making_a_failure_expected_fixes_nothing(tmp_path, python, calc, code):
+    command = f"cat >>calc/__init__.py <<'E'\n{code}\nE"
+    assert episode_of(make_env(tmp_path, python), calc, command).reward == 0.2
+
+
+def test_a_crash_in_a_fixture_costs_only_its_file(tmp_path, python):
+    code = "import os, pytest\n@pytest.fixture(autouse=True)\ndef f(): os.abort()\n"
+    files = CALC | {"tests/test_a.py": code + "def test_a(): pass\ndef test_b(): pass"}
+    lost = ["tests/test_a.py::test_a", "tests/test_a.py::test_b"]
+    row = make_row(tmp_path, "c", files, CALC_BUG, [ADD], [DOUBLE, *lost])
+    assert episode_of(make_env(tmp_path, python), row, CALC_FIX).info["not_passed"] == lost
+
+
+def test_a_shortened_id_never_stands_in_for_a_test_of_that_name():
+    report = Report({"a.py::t[/]": "passed", "a.py::t[/admin/]": "failed"})
+    assert report.passing(["a.py::t[/]"]) == {"a.py::t[/]"}
+
+
+def test_a_patch_that_cannot_be_graded_is_still_a_prediction(tmp_path, python, calc):
+    runner = Runner(make_env(tmp_path, python), lambda _: script, RolloutSettings())
+    replies = iter([Reply(tool_calls=(ToolCall("bash", {"command": CALC_FIX}),)), Reply("Done.")])
+    script = ScriptPolicy(lambda _: next(replies))
+    task = task_of(calc | {"instance_id": "psf__requests-1724"})
+    group = asyncio.run(runner.play_group(task, 1, (0,)))
+    [prediction] = predictions(group.episodes, "mine")
+    assert group.episodes[0].reward is None and "+    return a + b" in prediction["model_patch"]

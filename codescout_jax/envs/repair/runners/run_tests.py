@@ -43,6 +43,8 @@ class Run:
         """The tests and files that an earlier try got through, or crashed in."""
         self._wanted = None if request["tests"] is None else set(request["tests"])
         self._changed = {os.path.realpath(path) for path in request["changed"]}
+        if "_pytest" in request["own_modules"]:  # Every skip then comes through the patched code.
+            self._changed = {path for path in self._changed if "/_pytest/" not in path}
         self._key = request["key"].encode()
         self._report = report
         self._spellings = spellings
@@ -63,8 +65,7 @@ class Run:
     def is_the_patchs_doing(self, trace: Any) -> bool:
         """Whether a skip or an expected failure came through code that the patch changed."""
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
-        # When pytest itself is repaired, every skip comes through its code.
-        return any(os.path.realpath(f) in self._changed and "_pytest" not in f for f in files)
+        return not self._changed.isdisjoint(map(os.path.realpath, files))
 
     @staticmethod
     def canary_name() -> str:
