@@ -4,18 +4,28 @@ import asyncio
 import contextlib
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from codescout_jax.config.load import load_config
 from codescout_jax.engines.sglang import process
+from codescout_jax.errors import CodeScoutError
+from codescout_jax.learning.packing import pack_update
+from codescout_jax.learning.step import Compute
+from codescout_jax.learning.teachers import find_teacher
+from codescout_jax.learning.updates import imitation_update
 from codescout_jax.models import tiny
+from codescout_jax.models.source import ModelSource
 from tests.engines.sglang.helpers import sglang_python, until
+from tests.episodes.helpers import random_episodes
+from tests.models.helpers import mesh_of
 from tests.training.helpers import ROOT, read_metrics
 
 PAGE = (ROOT / "docs" / "sglang.md").read_text().partition("## Servers of your own")[2]
@@ -38,6 +48,25 @@ def test_the_server_suits_the_recipe_and_has_a_gpu_of_its_own():
     assert config.engine.urls == (f"http://127.0.0.1:{after(SERVER, '--port')}",)
     assert not gpus(SERVER) & gpus(TRAINER)
     assert len(gpus(TRAINER)) == config.engine.first_gpu  # As many as the recipe was planned for.
+
+
+def check_as_teacher(url, tmp_path):
+    """Before it is trained, the server scores forked and chained calls as a local teacher does."""
+    config = load_config("smoke")
+    student = ModelSource.open(config.model)
+    compute = Compute.choose(mesh_of(), student.config, config.model, config.trainer, 128)
+    local = find_teacher("tiny-random", student, 128)
+    local.load(compute, config.trainer, 128)
+    episodes = random_episodes(np.random.default_rng(0), 12)
+    packed = pack_update(imitation_update(episodes), compute.layout)
+    is_target = packed.forest.targets.place >= 0
+    served = find_teacher(url, student, 128)(packed)
+    np.testing.assert_allclose(served[is_target], local(packed)[is_target], atol=1e-4)
+
+    other = shutil.copytree(student.folder, tmp_path / "other") / "tokenizer.json"
+    other.write_text(other.read_text().replace("<tool_call>", "<call>"))
+    with pytest.raises(CodeScoutError, match="another vocabulary"):
+        find_teacher(url, ModelSource(config.model, other.parent), 128)
 
 
 @pytest.mark.integration
@@ -70,6 +99,7 @@ def test_it_trains_adapters_with_the_model_and_the_device_swapped(tmp_path):
     try:
         asyncio.run(until(lambda: server.poll() is not None or "ready to roll" in log.read_text()))
         assert server.poll() is None, log.read_text()
+        check_as_teacher(f"http://127.0.0.1:{port}", tmp_path)
         overrides = [
             TRAINER[-1].replace(after(SERVER, "--port"), port),
             "engine.kind=sglang",
