@@ -114,3 +114,16 @@ def test_bm25_stands_beside_the_validation_scores(show, tmp_path):
     assert cells[cells.index("0.25 / 0.20 / 0.10") + 1] == "0.50 / 0.40 / 0.30"
     assert page.locator('[data-metric="f1/function"] line.baseline').count() == 1
     assert page.locator('[data-metric="turns/mean"] line.baseline').count() == 0
+
+
+def test_runs_that_differ_only_in_seed_are_one_line_in_a_band(show, tmp_path):
+    def run(name, rewards, *overrides):
+        return load_run(write_run(tmp_path / name, healthy_lines(rewards), overrides))
+
+    seeds = run("a", [1.0] * 9, "seed=0"), run("b", [2.0] * 7, "seed=1")
+    plot = show(*seeds, run("other", [3.0] * 9, "loss.kl=1")).locator('[data-metric="reward/mean"]')
+    assert plot.locator("path.smooth").count() == 2
+    corners = plot.locator("polygon.band").get_attribute("points").split()
+    heights = {float(corner.split(",")[1]) for corner in corners}
+    mean = float(plot.locator("path.smooth").first.get_attribute("d").split()[-1])
+    assert len(corners) == 14 and mean == pytest.approx(sum(heights) / 2, abs=0.2)
