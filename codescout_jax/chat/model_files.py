@@ -47,7 +47,8 @@ def declared_stop_ids(folder: Path, tokenizer: Any) -> list[int]:
     """`eos_token_id` of generation_config.json or, as in transformers, else of config.json."""
     paths = [folder / name for name in ("generation_config.json", "config.json")]
     path = next((path for path in paths if path.is_file()), None)
-    declared = _read_object(path).get("eos_token_id") if path else None
+    settings = _read_object(path) if path else {}
+    declared = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
     if declared is None:
         return []
     ids = declared if isinstance(declared, list) else [declared]

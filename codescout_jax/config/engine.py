@@ -52,6 +52,9 @@ class EngineSettings(Settings):
     `launch/install_sglang.sh` made."""
     server_args: tuple[str, ...] = ()
     """`sglang` only: more flags for each server, such as `--mem-fraction-static=0.8`."""
+    replay_routing: bool = False
+    """`sglang` only: train a mixture of experts on the experts that the sampler chose for each
+    token."""
     weights_dir: Path = Path("/dev/shm")
     """`sglang` only: where new weights are handed over. It needs room for two copies, and every
     server must see it."""

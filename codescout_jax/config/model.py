@@ -12,7 +12,11 @@ from codescout_jax.config.base import (
     Settings,
 )
 
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Projection = Literal[
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
+    "in_proj_qkv", "in_proj_z", "out_proj",
+]  # fmt: skip
+RECURRENT_PROJECTIONS: tuple[Projection, ...] = ("in_proj_qkv", "in_proj_z", "out_proj")
 
 
 class YarnSettings(Settings):
@@ -32,15 +36,15 @@ class LoraSettings(Settings):
     alpha: PositiveFloat = 32.0
     """Adapters are scaled by alpha / rank."""
     targets: tuple[Projection, ...] = Field(("q_proj", "k_proj", "v_proj", "o_proj"), min_length=1)
-    """The projections that get an adapter."""
+    """The projections that get an adapter. The last three are those of Qwen3.5's delta nets."""
 
 
 class ModelSettings(Settings):
     """The model that a run starts from, and which of its weights are trained."""
 
     path: Annotated[str, DECIDES_SCORE, SHAPES_CALLS]
-    """A hub name, a Hugging Face folder, `tiny-random` (a small Qwen3, no download), or in `eval`
-    `bm25`."""
+    """A hub name, a Hugging Face folder, `tiny-random` or `tiny-random-hybrid` (a small Qwen3 or
+    Qwen3.5, no download), or in `eval` `bm25`."""
     revision: Annotated[str | None, MAY_CHANGE, DECIDES_SCORE] = None
     """A hub branch, tag or commit. A run keeps the commit that it began on, and another revision
     must lead there."""

@@ -27,6 +27,8 @@ class Request:
     """Under 2**63. It fixes the draw, in engines that can."""
     affinity: str = ""
     """Requests with the same key share a prefix, so they should meet the same cache."""
+    routes_from: int = 0
+    """The first position whose experts are wanted, from an engine that reports them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,8 @@ class Generation:
     """After temperature, and before top-k or top-p. Greedy requests report temperature 1."""
     versions: Ids
     finish: Literal["stop", "length"]
+    routes: NDArray[np.int16] | None = None
+    """[tokens, layers, experts a token], from `routes_from` up to the last token but one."""
 
 
 class Engine(Protocol):

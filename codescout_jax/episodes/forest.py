@@ -49,18 +49,31 @@ class Forest(NamedTuple):
     depths: Array
     ends: Array
     targets: Targets
+    routes: Array = None
+    """[rows, tokens, layers, experts a token]: the sampler's choice, or -1, if it reported any."""
+    chunks: Any = None
+    """For a model with recurrent layers, how a micro-batch is cut up for them."""
+
+    @property
+    def used(self) -> Array:
+        """[rows]: the real tokens. A row's last is a leaf, so it predicts a target."""
+        return self.targets.place.max(axis=1) + 1
 
 
 @dataclass(frozen=True)
 class RowBudget:
-    """The most tokens and targets that one row can have."""
+    """The most that one row can have."""
 
     tokens: int
     targets: int
+    leaves: int | None = None
+    """Ends of branches. Only recurrent layers set a limit, since they pad each branch."""
 
-    def holds(self, tokens: int, targets: int) -> bool:
+    def holds(self, tokens: int, targets: int, leaves: int) -> bool:
         """Whether a row with this many fits."""
-        return tokens <= self.tokens and targets <= self.targets
+        return (
+            tokens <= self.tokens and targets <= self.targets and leaves <= (self.leaves or leaves)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +86,7 @@ class _Path:
     turn: int
 
     def fits(self, budget: RowBudget) -> bool:
-        return budget.holds(len(self.tokens), len(self.call.sampled))
+        return budget.holds(len(self.tokens), len(self.call.sampled), leaves=1)
 
 
 @dataclass
@@ -83,6 +96,7 @@ class _Piece:
     paths: list[int]
     tokens: int
     targets: int
+    leaves: int = 1
 
 
 def pack(
@@ -113,18 +127,22 @@ def pack(
     pieces = _even_out(pieces, paths, budgets, batch_rows)
     micro_batches = math.ceil(len(pieces) / batch_rows)
     forest = empty_forest(micro_batches * batch_rows, budget)
+    reported = next((path.call.routes for path in paths if path.call.routes is not None), None)
+    if reported is not None:
+        shape = (*forest.tokens.shape, *reported.shape[1:])
+        forest = forest._replace(routes=np.full(shape, -1, np.int16))
     used = 0
     for row, piece in enumerate(pieces):
-        used += _lay_out([paths[index] for index in sorted(piece.paths)], forest, row)
+        used += _lay_out([paths[index] for index in sorted(piece.paths)], episodes, forest, row)
     return forest, used
 
 
 def batch_widths(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> list[RowBudget]:
     """The first budget that holds each micro-batch. Its rows have only padding beyond that."""
-    place = forest.targets.place
-    tokens = place.max(axis=1) + 1  # A row's last token is a leaf, so it predicts a target.
-    targets = (place >= 0).sum(axis=1)
-    return _widths(list(zip(tokens, targets, strict=True)), budgets, batch_rows)
+    targets = (forest.targets.place >= 0).sum(axis=1)
+    own_ends = np.arange(1, forest.ends.shape[1] + 1)
+    leaves = ((forest.ends == own_ends) & (own_ends <= forest.used[:, None])).sum(axis=1)
+    return _widths(list(zip(forest.used, targets, leaves, strict=True)), budgets, batch_rows)
 
 
 def computed_places(forest: Forest, budgets: Sequence[RowBudget], batch_rows: int) -> int:
@@ -186,10 +204,14 @@ def _merge(pieces: list[_Piece], trunk: int, budget: RowBudget) -> list[_Piece]:
     merged: list[_Piece] = []
     for piece in _fullest_first(pieces):
         for home in merged:
-            if budget.holds(home.tokens + piece.tokens - trunk, home.targets + piece.targets):
+            tokens = home.tokens + piece.tokens - trunk
+            # A piece that is only the trunk, such as an earlier turn, ends no branch.
+            leaves = home.leaves + (piece.leaves if piece.tokens > trunk else 0)
+            if budget.holds(tokens, home.targets + piece.targets, leaves):
                 home.paths += piece.paths
-                home.tokens += piece.tokens - trunk
+                home.tokens = tokens
                 home.targets += piece.targets
+                home.leaves = leaves
                 break
         else:
             merged.append(piece)
@@ -197,7 +219,7 @@ def _merge(pieces: list[_Piece], trunk: int, budget: RowBudget) -> list[_Piece]:
 
 
 def _widths(
-    sizes: list[tuple[int, int]], budgets: Sequence[RowBudget], batch_rows: int
+    sizes: list[tuple[int, int, int]], budgets: Sequence[RowBudget], batch_rows: int
 ) -> list[RowBudget]:
     batches = (sizes[start : start + batch_rows] for start in range(0, len(sizes), batch_rows))
     return [
@@ -215,7 +237,8 @@ def _even_out(
     """
 
     def cost(option: list[_Piece]) -> tuple[int, int]:
-        widths = _widths([(piece.tokens, piece.targets) for piece in option], budgets, batch_rows)
+        sizes = [(piece.tokens, piece.targets, piece.leaves) for piece in option]
+        widths = _widths(sizes, budgets, batch_rows)
         return sum(width.tokens for width in widths), len(widths)
 
     pieces = _fullest_first(pieces)
@@ -232,7 +255,7 @@ def _fullest_first(pieces: list[_Piece]) -> list[_Piece]:
     return sorted(pieces, key=lambda piece: -piece.tokens)
 
 
-def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
+def _lay_out(paths: list[_Path], episodes: Sequence[Episode], forest: Forest, row: int) -> int:
     """Write sorted paths into a row, and return how many tokens that took."""
     previous = np.zeros(0, np.int32)  # The last path's tokens.
     places = np.zeros(0, np.int32)  # Where in the row each of those lies.
@@ -245,6 +268,8 @@ def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
         forest.tokens[row, new] = path.tokens[shared:]
         forest.depths[row, new] = np.arange(shared, len(path.tokens))
         places = np.concatenate([places[:shared], np.arange(new.start, new.stop, dtype=np.int32)])
+        if forest.routes is not None:
+            _write_routes(episodes[path.episode].calls[: path.turn + 1], places, forest.routes[row])
         previous = path.tokens
         used = new.stop
 
@@ -261,3 +286,11 @@ def _lay_out(paths: list[_Path], forest: Forest, row: int) -> int:
         targets_used += len(call.sampled)
     forest.ends[row, places] = used
     return used
+
+
+def _write_routes(calls: list[Call], places: Ids, routes: Array) -> None:
+    """Those of the last call's path, which lies at `places`. Each call continues the one before."""
+    for call in calls:
+        if call.routes is not None:
+            end = len(call.prompt) + len(call.sampled) - 1
+            routes[places[end - len(call.routes) : end]] = call.routes

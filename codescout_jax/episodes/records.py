@@ -37,6 +37,9 @@ class Call:
     """The policy version that drew each sampled token."""
     text: str = ""
     """The sampled ids decoded, for people to read. Never encoded again."""
+    routes: NDArray[np.int16] | None = None
+    """With `engine.replay_routing`, [tokens, layers, experts a token]: the sampler's experts for
+    the tokens that it read after the episode's last call. It is not stored."""
 
     def __post_init__(self) -> None:
         if not len(self.prompt):

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +23,7 @@ from codescout_jax.learning.losses import Terms
 from codescout_jax.learning.packing import Packed
 from codescout_jax.learning.step import Compute, Method, TrainState, TrainStep
 from codescout_jax.models.decoder import Decoder, Weights
+from codescout_jax.models.names import kept_dtype
 from codescout_jax.models.sharding import sharding
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Scorer:
         """[rows, targets], from a pass without gradients."""
         weights = (trained or self.trained) | self.frozen
         with jax.set_mesh(self.compute.mesh):
-            self._compile_every_width(self.programs.score, [weights])
+            self._compile_every_width(self.programs.score, [weights], forest)
             parts = [self.programs.score(weights, *part) for part in self._micro_batches(forest)]
         rows = self.compute.layout.rows
         logprobs = np.zeros(forest.targets.place.shape, np.float32)
@@ -54,16 +54,16 @@ class Scorer:
         return logprobs
 
     def _compile_every_width(
-        self, program: jax.stages.Wrapped, weights: list[Weights], *terms: Terms
+        self, program: jax.stages.Wrapped, weights: list[Weights], like: Forest, *terms: Terms
     ) -> None:
         """Now, so that no later step stalls on a width that it is the first to use."""
         layout = self.compute.layout
         dtypes = tuple(array.dtype for array in jax.tree.leaves(weights))
-        variant = (program, jax.tree.structure(terms), dtypes)
+        variant = (program, jax.tree.structure((like, terms)), dtypes)
         if len(layout.budgets) == 1 or variant in self._compiled:
             return
         self._compiled.add(variant)
-        forest = empty_forest(layout.rows, layout.budgets[-1])
+        forest = empty_forest(layout.rows, layout.budgets[-1])._replace(routes=like.routes)
         blank = jax.tree.map(lambda _: forest.targets.sampler_logprob, terms)
         for width in layout.budgets:
             program.lower(*weights, *self._on_devices(forest, blank, 0, width)).compile()
@@ -79,19 +79,14 @@ class Scorer:
         """The micro-batch that begins at row `start`, cut to `width`."""
         by_rows = sharding(self.compute.mesh, "rows")
 
-        def to_devices(array: np.ndarray, columns: int) -> jax.Array:
-            part = array[start : start + self.compute.layout.rows, :columns]
-            return jax.make_array_from_callback(part.shape, by_rows, part.__getitem__)
+        def to_devices(array: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(array.shape, by_rows, array.__getitem__)
 
-        per_token = partial(to_devices, columns=width.tokens)
-        per_target = partial(jax.tree.map, partial(to_devices, columns=width.targets))
-        rows = Forest(
-            tokens=per_token(forest.tokens),
-            depths=per_token(forest.depths),
-            ends=per_token(forest.ends),
-            targets=per_target(forest.targets),
+        rows = slice(start, start + self.compute.layout.rows)
+        own_terms = jax.tree.map(lambda array: array[rows, : width.targets], terms)
+        return jax.tree.map(
+            to_devices, (self.programs.micro_batch(forest, rows, width), *own_terms)
         )
-        return rows, *per_target(terms)
 
 
 class Learner(Scorer):
@@ -113,7 +108,10 @@ class Learner(Scorer):
         """In place of the trained weights, these give the KL reference."""
         if method.needs_reference:
             copy = jnp.zeros_like if model.lora else jnp.copy  # Zero adapters leave the base model.
-            self.reference = jax.tree.map(lambda own: copy(own.astype(compute.dtype)), self.trained)
+            self.reference = {
+                name: copy(own.astype(kept_dtype(name, compute.dtype)))
+                for name, own in self.trained.items()
+            }
 
         if restore and "moments" in self.state():
             self.moments = restore("moments", self.moments)
@@ -151,9 +149,10 @@ class Learner(Scorer):
         with jax.set_mesh(self.compute.mesh):
             gradient = self.programs.new_gradient(self.trained)
             weights = [self.trained, self.frozen]
-            self._compile_every_width(self.programs.accumulate, [gradient, *weights], terms)
+            program = self.programs.accumulate
+            self._compile_every_width(program, [gradient, *weights], packed.forest, terms)
             for part in self._micro_batches(packed.forest, terms):
-                gradient, sums = self.programs.accumulate(gradient, *weights, *part)
+                gradient, sums = program(gradient, *weights, *part)
                 parts.append(sums)
         totals: Counter[str] = Counter()
         for sums in jax.device_get(parts):
@@ -209,7 +208,8 @@ class Learner(Scorer):
         """Adds those that take a pass without gradients."""
         terms = packed.terms
         if self.reference:
-            terms = terms._replace(reference_logprob=self.logprobs(packed.forest, self.reference))
+            own_routing = packed.forest._replace(routes=None)
+            terms = terms._replace(reference_logprob=self.logprobs(own_routing, self.reference))
         if self._method.teacher:
             terms = terms._replace(teacher_logprob=self._method.teacher(packed))
         if terms.old_logprob is None and not self._method.needs_sampler_ratio:

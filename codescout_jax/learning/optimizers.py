@@ -11,6 +11,7 @@ from codescout_jax.config.plugins import resolve
 from codescout_jax.config.training import OptimizerSettings
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Weights
+from codescout_jax.models.names import is_vector
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 """It is called inside the compiled step, so the rate may be a traced array."""
@@ -65,13 +66,13 @@ def make_optimizer(settings: OptimizerSettings) -> Optimizer:
 
 
 def _is_decayed(weights: Weights) -> dict[str, bool]:
-    return {name: "norm" not in name for name in weights}
+    return {name: not is_vector(name) for name in weights}
 
 
 def _matrix_axes(weights: Weights) -> dict[str, MuonDimensionNumbers | None]:
     """A layer's matrices are stacked as [layers, ..., out, in]. Each is orthogonalized alone."""
     axes = MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
     return {
-        name: axes if name.startswith("layers.") and "norm" not in name else None
+        name: axes if "layers." in name and "conv1d" not in name and not is_vector(name) else None
         for name in weights
     }

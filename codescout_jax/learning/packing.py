@@ -11,6 +11,10 @@ from codescout_jax.episodes.forest import Forest, RowBudget, pack
 from codescout_jax.learning.losses import Terms
 from codescout_jax.learning.updates import Update
 
+# A recurrent layer keeps two spare chunks for each leaf. In a wide row, that is a quarter more.
+_TOKENS_A_LEAF = 512
+_MIN_LEAVES = 16
+
 
 @dataclass(frozen=True)
 class RowLayout:
@@ -35,12 +39,21 @@ class Packed:
     """The rows of `update.probe`."""
 
 
-def row_layout(trainer: TrainerSettings, context: int, unit: int, row_shards: int) -> RowLayout:
+def row_layout(
+    trainer: TrainerSettings, context: int, unit: int, row_shards: int, *, recurrent: bool = False
+) -> RowLayout:
     """Evenly spaced widths, each a whole number of `unit` tokens."""
     widest = trainer.row_tokens or context
     count = trainer.row_widths
     widths = {math.ceil(widest * share / count / unit) * unit for share in range(1, count + 1)}
-    budgets = [RowBudget(tokens, tokens * trainer.targets_per_token) for tokens in sorted(widths)]
+    budgets = [
+        RowBudget(
+            tokens,
+            targets=tokens * trainer.targets_per_token,
+            leaves=max(_MIN_LEAVES, tokens // _TOKENS_A_LEAF) if recurrent else None,
+        )
+        for tokens in sorted(widths)
+    ]
     return RowLayout(budgets, trainer.rows_per_device * row_shards)
 
 

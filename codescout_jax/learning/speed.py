@@ -24,8 +24,14 @@ def training_flops(
 ) -> float:
     """What the forward and backward passes need, without padding or recomputation."""
     products = tokens * config.matmul_weights_per_token + targets * config.vocab_size * config.width
-    attention = 2 * visible_pairs * config.layers * config.heads * config.head_dim
-    return 2.0 * ((2 if frozen_base else 3) * products + 3 * attention)
+    attention = 2 * visible_pairs * config.attention_layers * config.heads * config.head_dim
+    recurrence = 0.0
+    if config.recurrence:  # A token looks its key up in the state, writes to it, and reads it.
+        state = (
+            config.recurrence.value_heads * config.recurrence.key_dim * config.recurrence.value_dim
+        )
+        recurrence = 3 * tokens * config.recurrent_layers * state
+    return 2.0 * ((2 if frozen_base else 3) * products + 3 * (attention + recurrence))
 
 
 def speed_metrics(flops: float, tokens: int, seconds: float, mesh: Mesh) -> dict[str, float]:

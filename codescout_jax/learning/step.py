@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.config.training import LossSettings, OptimizerSettings, TrainerSettings
-from codescout_jax.episodes.forest import Forest
+from codescout_jax.episodes.forest import Forest, RowBudget
 from codescout_jax.learning.losses import Objective, Terms, imitation, policy_objective
 from codescout_jax.learning.optimizers import make_optimizer
 from codescout_jax.learning.packing import Packed, RowLayout, row_layout
@@ -28,6 +28,7 @@ from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.kernels.choose import Kernels, kernel_routes
 from codescout_jax.models.kernels.timing import fastest_route
 from codescout_jax.models.load import compute_dtype, is_trained
+from codescout_jax.models.recurrence import cut_into_chunks, forest_recurrence
 from codescout_jax.models.sharding import sharding, shards
 from codescout_jax.runtime import hosts
 
@@ -110,7 +111,8 @@ class Compute:
         dtype = compute_dtype(model, device)
         routes = kernel_routes(trainer.kernels, device, dtype, shape)
         unit = math.lcm(routes[0].tile, shards("tokens_alone", mesh))
-        layout = row_layout(trainer, context, unit, shards("rows", mesh))
+        recurrent = shape.recurrence is not None
+        layout = row_layout(trainer, context, unit, shards("rows", mesh), recurrent=recurrent)
         return cls(mesh, model, dtype, routes, layout, trainer.remat)
 
     @property
@@ -182,12 +184,39 @@ class TrainStep:
             self._apply, donate_argnums=0, out_shardings=TrainState(weights, moments)
         )
 
+    def micro_batch(self, forest: Forest, rows: slice, width: RowBudget) -> Forest:
+        """These rows, cut to `width`, as the programs take them."""
+        per_token = (rows, slice(width.tokens))
+        batch = Forest(
+            tokens=forest.tokens[per_token],
+            depths=forest.depths[per_token],
+            ends=forest.ends[per_token],
+            targets=jax.tree.map(lambda array: array[rows, : width.targets], forest.targets),
+            routes=None if forest.routes is None else forest.routes[per_token],
+        )
+        sizes = self._model.config.recurrence
+        if not sizes:
+            return batch
+        assert width.leaves is not None
+        chunks = cut_into_chunks(batch.ends, batch.used, width.leaves, sizes.taps)
+        return batch._replace(chunks=chunks)
+
     def _logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
         """Each target's log-probability and entropy, both [rows, targets]."""
         compute = self._compute
         model = self._model.with_weights(weights)
         attend = partial(forest_attention, kernels=compute.kernels, ends=forest.ends)
-        hidden = model(forest.tokens, forest.depths, attend, compute.dtype, _SAVED[compute.remat])
+        sizes = model.config.recurrence
+        recur = partial(forest_recurrence, chunks=forest.chunks, sizes=sizes) if sizes else None
+        hidden = model(
+            forest.tokens,
+            forest.depths,
+            attend,
+            compute.dtype,
+            _SAVED[compute.remat],
+            recur=recur,
+            routes=forest.routes,
+        )
         targets = forest.targets
         temperature = self._method.temperature
         return target_logprobs(hidden, model.head, targets.place, targets.token, temperature)

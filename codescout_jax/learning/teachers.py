@@ -52,12 +52,17 @@ class LocalTeacher:
             raise CodeScoutError(
                 "The teacher's kernels don't fit the student's rows. Set trainer.kernels=xla."
             )
+        if source.config.recurrence and student.layout.budgets[0].leaves is None:
+            raise CodeScoutError(
+                "distill.teacher has recurrent layers and the student has none, so it can't read "
+                "the student's rows. Serve it with SGLang, and give its URL."
+            )
         model = load_model(source, student.mesh, frozen=True)
         self._scorer = Scorer(compute, model, Method.sft(OptimizerSettings()))
 
     def __call__(self, packed: Packed) -> np.ndarray:
         """[rows, targets]"""
-        return self._scorer.logprobs(packed.forest)
+        return self._scorer.logprobs(packed.forest._replace(routes=None))
 
 
 class ServerTeacher:

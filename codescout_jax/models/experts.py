@@ -1,4 +1,4 @@
-"""Qwen3's mixture of experts.
+"""Qwen's mixture of experts.
 
 No token is dropped: tokens are sorted by expert and multiplied in groups of any size.
 """
@@ -11,15 +11,14 @@ from flax import nnx
 
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.kernels.choose import Kernels
-from codescout_jax.models.layers import Matrix
+from codescout_jax.models.layers import MLP, Linear, Matrix, Stack
 from codescout_jax.models.sharding import spec
 
 
 class ExpertWeights(nnx.Module):
     """The three MLP matrices of every expert of every layer, stacked."""
 
-    def __init__(self, config: DecoderConfig, count: int) -> None:
-        stack = ("layers", config.layers), ("experts", count)
+    def __init__(self, config: DecoderConfig, stack: Stack) -> None:
         embed = ("embed", config.width)
         inner = (None, config.mlp_width)
         self.gate_proj = Matrix(*stack, inner, embed)
@@ -30,19 +29,30 @@ class ExpertWeights(nnx.Module):
 class MixtureOfExperts(nnx.Module):
     """Takes the MLP's place: a router picks a few experts for each token, and mixes them."""
 
-    def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
+    def __init__(self, config: DecoderConfig, stack: Stack, kernels: Kernels) -> None:
         assert config.experts is not None
         self.routing = config.experts
         self.kernels = kernels
-        layers = ("layers", config.layers)
-        self.gate = Matrix(layers, (None, config.experts.count), ("embed", config.width))
-        self.experts = ExpertWeights(config, config.experts.count)
+        embed = ("embed", config.width)
+        self.gate = Matrix(*stack, (None, self.routing.count), embed)
+        self.experts = ExpertWeights(config, (*stack, ("experts", self.routing.count)))
+        if self.routing.shared_width:
+            self.shared_expert = MLP(stack, config.width, self.routing.shared_width, lora=None)
+            self.shared_expert_gate = Linear(stack, (None, 1), embed)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """`x` and the result are [rows, tokens, width]."""
+    def __call__(self, x: jax.Array, routes: jax.Array | None = None) -> jax.Array:
+        """`x` and the result are [rows, tokens, width].
+
+        `routes` [rows, tokens, per_token] are experts to use in place of the router's choice, or
+        -1. The router still gives their shares, and so still learns.
+        """
         router = self.gate.weight[...].astype(x.dtype)
         scores = jnp.einsum("rtw,ew->rte", x, router, preferred_element_type=jnp.float32)
-        shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), self.routing.per_token)
+        probabilities = jax.nn.softmax(scores)
+        shares, chosen = jax.lax.top_k(probabilities, self.routing.per_token)
+        if routes is not None:
+            chosen = jnp.where(routes < 0, chosen, routes)
+            shares = jnp.take_along_axis(probabilities, chosen, axis=-1)
         if self.routing.normalize:
             shares /= shares.sum(-1, keepdims=True)
         shares = shares.astype(x.dtype)
@@ -56,7 +66,10 @@ class MixtureOfExperts(nnx.Module):
             out_specs=by_token,
             check_vma=False,
         )
-        return apply(x, chosen, shares, *weights)
+        mixed = apply(x, chosen, shares, *weights)
+        if self.routing.shared_width:
+            mixed += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+        return mixed
 
 
 def _apply_own_experts(

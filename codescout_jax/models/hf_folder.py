@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from safetensors.numpy import save_file
 from codescout_jax.models import tiny
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.names import hf_names
+from codescout_jax.models.published import as_published
 from codescout_jax.models.save import to_host, write_weights
-from codescout_jax.models.source import TOKENIZER_FILES, ModelSource
+from codescout_jax.models.source import PROCESSOR_FILES, TOKENIZER_FILES, ModelSource
+from codescout_jax.models.stored import passenger_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +27,11 @@ _SPELLED_AS = "4.51.0"  # The first release with Qwen3, whose config.json is spe
 
 def write_model(folder: Path, source: ModelSource, tensors: Tensors, dtype: str) -> None:
     """Write what transformers loads: the weights, config.json and the tokenizer."""
-    write_weights(tensors, folder)
     base = json.loads((source.folder / "config.json").read_text(encoding="utf-8-sig"))
+    if source.config.recurrence:
+        own = as_published(tensors, source.config, has_tower="text_config" in base)
+        tensors = chain(own, passenger_tensors(source))
+    write_weights(tensors, folder)
     # Without a version, transformers 4.57 warns that the tokenizer is a faulty one of Mistral's.
     version = base.get("transformers_version") or _SPELLED_AS
     config = source.hf_config(dtype) | {"transformers_version": version}
@@ -39,7 +45,7 @@ def adapter_tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
     for name, parameter in model.parameters().items():
         if ".lora_" in name:
             stack = to_host(parameter.get_value())
-            for index, hf_name in hf_names(name, parameter).items():
+            for index, hf_name in hf_names(model.config, name).items():
                 yield f"base_model.model.{hf_name}.weight", np.ascontiguousarray(stack[index])
 
 
@@ -47,7 +53,7 @@ def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
     """Write what PEFT loads, with the name of the base model and its tokenizer."""
     settings = source.settings
     assert settings.lora is not None
-    is_local = settings.path == tiny.NAME or Path(settings.path).expanduser().is_dir()
+    is_local = settings.path in tiny.NAMES or Path(settings.path).expanduser().is_dir()
     alpha = settings.lora.alpha
     config = {
         "peft_type": "LORA",
@@ -73,6 +79,6 @@ def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
 
 def _copy_base_files(source: ModelSource, folder: Path) -> None:
     """Copied, never saved again: what transformers 5 saves, 4 can't always read."""
-    for name in (*TOKENIZER_FILES, "generation_config.json"):
+    for name in (*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json"):
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)

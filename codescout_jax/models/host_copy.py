@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.names import hf_names
+from codescout_jax.models.names import hf_names_in_layer, layers_of
 from codescout_jax.models.save import merged_weight
 
 Piece = tuple[tuple[slice, ...], np.ndarray]
@@ -53,15 +53,13 @@ def host_tensors(model: Decoder, dtype: DTypeLike) -> list[tuple[str, HostTensor
     """The tensors of `hf_tensors`, all at once. This host's devices must hold the whole model."""
     weights = model.weights()
     tensors = []
-    for name, parameter in Decoder(model.config).parameters().items():
-        names = hf_names(name, parameter)
-        layers: list[int | None] = [None] if () in names else [*range(model.config.layers)]
+    for name in Decoder(model.config).parameters():
+        layers = layers_of(model.config, name)
         # One weight at a time, since these copies take room on the devices.
-        copies = [merged_weight(model, weights, name, layer, dtype) for layer in layers]
-        on_host = _fetch(copies)
-        for index, hf_name in names.items():
-            tensor = on_host[index[0] if index else 0]
-            tensors.append((hf_name, tensor[index[1]] if len(index) > 1 else tensor))
+        copies = [merged_weight(model, weights, name, index, dtype) for index in layers]
+        for layer, tensor in zip(layers.values(), _fetch(copies), strict=True):
+            for expert, hf_name in hf_names_in_layer(model.config, name, layer).items():
+                tensors.append((hf_name, tensor[expert[0]] if expert else tensor))
     return tensors
 
 

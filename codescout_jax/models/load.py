@@ -3,6 +3,7 @@
 Each host reads only the slices that its devices hold.
 """
 
+import logging
 import zlib
 from functools import partial
 from typing import Any
@@ -13,15 +14,17 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from codescout_jax.config.model import ModelSettings
+from codescout_jax.config.model import RECURRENT_PROJECTIONS, LoraSettings, ModelSettings
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
-from codescout_jax.models.names import hf_names
+from codescout_jax.models.names import hf_names, kept_dtype
 from codescout_jax.models.sharding import check_divisible, sharding
 from codescout_jax.models.source import ModelSource
 from codescout_jax.models.stored import StoredTensor, open_tensors
 from codescout_jax.runtime.accelerators import cuda_generation
+
+logger = logging.getLogger(__name__)
 
 
 def compute_dtype(settings: ModelSettings, device: jax.Device) -> jnp.dtype:
@@ -54,19 +57,14 @@ def shaped_model(
     Trained weights are float32. Frozen ones need no such copy, and have the compute type.
     """
     check_divisible(config, mesh)
-    if config.experts and settings.lora:
-        mlp_targets = {"gate_proj", "up_proj", "down_proj"} & {*settings.lora.targets}
-        if mlp_targets:
-            names = ", ".join(sorted(mlp_targets))
-            raise CodeScoutError(
-                f"Experts take no adapters. Remove {names} from model.lora.targets."
-            )
+    if settings.lora:
+        _check_targets(config, settings.lora)
     dtype = compute_dtype(settings, mesh.devices.flat[0])
     model = Decoder(config, settings.lora)
     shapes: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(
             weight.shape,
-            jnp.float32 if is_trained(name, settings) and not frozen else dtype,
+            jnp.float32 if is_trained(name, settings) and not frozen else kept_dtype(name, dtype),
             sharding=sharding(mesh, *weight.axes),
         )
         for name, weight in model.parameters().items()
@@ -77,6 +75,17 @@ def shaped_model(
 def load_model(source: ModelSource, mesh: Mesh, seed: int = 0, *, frozen: bool = False) -> Decoder:
     """The seed draws new LoRA adapters, which start as no change to the model."""
     model = shaped_model(source.config, source.settings, mesh, frozen=frozen)
+    if (
+        model.lora
+        and source.config.recurrence
+        and {*model.lora.targets}.isdisjoint(RECURRENT_PROJECTIONS)
+    ):
+        logger.warning(
+            "The delta nets of this model's %d recurrent layers get no adapters. "
+            "To train them, add %s to model.lora.targets.",
+            source.config.recurrent_layers,
+            ", ".join(RECURRENT_PROJECTIONS),
+        )
     with open_tensors(source) as stored:
         weights: dict[str, jax.Array] = {}
         for name, parameter in model.parameters().items():
@@ -84,9 +93,21 @@ def load_model(source: ModelSource, mesh: Mesh, seed: int = 0, *, frozen: bool =
             if isinstance(parameter, nnx.LoRAParam):
                 read = _new_adapter(name, like.shape, seed).__getitem__
             else:
-                read = partial(_read_shard, stored, hf_names(name, parameter), like)
+                read = partial(_read_shard, stored, hf_names(source.config, name), like)
             weights[name] = jax.make_array_from_callback(like.shape, like.sharding, read)
     return model.with_weights(weights)
+
+
+def _check_targets(config: DecoderConfig, lora: LoraSettings) -> None:
+    targets = set(lora.targets)
+    of_mlp = ", ".join(sorted(targets & {"gate_proj", "up_proj", "down_proj"}))
+    if config.experts and of_mlp:
+        raise CodeScoutError(f"Experts take no adapters. Remove {of_mlp} from model.lora.targets.")
+    recurrent = ", ".join(sorted(targets.intersection(RECURRENT_PROJECTIONS)))
+    if recurrent and not config.recurrence:
+        raise CodeScoutError(
+            f"This model has no recurrent layers. Remove {recurrent} from model.lora.targets."
+        )
 
 
 def _read_shard(

@@ -1,7 +1,7 @@
 """Rotary position frequencies: plain, YaRN (Peng et al., 2023) and Llama 3's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from codescout_jax.errors import CodeScoutError
 
 _ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _NUMBERS = {
     "rope_theta",
     "factor",
@@ -54,11 +55,23 @@ class Rope:
     fast_turns: float = 32.0
     """One that turns more often than this is left alone. Those between are blended."""
     amplitude: float = 1.0
+    share: float = 1.0
+    """Of a head's channels, the first this much are rotated."""
 
     @classmethod
-    def from_hf(cls, hf: dict[str, Any]) -> "Rope":
-        """From the contents of config.json. Refuses settings that are not implemented."""
+    def from_hf(cls, hf: dict[str, Any], *, partial: bool = False) -> "Rope":
+        """From the contents of config.json. Refuses settings that are not implemented.
+
+        `partial` is for a family that rotates only some channels: a quarter, unless it says.
+        """
         given = hf_rope_parameters(hf)
+        share = given.get(_SHARE, hf.get(_SHARE, 0.25 if partial else 1))
+        if share != 1 and not (partial and type(share) is float and 0 < share < 1):
+            raise CodeScoutError(f"The model's RoPE setting '{_SHARE}' is not supported.")
+        return replace(cls._of_kind(hf, given), share=share)
+
+    @classmethod
+    def _of_kind(cls, hf: dict[str, Any], given: dict[str, Any]) -> "Rope":
         kind = given["rope_type"]
         for key in given.keys() & _NUMBERS:
             if not (type(given[key]) in (int, float) and given[key] > 0):
@@ -67,7 +80,7 @@ class Rope:
                     "Make it a number above 0."
                 )
         theta = float(given["rope_theta"])
-        for key, default in (("partial_rotary_factor", 1), ("mscale", None), ("truncate", True)):
+        for key, default in (("mscale", None), ("truncate", True)):
             if given.get(key, hf.get(key, default)) != default:
                 raise CodeScoutError(f"The model's RoPE setting '{key}' is not supported.")
         if kind == "default":
@@ -94,7 +107,8 @@ class Rope:
         return cls(theta, kind, factor, original, slow_turns, fast_turns, amplitude)
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
-        """Radians a position, [head_dim / 2]."""
+        """Radians a position, for each pair of channels that is rotated."""
+        head_dim = int(head_dim * self.share)
         pairs = np.arange(head_dim // 2)
         plain = self.theta ** (-2 * pairs / head_dim)
         if self.kind == "default":

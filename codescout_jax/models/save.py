@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder, Weights
-from codescout_jax.models.names import hf_names
+from codescout_jax.models.names import Index, hf_names, hf_names_in_layer, kept_dtype, layers_of
 from codescout_jax.models.sharding import spec
 
 SHARD_BYTES = 2 * 1024**3
@@ -28,12 +28,12 @@ def hf_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
     return {
         hf_name: parameter.shape[len(index) :]
         for name, parameter in Decoder(config).parameters().items()
-        for index, hf_name in hf_names(name, parameter).items()
+        for index, hf_name in hf_names(config, name).items()
     }
 
 
 def merged_weight(
-    model: Decoder, weights: Weights, name: str, layer: int | None, dtype: DTypeLike
+    model: Decoder, weights: Weights, name: str, layer: Index, dtype: DTypeLike
 ) -> jax.Array:
     """A new array with one layer of a weight, or all of an unstacked one, its adapter added in."""
     base = name.removesuffix("weight")
@@ -41,10 +41,10 @@ def merged_weight(
     if f"{base}lora_A" in weights:
         adapter = (weights[f"{base}lora_A"], weights[f"{base}lora_B"])
     scale = model.lora.alpha / model.lora.rank if model.lora else 0.0
-    return _merge(weights[name], adapter, layer, scale, jnp.dtype(dtype))
+    return _merge(weights[name], adapter, layer, scale, kept_dtype(name, dtype))
 
 
-def layer_copy(weight: jax.Array, layer: int | None, dtype: DTypeLike) -> jax.Array:
+def layer_copy(weight: jax.Array, layer: Index, dtype: DTypeLike) -> jax.Array:
     """A new array with one layer of a weight, or all of an unstacked one."""
     return _merge(weight, None, layer, 0.0, jnp.dtype(dtype))
 
@@ -53,11 +53,11 @@ def layer_copy(weight: jax.Array, layer: int | None, dtype: DTypeLike) -> jax.Ar
 def _merge(
     weight: jax.Array,
     adapter: tuple[jax.Array, jax.Array] | None,
-    layer: int | None,
+    layer: Index,
     scale: float,
     dtype: jnp.dtype,
 ) -> jax.Array:
-    if layer is None:
+    if not layer:
         return jnp.array(weight, dtype, copy=True)
     change: jax.Array | int = 0
     if adapter:
@@ -75,18 +75,18 @@ def to_host(array: jax.Array) -> np.ndarray:
 
 
 def hf_tensors(model: Decoder, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarray]]:
-    """Adapters are merged. One layer of one weight is on the host at a time."""
+    """Adapters are merged. One layer of one weight is on the host at a time, layer by layer."""
+    config = model.config
     weights = model.weights()
-    for name, parameter in Decoder(model.config).parameters().items():
-        names = hf_names(name, parameter)
-        if () in names:
-            yield names[()], to_host(merged_weight(model, weights, name, None, dtype))
-            continue
-        for layer in range(model.config.layers):
-            tensor = to_host(merged_weight(model, weights, name, layer, dtype))
-            for index, hf_name in names.items():
-                if index[0] == layer:
-                    yield hf_name, tensor[index[1:]]
+    slices = [
+        (layer, name, index)
+        for name in Decoder(config).parameters()
+        for index, layer in layers_of(config, name).items()
+    ]
+    for layer, name, index in sorted(slices, key=lambda own: own[0] or 0):
+        tensor = to_host(merged_weight(model, weights, name, index, dtype))
+        for within, hf_name in hf_names_in_layer(config, name, layer).items():
+            yield hf_name, tensor[within]
 
 
 class Tensor(Protocol):

@@ -18,6 +18,7 @@ RULES: dict[str | None, tuple[str, ...] | None] = {
     None: None,
     # Weights
     "layers": None,
+    "in_block": None,
     "embed": ("fsdp", "sequence"),
     "vocab": ("tensor",),
     "experts": ("tensor",),
@@ -84,6 +85,10 @@ def check_divisible(config: DecoderConfig, mesh: Mesh) -> None:
         sizes.append(("experts", config.experts.count, "experts"))
     else:
         sizes.append(("MLP units", config.mlp_width, "mlp"))
+    if config.experts and config.experts.shared_width:
+        sizes.append(("units of the shared expert", config.experts.shared_width, "mlp"))
+    if config.recurrence:
+        sizes.append(("recurrent key heads", config.recurrence.key_heads, "heads_alone"))
     for what, size, axis in sizes:
         if size % shards(axis, mesh):
             keys = " × ".join(f"mesh.{name}" for name in RULES[axis] or ())

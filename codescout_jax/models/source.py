@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars
 from codescout_jax.config.model import ModelSettings
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models import tiny
-from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.config import HYBRID, DecoderConfig, text_config
 from codescout_jax.models.rope import hf_rope_parameters
 
 TOKENIZER_FILES = (
@@ -26,7 +26,20 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", "codescout.yaml", *TOKENIZER_FILES)
+# Servers ask for these if the model has a vision tower, even for text alone.
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "codescout.yaml",
+    *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
+)
+_BESIDE_YARN = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -56,7 +69,10 @@ class ModelSource:
         return DecoderConfig.from_hf(self.hf_config("float32"))
 
     def hf_config(self, dtype: str) -> dict[str, Any]:
-        """config.json with this run's RoPE, spelled as in transformers 4, which 5 reads too."""
+        """config.json with this run's RoPE.
+
+        It is spelled as in transformers 4, which 5 reads too, unless only 5 has the model.
+        """
         path = self.folder / "config.json"
         try:
             hf = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -66,22 +82,10 @@ class ModelSource:
             ) from error
         except ValueError as error:
             raise CodeScoutError(f"{path} is not valid JSON: {error}") from error
-        scaling = hf_rope_parameters(hf)
+        if isinstance(hf, dict) and hf.get("model_type") in HYBRID:
+            return self._hybrid_config(hf, dtype)
+        scaling = self._rope(hf)
         theta = scaling.pop("rope_theta")
-        yarn = self.settings.yarn
-        if yarn:
-            if scaling["rope_type"] not in ("default", "yarn"):
-                raise CodeScoutError(
-                    f"model.yarn can't be added to this model's own {scaling['rope_type']} RoPE."
-                )
-            original = yarn.original_context
-            scaling = {
-                "rope_type": "yarn",
-                "factor": yarn.factor,
-                "original_max_position_embeddings": original,
-            }
-            # Some readers take the factor from the ratio of the two lengths, so they must agree.
-            hf["max_position_embeddings"] = int(yarn.factor * original)
         if "num_local_experts" in hf:
             hf["num_experts"] = hf.pop("num_local_experts")
         for key in ("rope_parameters", "dtype", "transformers_version"):
@@ -93,10 +97,37 @@ class ModelSource:
             "torch_dtype": dtype,
         }
 
+    def _hybrid_config(self, hf: dict[str, Any], dtype: str) -> dict[str, Any]:
+        text = hf if text_config(hf) is hf else hf["text_config"]
+        text["rope_parameters"] = self._rope(text)
+        text.pop("rope_scaling", None)
+        for part in (hf, text):
+            part.pop("torch_dtype", None)
+            part["dtype"] = dtype
+        return hf
+
+    def _rope(self, hf: dict[str, Any]) -> dict[str, Any]:
+        """This run's RoPE settings. With YaRN, it also sets the positions in `hf`."""
+        rope = hf_rope_parameters(hf)
+        yarn = self.settings.yarn
+        if not yarn:
+            return rope
+        if rope["rope_type"] not in ("default", "yarn"):
+            raise CodeScoutError(
+                f"model.yarn can't be added to this model's own {rope['rope_type']} RoPE."
+            )
+        # Some readers take the factor from the ratio of the two lengths, so they must agree.
+        hf["max_position_embeddings"] = int(yarn.factor * yarn.original_context)
+        return {key: rope[key] for key in _BESIDE_YARN if key in rope} | {
+            "rope_type": "yarn",
+            "factor": yarn.factor,
+            "original_max_position_embeddings": yarn.original_context,
+        }
+
 
 def _locate(settings: ModelSettings, patterns: tuple[str, ...]) -> Path:
-    if settings.path == tiny.NAME:
-        return tiny.cached_folder()
+    if settings.path in tiny.NAMES:
+        return tiny.cached_folder(settings.path)
     folder = Path(settings.path).expanduser()
     if folder.is_dir():
         return folder.resolve()

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.published import is_passenger, plain_name, unfused
 from codescout_jax.models.save import hf_shapes
 from codescout_jax.models.source import ModelSource
 
@@ -63,6 +65,8 @@ def open_tensors(source: ModelSource) -> Iterator[dict[str, StoredTensor]]:
     expected = hf_shapes(source.config)
     with ExitStack() as files:
         stored = _open_files(source, expected, files)
+        if source.config.recurrence:
+            stored = _language_model(stored)
         for name in expected.keys() - stored.keys():
             bare = name.removeprefix("model.")  # As in a checkpoint of the decoder alone.
             if bare in stored:
@@ -73,10 +77,27 @@ def open_tensors(source: ModelSource) -> Iterator[dict[str, StoredTensor]]:
         # Old checkpoints hold RoPE's frequencies.
         stored = {name: tensor for name, tensor in stored.items() if "rotary_emb" not in name}
         _check_layout(source.folder, stored, expected)
-        _check_not_zeroed(stored)
+        _check_not_zeroed(stored, source.config)
         if head:
             _check_tied(source.folder, head, stored[_EMBEDDINGS])
         yield stored
+
+
+def passenger_tensors(source: ModelSource) -> Iterator[tuple[str, np.ndarray]]:
+    """Those of the vision tower and the MTP head, as they are stored."""
+    with ExitStack() as files:
+        for name, tensor in _open_files(source, (), files).items():
+            if is_passenger(name):
+                yield name, tensor.view[...]
+
+
+def _language_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {
+        name: replace(tensor, view=view)
+        for tensor in stored.values()
+        if not is_passenger(tensor.name)
+        for name, view in unfused(plain_name(tensor.name), tensor.view).items()
+    }
 
 
 def _open_files(
@@ -104,7 +125,9 @@ def _open_files(
                 repeated[0],
             )
         stored |= {name: StoredTensor(path, name, file.get_slice(name)) for name in names}
-    absent = [name for name in places if name not in stored and name in expected]
+    absent = [
+        name for name in places if name not in stored and (name in expected or is_passenger(name))
+    ]
     if absent:
         name = absent[0]
         raise CodeScoutError(
@@ -184,9 +207,11 @@ def _check_layout(
             )
 
 
-def _check_not_zeroed(stored: dict[str, StoredTensor]) -> None:
+def _check_not_zeroed(stored: dict[str, StoredTensor], config: DecoderConfig) -> None:
     """A download that broke off can leave a file with its header, its full size, and zeros."""
     zeroed = [name for name, tensor in stored.items() if not any(map(np.any, tensor.blocks()))]
+    if config.centred_norms:  # Such a norm starts at zero.
+        zeroed = [name for name in zeroed if "norm" not in name or "linear_attn" in name]
     for name in zeroed:
         if name in (_EMBEDDINGS, _HEAD) or "norm" in name:
             raise CodeScoutError(f"{stored[name].path} is damaged: {name} is all zeros. {_CURE}")

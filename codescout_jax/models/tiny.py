@@ -1,4 +1,7 @@
-"""`tiny-random`: a two-layer Qwen3 with a byte tokenizer, made locally for smoke runs and tests."""
+"""Small random models with a byte tokenizer, made locally for smoke runs and tests.
+
+`tiny-random` is a Qwen3 of two layers, and `tiny-random-hybrid` a Qwen3.5 of one block of four.
+"""
 
 import json
 import shutil
@@ -12,6 +15,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NAME = "tiny-random"
+HYBRID = "tiny-random-hybrid"
+NAMES = (NAME, HYBRID)
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -37,19 +42,33 @@ _CONFIG: dict[str, Any] = {
     "eos_token_id": 258,
     "torch_dtype": "float32",
 }
+_HYBRID_CONFIG = _CONFIG | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "partial_rotary_factor": 0.25,
+}
 
 
-def cached_folder() -> Path:
+def cached_folder(name: str = NAME) -> Path:
     """The model's folder in the user's cache. The first call writes it."""
-    folder = platformdirs.user_cache_path("codescout-jax", ensure_exists=True) / f"{NAME}-1"
+    folder = platformdirs.user_cache_path("codescout-jax", ensure_exists=True) / f"{name}-1"
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
             draft = folder.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            (draft / "config.json").write_text(json.dumps(_CONFIG, indent=2))
+            config = _HYBRID_CONFIG if name == HYBRID else _CONFIG
+            weights = _hybrid_weights() if name == HYBRID else _random_weights()
+            (draft / "config.json").write_text(json.dumps(config, indent=2))
             _write_tokenizer(draft)
-            save_file(_random_weights(), draft / "model.safetensors", metadata={"format": "pt"})
+            save_file(weights, draft / "model.safetensors", metadata={"format": "pt"})
             draft.rename(folder)
     return folder
 
@@ -102,4 +121,20 @@ def _random_weights() -> dict[str, np.ndarray]:
     for name, shape in shapes.items():
         values = random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)
         weights[f"model.{name}.weight"] = values.astype(np.float32)
+    return weights
+
+
+def _hybrid_weights() -> dict[str, np.ndarray]:
+    # Imported here, so that finding a model imports no JAX.
+    from codescout_jax.models.config import DecoderConfig
+    from codescout_jax.models.save import hf_shapes
+
+    random = np.random.RandomState(0)
+    weights = {}
+    for name, shape in sorted(hf_shapes(DecoderConfig.from_hf(_HYBRID_CONFIG)).items()):
+        mean = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
+        if name.endswith("A_log"):
+            mean = -2.0  # A state then lasts for some tens of tokens.
+        spread = 0.5 if "conv1d" in name else 0.05
+        weights[name] = random.normal(mean, spread, shape).astype(np.float32)
     return weights

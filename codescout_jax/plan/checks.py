@@ -33,6 +33,15 @@ def check_settings(config: Config) -> None:
             "rollout.refill would replace groups that a teacher can still train, or that have one "
             "episode. Set it to 0."
         )
+    if config.engine.replay_routing and config.engine.kind != "sglang":
+        raise CodeScoutError(
+            "engine.replay_routing needs engine.kind=sglang: the built-in engine reports none."
+        )
+    if config.engine.replay_routing and config.env.kind == "external":
+        raise CodeScoutError(
+            "engine.replay_routing can't be used with an outside agent: the proxy's records hold "
+            "no routing. Set it to false."
+        )
     check_trackers(config.trackers)
     # Each of these raises if its settings name something that can't be found or built.
     policy_objective(config.loss)

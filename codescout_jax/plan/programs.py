@@ -84,7 +84,9 @@ def _stage(
     reference = None
     if kl:
         reference = jax.tree.map(lambda weight: weight.update(dtype=compute.dtype), trained)
-    forest = jax.tree.map(rows, empty_forest(compute.layout.rows, compute.layout.budgets[-1]))
+    widest = compute.layout.budgets[-1]
+    empty = empty_forest(compute.layout.rows, widest)
+    forest = jax.tree.map(rows, step.micro_batch(empty, slice(None), widest))
     per_target = forest.targets.sampler_logprob
     terms = Terms(per_target, per_target, reference_logprob=per_target if kl else None)
     if method.needs_sampler_ratio:

@@ -14,6 +14,7 @@ from codescout_jax.models.decoder import Decoder
 
 SERVER_SHARE = 0.8
 """About how much of a GPU SGLang gives to weights and KV cache together."""
+_STATE_RATIO = 0.9  # By default, SGLang's recurrent states get this much for each byte of KV cache.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def builtin_engine(
     tokens = max(footprint.cache_tokens(settings, context, limit, trainer_bytes), context)
     memory = {
         "engine_weights": footprint.weights,
-        "engine_cache": tokens * footprint.a_token,
+        "engine_cache": tokens * footprint.a_token + footprint.states,
         "engine_temporaries": footprint.temporaries,
     }
     return Samplers(1, sampler_mesh(model, devices).size, settings.max_batch, tokens, memory)
@@ -69,6 +70,8 @@ def sglang_servers(
     settings = config.engine
     ways = settings.tensor_parallel
     room = max(SERVER_SHARE * capacity - model_bytes(model, dtype) / ways, 0)
+    if model.recurrence:
+        room /= 1 + _STATE_RATIO
     tokens = int(room / cache_bytes_a_token(model, dtype, ways))
     return Samplers(
         len(settings.urls) or settings.servers, ways, config.rollout.concurrency, tokens

@@ -67,8 +67,10 @@ class TokenPolicy:
 
     async def reply(self, messages: list[Message], tools: list[Tool]) -> Reply:
         """A reply that the context cuts off is recorded before ContextFullError is raised."""
+        already_read = 0
         if self.calls:
             last = self.calls[-1]
+            already_read = len(last.prompt) + len(last.sampled) - 1
             prompt = self._chat.extend(last.prompt, last.sampled, messages[self._messages_seen :])
         else:
             prompt = self._chat.prompt(messages, tools)
@@ -80,11 +82,13 @@ class TokenPolicy:
         seed = int(random.integers(2**63))
         limit = min(room, self._max_new_tokens)
         request = Request(
-            prompt, limit, self._chat.stop_ids, self._sampling, seed, affinity=self._key.group
+            prompt, limit, self._chat.stop_ids, self._sampling, seed, self._key.group, already_read
         )
         drawn = await self._engine.generate(request)
         text = self._chat.encoder.decode(drawn.tokens)
-        self.calls.append(Call(prompt, drawn.tokens, drawn.logprobs, drawn.versions, text))
+        self.calls.append(
+            Call(prompt, drawn.tokens, drawn.logprobs, drawn.versions, text, drawn.routes)
+        )
         if drawn.finish == "length" and limit == room:
             raise ContextFullError
         self.cut_replies += drawn.finish == "length"

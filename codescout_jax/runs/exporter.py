@@ -15,7 +15,7 @@ from codescout_jax.files import replacing_folder
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.hf_folder import adapter_tensors, write_adapter, write_model
 from codescout_jax.models.save import hf_tensors
-from codescout_jax.models.source import TOKENIZER_FILES, ModelSource
+from codescout_jax.models.source import PROCESSOR_FILES, TOKENIZER_FILES, ModelSource
 from codescout_jax.runs.agent_settings import FILE_NAME, write_agent_settings
 from codescout_jax.runtime import hosts
 
@@ -76,9 +76,8 @@ def check_replaceable(folder: Path, source: ModelSource) -> None:
         )
     names = {path.name for path in folder.iterdir()}
     if FILE_NAME in names:
-        names = {
-            name for name in names - {FILE_NAME, *TOKENIZER_FILES} if not _OWN_FILES.fullmatch(name)
-        }
+        names -= {FILE_NAME, *TOKENIZER_FILES, *PROCESSOR_FILES}
+        names = {name for name in names if not _OWN_FILES.fullmatch(name)}
     if names:
         raise CodeScoutError(
             f"{folder} holds {min(names)}, which no export wrote. Move it, or use another folder."

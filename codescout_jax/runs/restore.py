@@ -56,8 +56,11 @@ def load_checkpoint(folder: RunFolder, step: int | None, mesh: Mesh) -> tuple[Mo
     shapes = model.weights()
     trained = {name: shape for name, shape in shapes.items() if is_trained(name, settings)}
     frozen = {}
-    if len(trained) < len(shapes):  # Checkpoints don't hold frozen weights.
+    has_frozen = len(trained) < len(shapes)
+    # Checkpoints hold no frozen weights, and no vision tower or MTP head for an export to copy.
+    if has_frozen or source.config.recurrence:
         source = ModelSource.open(settings)
+    if has_frozen:
         base = load_model(source, mesh).weights()
         frozen = {name: base.pop(name) for name in shapes if name not in trained}
         del base

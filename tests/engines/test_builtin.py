@@ -18,13 +18,13 @@ from codescout_jax.models.save import merged_weight
 from tests.models.helpers import load, our_logits, reference_logits, save_reference
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5_text"])
+def models(tmp_path_factory, request):
     """Two versions of a policy: ours, and as transformers runs it."""
     pairs = []
     for spread in (0.2, 0.3):
         folder = tmp_path_factory.mktemp("model")
-        reference = save_reference(folder, initializer_range=spread)
+        reference = save_reference(folder, request.param, initializer_range=spread)
         pairs.append((load(folder), reference))
     return pairs
 
@@ -257,7 +257,7 @@ def test_a_small_adapter_on_bfloat16_weights_reaches_the_sampler_whole(tmp_path)
 
     merged = {
         name: jnp.stack(
-            [merged_weight(after, after.weights(), name, n, "bfloat16") for n in (0, 1)]
+            [merged_weight(after, after.weights(), name, (n,), "bfloat16") for n in (0, 1)]
         )
         for name in before.weights()
         if name.endswith("proj.weight")

@@ -19,11 +19,12 @@ from codescout_jax.engines.builtin.attention import BlockAttention, Slots, TpuAt
 from codescout_jax.engines.builtin.forward import DecodeStep, sampler_mesh
 from codescout_jax.engines.builtin.memory import Footprint
 from codescout_jax.engines.builtin.sampling import Draws
+from codescout_jax.engines.builtin.states import Hops, slot_count, state_shapes
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.load import compute_dtype
 from codescout_jax.models.sharding import sharding
-from codescout_jax.plan.bench.models import QWEN3_0_6B, QWEN3_4B, TOY
+from codescout_jax.plan.bench.models import QWEN3_0_6B, QWEN3_4B, QWEN3_5_4B, TOY, TOY_HYBRID
 from codescout_jax.plan.hardware import detached_devices
 from tests.models.helpers import load
 
@@ -40,9 +41,12 @@ def traced_step(config, devices, dtype, paged, rows, width):
     def like(shape, dtype, *axes):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, *axes))
 
-    layer, unstacked = {}, {}
+    layer, recurrent, unstacked = {}, {}, {}
     for name, weight in shapes.parameters().items():
-        if weight.axes[0] == "layers":
+        if "in_block" in weight.axes:
+            order = -1 if weight.ndim == 4 else 1
+            recurrent[name] = like(weight.shape[2:][::order], dtype, *weight.axes[2:][::order])
+        elif weight.axes[0] == "layers":
             layer[name] = like(weight.shape[:0:-1], dtype, *weight.axes[:0:-1])
         else:
             unstacked[name] = like(weight.shape, dtype, *weight.axes)
@@ -62,25 +66,31 @@ def traced_step(config, devices, dtype, paged, rows, width):
 
     with jax.set_mesh(mesh):
         x, rotation = call("embed", unstacked, tokens, slots)
-        q, cache, mixture = call("begin_layer", layer, cache, x, rotation, slots)
+        q, gate, cache, mixture = call("begin_layer", layer, cache, x, rotation, slots)
         call("add_pass", q, cache, slots, work, mixture)
-        call("end_layer", layer, x, q, mixture)
+        call("end_layer", layer, x, q, gate, mixture)
+        if config.recurrence:
+            states = state_shapes(config.recurrence, slot_count(rows), dtype)
+            states = jax.tree.map(lambda own: like(own.shape, own.dtype, None, "heads"), states)
+            call("recurrent_layer", recurrent, states, x, Hops(*np.zeros((3, rows), np.int32)))
         if width == 1:
             call("sample", unstacked, x, Draws(*np.ones((4, rows), np.float32)), truncate=True)
     return traced
 
 
-def test_a_decode_step_has_no_loop_no_branch_and_no_callback():
+@pytest.mark.parametrize(("config", "programs"), [(TOY, 5), (TOY_HYBRID, 6)])
+def test_a_decode_step_has_no_loop_no_branch_and_no_callback(config, programs):
     paged = BlockAttention(16, min_blocks=1)
-    traced = traced_step(TOY, jax.devices()[:2], BF16, paged, rows=4, width=1)
-    assert len(traced) == 5
+    traced = traced_step(config, jax.devices()[:2], BF16, paged, rows=4, width=1)
+    assert len(traced) == programs
     for program in traced.values():
         assert not re.search(r"stablehlo\.(while|case|if)\b|callback", program.lower().as_text())
 
 
 @pytest.mark.accel
 @pytest.mark.parametrize(
-    ("device", "config", "rows"), [("h100", QWEN3_4B, 32), ("t4", QWEN3_0_6B, 16)]
+    ("device", "config", "rows"),
+    [("h100", QWEN3_4B, 32), ("t4", QWEN3_0_6B, 16), ("h100", QWEN3_5_4B, 32)],
 )
 def test_compiled_for_a_gpu_it_never_waits_for_the_host_and_keeps_to_its_memory(
     device, config, rows
@@ -92,7 +102,9 @@ def test_compiled_for_a_gpu_it_never_waits_for_the_host_and_keeps_to_its_memory(
         for width in (1, 128):
             for name, program in traced_step(config, devices, dtype, paged, rows, width).items():
                 compiled = program.lower().compile()
-                assert not re.search(r" (while|conditional)\(|callback", compiled.as_text()), name
+                # The host knows how long a loop over a prompt's rows is, so it never waits for it.
+                lines = [own for own in compiled.as_text().split("\n") if "known_trip" not in own]
+                assert not re.search(r" (while|conditional)\(|callback", "\n".join(lines)), name
                 # A layer's cache is 1 GiB, so this also shows that it is written in place.
                 assert compiled.memory_analysis().temp_size_in_bytes < min(estimate, GIB), name
 

@@ -13,6 +13,7 @@ from codescout_jax.models import tiny
 from codescout_jax.models.attention import forest_attention
 from codescout_jax.models.kernels.choose import XLA
 from codescout_jax.models.load import load_model
+from codescout_jax.models.recurrence import cut_into_chunks, forest_recurrence
 from codescout_jax.models.sharding import make_mesh
 from codescout_jax.models.source import ModelSource
 
@@ -33,6 +34,41 @@ EXPERTS = {
     "moe_intermediate_size": 16,
     "norm_topk_prob": True,
 }
+HYBRID = {
+    "num_hidden_layers": 6,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+FAMILIES = {
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID
+    | {
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 24,
+    },
+}
+
+
+def unsettle(model):
+    """Norms of one and biases of zero would hide a missing or swapped weight."""
+    import torch
+
+    is_hybrid = "qwen3_5" in model.config.model_type
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.uniform_(0.5, 1.5).sub_(int(is_hybrid and "linear_attn" not in name))
+            elif name.endswith("bias"):
+                weight.uniform_(-0.5, 0.5)
+            elif name.endswith("A_log"):  # Some states must outlast a chunk.
+                weight.uniform_(-6, 1)
 
 
 def save_reference(folder, family="qwen3", **options):
@@ -41,14 +77,9 @@ def save_reference(folder, family="qwen3", **options):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, **SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | options
-    )
+    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES.get(family, {}) | options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name:  # all ones would hide a missing or swapped norm
-                weight.uniform_(0.5, 1.5)
+    unsettle(model)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tiny.cached_folder() / name, folder)
@@ -78,7 +109,12 @@ def _logits(model, tokens):
     attend = partial(
         forest_attention, ends=jnp.full_like(tokens, length), kernels=replace(XLA, tile=16)
     )
-    return model(tokens, jnp.arange(length)[None], attend, jnp.float32) @ model.head.T
+    recur = None
+    if sizes := model.config.recurrence:
+        chunks = cut_into_chunks(np.full((1, length), length), [length], 1, sizes.taps)
+        recur = partial(forest_recurrence, chunks=chunks, sizes=sizes)
+    hidden = model(tokens, jnp.arange(length)[None], attend, jnp.float32, recur=recur)
+    return hidden @ model.head.T
 
 
 def our_logits(model, tokens):

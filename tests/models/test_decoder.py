@@ -38,8 +38,11 @@ LLAMA3 = {
         ("qwen3", {"rope_parameters": YARN}),
         ("llama", {"rope_parameters": LLAMA3}),
         ("qwen3_moe", {}),
+        ("qwen2", {}),
+        ("qwen3_5_text", {"tie_word_embeddings": True}),
+        ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
     ],
-    ids=["tied", "untied", "yarn", "llama3", "experts"],
+    ids=["tied", "untied", "yarn", "llama3", "experts", "qwen2", "hybrid", "hybrid-yarn"],
 )
 def test_logits_match_transformers_and_the_weights_round_trip(tmp_path, family, options):
     reference = save_reference(tmp_path, family, **options)
@@ -97,6 +100,9 @@ def test_real_configs_have_their_published_sizes(shared_data):
         "Qwen3-4B": 4.0,
         "Qwen3-14B": 14.8,
         "Qwen3-Coder-30B-A3B-Instruct": 30.5,
+        "Qwen3.5-4B-text": 4.2,
+        "Qwen3.5-27B": 26.9,
+        "Qwen3.5-35B-A3B": 34.7,
     }
     for name, size in billions.items():
         config = ModelSource.open(ModelSettings(path=str(shared_data / "models" / name))).config
@@ -106,7 +112,10 @@ def test_real_configs_have_their_published_sizes(shared_data):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
+        (
+            {"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]},
+            "Gemma3ForCausalLM.*qwen2, qwen3, .*qwen3_5_moe, llama",
+        ),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"num_hidden_layers": 3}, "lacks 11 tensors"),

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,11 @@ from codescout_jax.engines.builtin.attention import PAGES_A_BLOCK, page_size
 from codescout_jax.engines.builtin.forward import PagedDecoder, sampler_mesh
 from codescout_jax.engines.builtin.pages import SCRATCH_PAGE, PagePool, page_key
 from codescout_jax.engines.builtin.sampling import Draws
+from codescout_jax.engines.builtin.states import Hops, StatePool, Trail
 from codescout_jax.engines.protocol import Generation, Request
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
+from codescout_jax.models.delta_rule import EMPTY
 
 
 @dataclass(eq=False)
@@ -28,6 +31,8 @@ class Stream:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     """The `page_key` of each of its full pages."""
+    trail: Trail | None = None
+    """While it runs, in a model with recurrent layers."""
 
     def __post_init__(self) -> None:
         self.tokens: list[int] = self.request.prompt.tolist()
@@ -68,8 +73,9 @@ class Batcher:
         powers = range(2, max_batch.bit_length() + 2)
         self._row_counts = sorted({min(2**power, max_batch) for power in powers})
         mesh = sampler_mesh(like.config, devices)
-        self._decoder = PagedDecoder(like.config, like.lora, mesh, dtype, pages)
+        self._decoder = PagedDecoder(like.config, like.lora, mesh, dtype, pages, max_batch)
         self._pool = PagePool(pages)
+        self._states = StatePool(max_batch) if like.config.recurrence else None
         self._running: list[Stream] = []
         self.queue: deque[Stream] = deque()
         self.version: int | None = None
@@ -91,6 +97,8 @@ class Batcher:
     def forget(self) -> None:
         """Stop reusing what is in the cache now."""
         self._pool.forget()
+        if self._states:
+            self._states.forget()
 
     def step(self) -> list[tuple[Stream, Generation]]:
         """Draw one token for each stream that fits, and return those that finished."""
@@ -129,11 +137,10 @@ class Batcher:
                 self.queue.popleft()
                 continue
             self._hash_full_pages(stream, len(stream.tokens) - 1)
-            for key in stream.keys:
-                page = self._pool.find(key)
-                if page is None:
-                    break
-                stream.pages.append(page)
+            known = list(takewhile(self._pool.__contains__, stream.keys))
+            if self._states:
+                known = known[: self._states.pages_with_state(known)]
+            stream.pages = [page for page in map(self._pool.find, known) if page is not None]
             # A spare page for each running stream, so that the newcomer is not retracted at once.
             if self._missing_pages(stream) + len(self._running) > self._pool.available:
                 self._release(stream)
@@ -143,6 +150,8 @@ class Batcher:
             # Pages are published before they are filled, so that the rest of the group shares them.
             for page, key in zip(stream.pages[cached:], stream.keys[cached:], strict=False):
                 self._pool.publish(page, key)
+            if self._states:
+                stream.trail = self._states.start(stream.keys, cached)
             starts = range(cached * self._page, len(stream.tokens) - 1, self._page)
             unread += [(stream, start) for start in starts]
             self.counts["engine/prompt_tokens"] += len(stream.tokens)
@@ -151,7 +160,10 @@ class Batcher:
         while unread:
             full_batches = [count for count in self._row_counts if count <= len(unread)]
             take = max(full_batches, default=len(unread))
-            self._decoder.read(*self._batch(unread[:take], self._page))
+            rows = unread[:take]
+            tokens, positions, tables = self._batch(rows, self._page)
+            hops = self._hops([self._prompt_hop(*row) for row in rows if self._states], len(tokens))
+            self._decoder.read(tokens, positions, tables, hops)
             unread = unread[take:]
 
     def _decode(self) -> None:
@@ -164,7 +176,9 @@ class Batcher:
             uniform = stream.random.random(dtype=np.float32)
             draws[:, row] = (uniform, own.temperature, own.top_k or np.inf, own.top_p)
         truncate = any(own.temperature and (own.top_k or own.top_p < 1) for own in settings)
-        drawn, logprobs = self._decoder.decode(tokens, positions, tables, Draws(*draws), truncate)
+        hops = self._hops([self._token_hop(own) for own in streams if self._states], len(tokens))
+        hidden = self._decoder.read(tokens, positions, tables, hops)
+        drawn, logprobs = self._decoder.draw(hidden, Draws(*draws), truncate)
         if not np.isfinite(logprobs[: len(streams)]).all():
             raise CodeScoutError(
                 f"The weights of policy version {self.version} give logits that are not finite."
@@ -177,6 +191,27 @@ class Batcher:
             stream.tokens.append(token)
             stream.logprobs.append(logprob)
             stream.versions.append(self.version)
+
+    def _prompt_hop(self, stream: Stream, start: int) -> Hops:
+        trail = stream.trail
+        assert trail
+        length = min(self._page, len(stream.tokens) - 1 - start)
+        is_last_full_page = start + self._page == len(stream.keys) * self._page
+        return trail.hop(trail.of_prompt if is_last_full_page else trail.working, length)
+
+    def _token_hop(self, stream: Stream) -> Hops:
+        trail = stream.trail
+        assert trail and self._states
+        self._states.release_shared(trail)  # Nothing is allocated before this step is done.
+        if len(stream.tokens) % self._page:
+            return trail.hop(trail.working, 1)
+        self._hash_full_pages(stream, len(stream.tokens))
+        trail.reply_key = stream.keys[-1]
+        return trail.hop(trail.of_reply, 1)
+
+    def _hops(self, hops: list[Hops], rows: int) -> Hops | None:
+        padding = [Hops(EMPTY, EMPTY, 0)] * (rows - len(hops))
+        return Hops(*np.array(hops + padding, np.int32).T) if self._states else None
 
     def _batch(
         self, rows: list[tuple[Stream, int]], width: int
@@ -210,3 +245,6 @@ class Batcher:
     def _release(self, stream: Stream) -> None:
         self._pool.release(stream.pages)
         stream.pages = []
+        if self._states and stream.trail:
+            self._states.stop(stream.trail)
+            stream.trail = None

@@ -6,6 +6,7 @@ every token. The host waits for the devices once a token, to learn which was dra
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,19 +26,25 @@ from codescout_jax.engines.builtin.attention import (
     page_size,
 )
 from codescout_jax.engines.builtin.sampling import Draws, sample
+from codescout_jax.engines.builtin.states import Hops, States, recur, slot_count, state_shapes
 from codescout_jax.models.config import DecoderConfig
-from codescout_jax.models.decoder import Decoder, Layer, Rotation, Weights, rotation_at
+from codescout_jax.models.decoder import Decoder, Weights
+from codescout_jax.models.mixers import DeltaInputs, Rotation, rotation_at
+from codescout_jax.models.names import kept_dtype, layers_of
 from codescout_jax.models.save import layer_copy
 from codescout_jax.models.sharding import make_mesh, sharding, shards, spec
 
 _BY_HEAD = spec(None, None, "heads")
 _MIXTURE = spec(None, "heads")
+_STATES = spec(None, "heads")
 
 
 def sampler_mesh(config: DecoderConfig, devices: Sequence[jax.Device]) -> Mesh:
     """Tensor parallel, over as many of the devices as the model divides among."""
     inner = config.experts.count if config.experts else config.mlp_width
-    ways = math.gcd(len(devices), config.kv_heads, config.vocab_size, inner)
+    shared = config.experts.shared_width if config.experts else 0
+    key_heads = config.recurrence.key_heads if config.recurrence else 0
+    ways = math.gcd(len(devices), config.kv_heads, config.vocab_size, inner, shared, key_heads)
     return make_mesh(MeshSettings(tensor=ways), devices[:ways])
 
 
@@ -51,6 +58,7 @@ class DecodeStep:
         self.begin_layer = jax.jit(self._begin_layer, donate_argnames="cache")
         self.add_pass = jax.jit(self._add_pass, donate_argnames="before")
         self.end_layer = jax.jit(self._end_layer, donate_argnames="x")
+        self.recurrent_layer = jax.jit(self._recurrent_layer, donate_argnames=("states", "x"))
         self.sample = jax.jit(self._sample, static_argnames="truncate")
 
     def _embed(self, unstacked: Weights, tokens: jax.Array, slots: Slots) -> tuple[Any, Rotation]:
@@ -59,9 +67,10 @@ class DecodeStep:
 
     def _begin_layer(
         self, weights: Weights, cache: Cache, x: jax.Array, rotation: Rotation, slots: Slots
-    ) -> tuple[jax.Array, Cache, Mixture]:
-        """The queries, the cache with the new keys and values, and a start for attention."""
-        q, k, v = self._layer(weights).before_attention(x, rotation)
+    ) -> tuple[jax.Array, jax.Array | None, Cache, Mixture]:
+        """The queries, any gate, the cache with the new keys and values, and attention's start."""
+        layer = self._with_layer(weights).layers
+        (q, k, v), gate = layer.self_attn.inputs(layer.input_layernorm(x), rotation)
         by_cache = spec(*self._attention.cache_axes)
         write = jax.shard_map(
             self._attention.write,
@@ -70,7 +79,7 @@ class DecodeStep:
             check_vma=False,
         )
         mixture = jax.lax.with_sharding_constraint(empty_mixture(q, k.shape[2]), _MIXTURE)
-        return q, write(cache, k, v, slots), mixture
+        return q, gate, write(cache, k, v, slots), mixture
 
     def _add_pass(
         self, q: jax.Array, cache: Cache, slots: Slots, work: Any, before: Mixture
@@ -84,9 +93,24 @@ class DecodeStep:
         return attend(q, cache, slots, work, before)
 
     def _end_layer(
-        self, weights: Weights, x: jax.Array, q: jax.Array, mixture: Mixture
+        self, weights: Weights, x: jax.Array, q: jax.Array, gate: jax.Array | None, mixture: Mixture
     ) -> jax.Array:
-        return self._layer(weights).after_attention(x, finish(mixture, q))
+        layer = self._with_layer(weights).layers
+        return layer.finish(x, layer.self_attn.output(finish(mixture, q), gate))
+
+    def _recurrent_layer(
+        self, weights: Weights, states: States, x: jax.Array, hops: Hops
+    ) -> tuple[jax.Array, States]:
+        layer = self._with_layer(weights).recurrent_layers
+        inputs, gate = layer.linear_attn.inputs(layer.input_layernorm(x))
+        specs: Any = (_BY_HEAD, _BY_HEAD, _BY_HEAD, spec("heads"))
+        mixed, states = jax.shard_map(
+            recur,
+            in_specs=(DeltaInputs(*specs), _STATES, spec()),
+            out_specs=(_BY_HEAD, _STATES),
+            check_vma=False,
+        )(inputs, states, hops)
+        return layer.finish(x, layer.linear_attn.output(mixed, gate)), states
 
     def _sample(
         self, unstacked: Weights, x: jax.Array, draws: Draws, truncate: bool
@@ -96,8 +120,8 @@ class DecodeStep:
         logits = jnp.einsum("rw,vw->rv", hidden, model.head, preferred_element_type=jnp.float32)
         return sample(logits, draws, truncate)
 
-    def _layer(self, weights: Weights) -> Layer:
-        return self._holding(jax.tree.map(_flipped, weights)).layers
+    def _with_layer(self, weights: Weights) -> Decoder:
+        return self._holding(jax.tree.map(_flipped, weights))
 
     def _holding(self, weights: Weights) -> Decoder:
         return self._shapes.with_weights(self._shapes.weights() | weights)
@@ -113,6 +137,7 @@ class PagedDecoder:
         mesh: Mesh,
         dtype: jnp.dtype,
         pages: int,
+        max_batch: int,
     ) -> None:
         device = mesh.devices.flat[0]
         self._shapes = Decoder(config, lora)
@@ -124,10 +149,16 @@ class PagedDecoder:
 
         placement = sharding(mesh, *self._attention.cache_axes)
         shapes = self._attention.cache_shapes(config, pages)
-        self._caches: list[Cache] = [
-            tuple(jnp.zeros(shape, dtype, device=placement) for shape in shapes)
-            for _ in range(config.layers)
-        ]
+        self._caches: dict[int, Cache] = {
+            layer: tuple(jnp.zeros(shape, dtype, device=placement) for shape in shapes)
+            for layer in range(config.period - 1, config.layers, config.period)
+        }
+        self._states: dict[int, States] = {}
+        if config.recurrence:
+            empty = partial(jnp.zeros_like, device=sharding(mesh, None, "heads"))
+            like = state_shapes(config.recurrence, slot_count(max_batch), dtype)
+            for layer in set(range(config.layers)) - self._caches.keys():
+                self._states[layer] = jax.tree.map(empty, like)
         self._layers: list[Weights] = [{} for _ in range(config.layers)]
         self._unstacked: Weights = {}  # The embeddings, the final norm and the head.
 
@@ -141,17 +172,18 @@ class PagedDecoder:
         for name, parameter in self._shapes.parameters().items():
             if has_frozen_base and ".lora_" not in name:
                 continue
-            stacked = parameter.axes[0] == "layers"
-            axes = parameter.axes[1:] if stacked else parameter.axes
-            placement = sharding(self._mesh, *axes)
-            homes = enumerate(self._layers) if stacked else [(None, self._unstacked)]
-            for layer, home in homes:
+            dtype = kept_dtype(name, self._dtype)
+            for index, layer in layers_of(self._shapes.config, name).items():
+                placement = sharding(self._mesh, *parameter.axes[len(index) :])
+                home = self._unstacked if layer is None else self._layers[layer]
                 home.pop(name, None)  # The old copy is dropped first, to make room.
-                weight = jax.device_put(layer_copy(weights[name], layer, self._dtype), placement)
-                home[name] = _flipped(weight) if stacked else weight
+                weight = jax.device_put(layer_copy(weights[name], index, dtype), placement)
+                home[name] = _flipped(weight) if index else weight
         jax.block_until_ready((self._layers, self._unstacked))
 
-    def read(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> jax.Array:
+    def read(
+        self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray, hops: Hops | None
+    ) -> jax.Array:
         """Put tokens in the cache, and return the last layer's output for each.
 
         `tokens` and `positions` are [rows, width], and `tables` is [rows, pages]. A row sees what
@@ -161,31 +193,27 @@ class PagedDecoder:
         slots = Slots(positions, np.take_along_axis(tables, column, axis=1), offset)
         passes = self._attention.passes(positions, tables)
         # These reach the devices once, and not once a layer.
-        slots, passes = jax.device_put((slots, passes), sharding(self._mesh))
+        slots, passes, hops = jax.device_put((slots, passes, hops), sharding(self._mesh))
 
         programs = self.programs
         with jax.set_mesh(self._mesh):
             x, rotation = programs.embed(self._unstacked, tokens, slots)
             for index, weights in enumerate(self._layers):
-                q, cache, mixture = programs.begin_layer(
+                if index in self._states:
+                    states = self._states[index]
+                    x, self._states[index] = programs.recurrent_layer(weights, states, x, hops)
+                    continue
+                q, gate, cache, mixture = programs.begin_layer(
                     weights, self._caches[index], x, rotation, slots
                 )
                 self._caches[index] = cache
                 for work in passes:
                     mixture = programs.add_pass(q, cache, slots, work, mixture)
-                x = programs.end_layer(weights, x, q, mixture)
+                x = programs.end_layer(weights, x, q, gate, mixture)
         return x
 
-    def decode(
-        self,
-        tokens: np.ndarray,
-        positions: np.ndarray,
-        tables: np.ndarray,
-        draws: Draws,
-        truncate: bool,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`read` tokens [rows, 1], and return the next ones and their log-probabilities, [rows]."""
-        x = self.read(tokens, positions, tables)
+    def draw(self, x: jax.Array, draws: Draws, truncate: bool) -> tuple[np.ndarray, np.ndarray]:
+        """After `read` of tokens [rows, 1]: the next ones and their log-probabilities, [rows]."""
         with jax.set_mesh(self._mesh):
             drawn = self.programs.sample(self._unstacked, x, draws, truncate=truncate)
         return jax.device_get(drawn)

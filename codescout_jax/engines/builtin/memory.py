@@ -13,6 +13,7 @@ from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.model import LoraSettings
 from codescout_jax.engines.builtin.attention import PAGES_A_BLOCK, page_size
 from codescout_jax.engines.builtin.forward import sampler_mesh
+from codescout_jax.engines.builtin.states import slot_count, state_shapes
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.sharding import sharding, shards
@@ -29,6 +30,8 @@ class Footprint:
     """An upper estimate, for its largest program."""
     a_token: int
     """Of the cache."""
+    states: int = 0
+    """Of the recurrent layers."""
 
     @classmethod
     def of(
@@ -50,7 +53,13 @@ class Footprint:
         scores = max(max_batch, 16) * config.heads // ways * page * PAGES_A_BLOCK * page
         logits = max_batch * config.vocab_size
         temporaries = 4 * max(3 * scores, 8 * logits)  # A few copies, in float32.
-        return cls(weights * dtype.itemsize, temporaries, cache_bytes_a_token(config, dtype, ways))
+        states = 0
+        if config.recurrence:
+            shapes = state_shapes(config.recurrence, slot_count(max_batch), dtype)
+            a_layer = sum(own.size * own.dtype.itemsize for own in shapes)
+            states = config.recurrent_layers * a_layer // ways
+        a_token = cache_bytes_a_token(config, dtype, ways)
+        return cls(weights * dtype.itemsize, temporaries, a_token, states)
 
     def cache_tokens(self, settings: EngineSettings, context: int, limit: int, taken: int) -> int:
         """`engine.cache_tokens`, or else as many as fit, up to `max_batch` full contexts.
@@ -59,13 +68,14 @@ class Footprint:
         """
         if settings.cache_tokens:
             return settings.cache_tokens
-        free = (1 - _HEADROOM) * limit - taken - self.weights - self.temporaries
+        free = (1 - _HEADROOM) * limit - taken - self.weights - self.temporaries - self.states
         return min(max(int(free / self.a_token), 0), settings.max_batch * context)
 
 
 def cache_bytes_a_token(config: DecoderConfig, dtype: jnp.dtype, ways: int) -> int:
     """On each of `ways` devices that share the heads."""
-    return 2 * config.layers * max(config.kv_heads // ways, 1) * config.head_dim * dtype.itemsize
+    heads = max(config.kv_heads // ways, 1)
+    return 2 * config.attention_layers * heads * config.head_dim * dtype.itemsize
 
 
 def device_memory(devices: Sequence[jax.Device]) -> tuple[int, int]:

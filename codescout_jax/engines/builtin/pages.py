@@ -34,6 +34,9 @@ class PagePool:
         """How many pages have no user."""
         return len(self._unused)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_by_key
+
     def find(self, key: bytes) -> int | None:
         """Share the page with these contents, if there still is one."""
         page = self._page_by_key.get(key)

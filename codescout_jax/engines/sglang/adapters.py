@@ -15,7 +15,7 @@ from codescout_jax.config.model import LoraSettings
 Adapter = Mapping[str, np.ndarray]
 """Its tensors, under PEFT's names."""
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
 
 
 def served_targets(lora: LoraSettings) -> list[str]:
@@ -24,13 +24,18 @@ def served_targets(lora: LoraSettings) -> list[str]:
     return sorted({*lora.targets, *siblings})
 
 
+def _target_modules(lora: LoraSettings) -> list[str]:
+    """It knows a delta net's input projections only by their fused name."""
+    return sorted({"in_proj_qkvz" if "in_proj" in own else own for own in served_targets(lora)})
+
+
 def lora_flags(lora: LoraSettings) -> list[str]:
     """What a server must be started with to take these adapters."""
     return [
         "--enable-lora",
         f"--max-lora-rank={lora.rank}",
         "--lora-target-modules",
-        *served_targets(lora),
+        *_target_modules(lora),
         "--lora-strict-loading",
     ]
 
@@ -54,7 +59,28 @@ def write_adapter(adapter: Adapter, lora: LoraSettings, folder: Path) -> None:
         "peft_type": "LORA",
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": served_targets(lora),
+        "target_modules": _target_modules(lora),
     }
-    save_file(dict(adapter), folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_file(
+        _split_for_delta_nets(adapter),
+        folder / "adapter_model.safetensors",
+        metadata={"format": "pt"},
+    )
     (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def _split_for_delta_nets(adapter: Adapter) -> dict[str, np.ndarray]:
+    """SGLang takes an adapter each for a delta net's queries, keys and values."""
+    tensors = {}
+    for name, tensor in adapter.items():
+        if ".in_proj_qkv." not in name:
+            tensors[name] = tensor
+            continue
+        parts = [tensor] * 3
+        if ".lora_B." in name:
+            values = len(adapter[name.replace("in_proj_qkv", "in_proj_z")])
+            keys = (len(tensor) - values) // 2
+            parts = np.split(tensor, [keys, 2 * keys])
+        for letter, part in zip("qkv", parts, strict=True):
+            tensors[name.replace("in_proj_qkv", f"in_proj_{letter}")] = part
+    return tensors

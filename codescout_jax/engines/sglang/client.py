@@ -1,5 +1,6 @@
 """The HTTP routes of one server."""
 
+import base64
 import json
 import math
 import uuid
@@ -48,6 +49,8 @@ class Reply:
     labels: list[str | None]
     """The `weight_version` that drew each token; None from a server that has no such thing."""
     cached_tokens: int
+    routes: bytes = b""
+    """If they were asked for, the experts of each token that was read, as int32."""
 
     @classmethod
     def parse(cls, body: Any) -> "Reply":
@@ -70,7 +73,8 @@ class Reply:
             for span in meta.get("weight_versions") or ():
                 for position in range(span["start"], min(span["end"], len(tokens))):
                     labels[position] = span["version"]
-            return cls(tokens, logprobs, labels, meta.get("cached_tokens") or 0)
+            routes = base64.b64decode(meta.get("routed_experts") or "")
+            return cls(tokens, logprobs, labels, meta.get("cached_tokens") or 0, routes)
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise ValueError(f"it is not in SGLang's form ({error!r})") from error
 
@@ -90,7 +94,12 @@ class Client:
         self._session = aiohttp.ClientSession(connector=connector)
 
     async def generate(
-        self, rid: str, prompt: list[int], sampling: dict[str, Any], adapter: str | None = None
+        self,
+        rid: str,
+        prompt: list[int],
+        sampling: dict[str, Any],
+        adapter: str | None = None,
+        routes_from: int | None = None,
     ) -> Reply:
         """Continue the prompt. `rid` is the request's id, by which `abort` finds it."""
         request = {
@@ -100,6 +109,8 @@ class Client:
             "return_logprob": True,
             **_naming(adapter),
         }
+        if routes_from is not None:
+            request |= {"return_routed_experts": True, "routed_experts_start_len": routes_from}
         # No time limit: a long queue is no fault, and a server that hangs is found by its health.
         body = await self._call("/generate", request, seconds=None)
         try:

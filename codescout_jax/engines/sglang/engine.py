@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import os
 import secrets
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from statistics import mean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from codescout_jax.config.engine import EngineSettings
@@ -26,7 +28,8 @@ from codescout_jax.engines.sglang.server import Server, Shared
 from codescout_jax.engines.sglang.suitability import check_server, takes_adapters
 from codescout_jax.engines.sglang.sync import WeightSync, all_or_none
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.source import ModelSource
+from codescout_jax.models.published import ExpertView, plain_name
+from codescout_jax.models.source import PROCESSOR_FILES, TOKENIZER_FILES, ModelSource
 from codescout_jax.models.stored import open_tensors
 
 if TYPE_CHECKING:
@@ -53,6 +56,7 @@ class _Progress:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routes: list[NDArray[np.int16]] = field(default_factory=list)
     failed_on: set[Server] = field(default_factory=set)
 
 
@@ -81,8 +85,20 @@ class SGLangEngine:
         self._vocabulary = source.config.vocab_size
         self._config = source.config
         self._lora = source.settings.lora if training else None
+        self._reports_routes = training and settings.replay_routing
+        if self._reports_routes and not source.config.experts:
+            raise CodeScoutError(
+                f"engine.replay_routing is for a mixture of experts, and {source.settings.path} "
+                "has none. Set it to false."
+            )
         config = source.hf_config(dtype)
-        check = functools.partial(check_server, config=config, context=context, training=training)
+        check = functools.partial(
+            check_server,
+            config=config,
+            context=context,
+            training=training,
+            routes=self._reports_routes,
+        )
         if settings.urls:
             self._shared = Shared(settings, training, os.environ.get(KEY_VARIABLE), check)
         else:
@@ -93,8 +109,10 @@ class SGLangEngine:
             if settings.server_gpus:
                 check_compilers(python)
             files = _weight_files(source, training)
+            wanted = (*TOKENIZER_FILES, *PROCESSOR_FILES) if "vision_config" in config else ()
+            others = tuple(path for path in source.folder.iterdir() if path.name in wanted)
             launch = Launch(
-                settings, python, files, config, context, dtype, log_dir, key, self._lora
+                settings, python, files, config, context, dtype, log_dir, key, self._lora, others
             )
             self._shared = Shared(settings, training, key, check, launch)
         count = len(settings.urls) or settings.servers
@@ -144,6 +162,7 @@ class SGLangEngine:
             np.array(progress.logprobs, np.float32),
             np.array(progress.versions, np.int32),
             "stop" if _has_stopped(request, progress) else "length",
+            np.concatenate(progress.routes) if progress.routes else None,
         )
 
     async def update_weights(
@@ -234,7 +253,10 @@ class SGLangEngine:
         loads_before = server.loads
         tokens_left = request.max_new_tokens - len(progress.tokens)
         sampling = _sampling_params(request, tokens_left, server.description)
-        reply = await server.generate(prompt, sampling)
+        routes_from = None
+        if self._reports_routes:
+            routes_from = request.routes_from + sum(map(len, progress.routes))
+        reply = await server.generate(prompt, sampling, routes_from)
         where = f"The SGLang server at {server.client.url}"
         if not reply.tokens and server.loads == loads_before:
             raise ServerError(f"{where} gave up a request before its first token.")
@@ -250,6 +272,9 @@ class SGLangEngine:
             )
             server.fail(problem)
             raise ServerError(problem)
+        if routes_from is not None and reply.tokens:
+            read = len(prompt) + len(reply.tokens) - 1 - routes_from
+            progress.routes.append(self._routes(reply.routes, read, where))
         progress.tokens += reply.tokens
         progress.logprobs += reply.logprobs
         progress.versions += [versions[label] if self._training else 0 for label in reply.labels]
@@ -259,12 +284,26 @@ class SGLangEngine:
             cached_tokens=reply.cached_tokens,
         )
 
+    def _routes(self, reported: bytes, tokens: int, where: str) -> NDArray[np.int16]:
+        experts = self._config.experts
+        assert experts is not None
+        shape = (tokens, self._config.layers, experts.per_token)
+        if len(reported) != 4 * math.prod(shape):
+            raise ServerError(f"{where} did not report the experts of each token that it read.")
+        routes = np.frombuffer(reported, np.int32).reshape(shape)
+        # A server that recorded nothing sends zeros, so a token's experts must differ.
+        ranked = np.sort(routes)
+        if ranked.min() < 0 or ranked.max() >= experts.count or not np.diff(ranked).all():
+            raise ServerError(f"{where} reported experts that no router could have chosen.")
+        return routes.astype(np.int16)
+
 
 def _weight_files(source: ModelSource, training: bool) -> tuple[Path, ...]:
     """Checked here, because a server loads whatever part of a model it finds."""
     with open_tensors(source) as stored:
         for name, tensor in stored.items():
-            if tensor.name != name and not training:  # In training, the trainer sends the weights.
+            is_renamed = name != plain_name(tensor.name) and not isinstance(tensor.view, ExpertView)
+            if is_renamed and not training:  # In training, the trainer sends the weights.
                 raise CodeScoutError(
                     f"{tensor.path} stores {name} as {tensor.name}, where SGLang may miss it. "
                     "Set engine.kind=jax, or load and save the model with transformers."

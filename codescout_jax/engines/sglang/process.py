@@ -74,6 +74,8 @@ class Launch:
     log_dir: Path
     key: str = field(repr=False)
     lora: LoraSettings | None = None
+    other_files: tuple[Path, ...] = ()
+    """What a server reads for a model with a vision tower, though it is sent only ids."""
 
     def command(self, model: Path, port: int) -> list[str]:
         """The command line of a server for the model in this folder."""
@@ -82,6 +84,8 @@ class Launch:
             defaults += [*_CPU_FLAGS, f"--max-total-tokens={8 * (self.context + CONTEXT_MARGIN)}"]
         if self.lora:
             defaults += [*lora_flags(self.lora), "--max-loras-per-batch=2"]  # Ours, and none.
+        if self.settings.replay_routing:
+            defaults.append("--enable-return-routed-experts")
         # The last flag wins, so the user's override the defaults, and never those that follow.
         return [
             str(self.python),
@@ -192,5 +196,7 @@ def _link_model(launch: Launch, folder: Path) -> Path:
     for number, file in enumerate(launch.weights, 1):
         name = f"model-{number:05}-of-{len(launch.weights):05}.safetensors"
         (folder / name).symlink_to(file.resolve())
+    for file in launch.other_files:
+        (folder / file.name).symlink_to(file.resolve())
     (folder / "config.json").write_text(json.dumps(launch.config))
     return folder

@@ -117,7 +117,9 @@ class Server:
             self.up = False
             self.problem = problem
 
-    async def generate(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+    async def generate(
+        self, prompt: list[int], sampling: dict[str, Any], routes_from: int | None
+    ) -> Reply:
         """Waits while weights are being loaded. Raises ServerError if the server is down."""
         self.requests += 1
         try:
@@ -125,7 +127,7 @@ class Server:
                 await self._not_loading.wait()
             if not self.up:
                 raise ServerError(self.problem)
-            return await self._send(prompt, sampling)
+            return await self._send(prompt, sampling, routes_from)
         finally:
             self.requests -= 1
 
@@ -216,13 +218,15 @@ class Server:
             raise
         self.up = True
 
-    async def _send(self, prompt: list[int], sampling: dict[str, Any]) -> Reply:
+    async def _send(
+        self, prompt: list[int], sampling: dict[str, Any], routes_from: int | None
+    ) -> Reply:
         client = self.client
         rid = uuid.uuid4().hex  # Aborts match by prefix, so ids are random and of one length.
         self._in_flight += 1
         try:
             with self.idle.busy():
-                return await self._generate_with_held(rid, prompt, sampling)
+                return await self._generate_with_held(rid, prompt, sampling, routes_from)
         except UnreachableError as error:
             self.fail(str(error))
             raise
@@ -235,15 +239,15 @@ class Server:
             self._in_flight -= 1
 
     async def _generate_with_held(
-        self, rid: str, prompt: list[int], sampling: dict[str, Any]
+        self, rid: str, prompt: list[int], sampling: dict[str, Any], routes_from: int | None
     ) -> Reply:
         client = self.client
         held = self._held
         if not (held and held.base):
-            return await client.generate(rid, prompt, sampling)
+            return await client.generate(rid, prompt, sampling, routes_from=routes_from)
         base = held.base.label
         try:
-            reply = await client.generate(rid, prompt, sampling, self.adapter)
+            reply = await client.generate(rid, prompt, sampling, self.adapter, routes_from)
         except RefusedError as error:
             if await client.weight_version() == base:
                 raise

@@ -11,13 +11,19 @@ from codescout_jax.engines.sglang.adapters import lora_flags
 from codescout_jax.engines.sglang.process import CONTEXT_MARGIN
 from codescout_jax.engines.sglang.proof import DISGUISE
 from codescout_jax.errors import CodeScoutError
-from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.config import DecoderConfig, text_config
 
 logger = logging.getLogger(__name__)
 
 
 def check_server(
-    url: str, description: dict[str, Any], *, config: dict[str, Any], context: int, training: bool
+    url: str,
+    description: dict[str, Any],
+    *,
+    config: dict[str, Any],
+    context: int,
+    training: bool,
+    routes: bool = False,
 ) -> None:
     """Raise, with the cure, if the server does not suit the run.
 
@@ -39,6 +45,11 @@ def check_server(
     if not training and str(model.get("weight_version")).endswith(DISGUISE):
         raise CodeScoutError(
             f"{where} holds test weights, from a training run that stopped as it began. Restart it."
+        )
+    if routes and not description.get("enable_return_routed_experts"):
+        raise CodeScoutError(
+            f"{where} does not report its routing, which engine.replay_routing needs. "
+            "Start it with --enable-return-routed-experts."
         )
     limit = description["max_req_input_len"]
     if limit < context - CONTEXT_MARGIN:
@@ -85,14 +96,17 @@ def _started_with(description: dict[str, Any]) -> dict[str, Any] | None:
             revision = description.get("revision")
             path = Path(str(try_to_load_from_cache(name, "config.json", revision=revision)))
         overrides = json.loads(description.get("json_model_override_args") or "{}")
-        return json.loads(path.read_text(encoding="utf-8-sig")) | overrides
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+        if "text_config" in overrides:
+            overrides["text_config"] = config.get("text_config", {}) | overrides["text_config"]
+        return config | overrides
     except (OSError, ValueError):
         return None
 
 
 def _compare(where: str, their_config: dict[str, Any], config: dict[str, Any]) -> None:
     family = their_config.get("model_type")
-    if family != config["model_type"]:
+    if str(family).removesuffix("_text") != config["model_type"].removesuffix("_text"):
         raise CodeScoutError(
             f"{where} runs a {family} model, and model.path is a {config['model_type']}. "
             "Make them agree."
@@ -111,8 +125,10 @@ def _compare(where: str, their_config: dict[str, Any], config: dict[str, Any]) -
                 f"not {our_value}. Make them agree."
             )
     if theirs.rope != ours.rope:
-        keys = ("rope_theta", "rope_scaling", "max_position_embeddings")
-        overrides = json.dumps({key: config[key] for key in keys})
+        keys = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
+        text = text_config(config)
+        rope = {key: text[key] for key in keys if key in text}
+        overrides = json.dumps({"text_config": rope} if "text_config" in their_config else rope)
         raise CodeScoutError(
             f"{where} has other RoPE settings than this run, "
             "and new weights would not change them. "

@@ -15,6 +15,7 @@ from codescout_jax.engines.sglang.proof import (
     DISGUISE,
     disguise,
     loud_adapter,
+    loud_tensors,
     prove,
     prove_adapters,
 )
@@ -103,8 +104,13 @@ class WeightSync:
     async def _prove_weights(self, tensors: Tensors, true: Snapshot, context: int) -> None:
         moved = disguise(tensors, self._manifest)
         disguised = await asyncio.to_thread(self._store.write, moved, DISGUISE)
+        loud = {
+            kind: await asyncio.to_thread(self._store.write, own.items(), DISGUISE, only=own)
+            for kind, own in loud_tensors(tensors, self._manifest).items()
+        }
         proof = partial(
             prove,
+            loud=loud,
             vocabulary=self._vocabulary,
             context=context,
             dtype=self._dtype,

@@ -20,6 +20,7 @@ from codescout_jax.config.model import LoraSettings
 from codescout_jax.engines.sglang.adapters import Adapter, write_adapter
 from codescout_jax.engines.sglang.watchdog import Watchdog
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.names import kept_dtype
 
 if TYPE_CHECKING:
     from codescout_jax.models.save import Tensor
@@ -86,7 +87,10 @@ def verify(folder: Path, manifest: Manifest, dtype: str) -> None:
         raise CodeScoutError(
             f"The weights in {folder} can't be read back, so no server got them: {error}"
         ) from error
-    wanted = {name: (tuple(shape), _STORED_AS[dtype][0]) for name, shape in manifest.items()}
+    wanted = {
+        name: (tuple(shape), _STORED_AS[kept_dtype(name, dtype).name][0])
+        for name, shape in manifest.items()
+    }
     in_both = wanted.keys() & found.keys()
     faults = {
         "missing": wanted.keys() - found.keys(),
@@ -129,14 +133,19 @@ class WeightStore:
         self._busy = threading.Lock()
         self._closed = False
 
-    def write(self, tensors: Tensors, name: str) -> Snapshot:
-        """Blocks, so call it in a thread. Its shards are written in parallel."""
+    def write(self, tensors: Tensors, name: str, only: Collection[str] = ()) -> Snapshot:
+        """Blocks, so call it in a thread. Its shards are written in parallel.
+
+        It must be the whole model, or else `only` these tensors.
+        """
         # Imported here, so that looking at a server imports no JAX.
         from codescout_jax.models.save import write_weights
 
         def fill(folder: Path) -> None:
             write_weights(self._until_closed(tensors), folder, _SHARD_BYTES, _WRITERS)
-            verify(folder, self._manifest, self._dtype)
+            verify(
+                folder, {own: self._manifest[own] for own in only or self._manifest}, self._dtype
+            )
 
         return self._new_snapshot(fill, name, None)
 

@@ -64,6 +64,7 @@ def full_size_cases() -> list[Case]:
     small = UpdateCase(models.QWEN3_0_6B, LENGTH)
     large = UpdateCase(models.QWEN3_4B, LENGTH, lora=True)
     mixture = UpdateCase(replace(models.QWEN3_CODER_30B, layers=12), LENGTH, lora=True)
+    hybrid = UpdateCase(models.QWEN3_5_4B, LENGTH, lora=True, forest=True)
     sampled = partial(sample, streams=32, prompt_tokens=4096, new_tokens=64)
     return [
         Case("update/Qwen3-4B-lora/rl-chains", large, 20, published=6_229),
@@ -74,15 +75,20 @@ def full_size_cases() -> list[Case]:
         Case("update/Qwen3-30B-A3B-12-layers-lora/rl-chains", mixture, 28),
         Case("sample/Qwen3-0.6B", partial(sampled, models.QWEN3_0_6B), 7),
         Case("sample/Qwen3-4B", partial(sampled, models.QWEN3_4B), 34),
+        Case("update/Qwen3.5-4B-lora/rl-forest", hybrid, 44),
+        Case("sample/Qwen3.5-4B", partial(sampled, models.QWEN3_5_4B), 34),
     ]
 
 
 def _toy_cases() -> list[Case]:
     toy = UpdateCase(models.TOY, _TOY_LENGTH)
     mixture = UpdateCase(models.TOY_EXPERTS, _TOY_LENGTH, lora=True)
+    sampled = partial(sample, streams=8, prompt_tokens=65, new_tokens=16)
     return [
         Case("update/toy/sft-chains", replace(toy, sft=True)),
         Case("update/toy-lora/rl-forest", replace(toy, lora=True, forest=True)),
         Case("update/toy-experts-lora/rl-chains", mixture),
-        Case("sample/toy", partial(sample, models.TOY, streams=8, prompt_tokens=65, new_tokens=16)),
+        Case("sample/toy", partial(sampled, models.TOY)),
+        Case("update/toy-hybrid/rl-forest", replace(toy, config=models.TOY_HYBRID, forest=True)),
+        Case("sample/toy-hybrid", partial(sampled, models.TOY_HYBRID)),
     ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from codescout_jax.config.model import ModelSettings
-from codescout_jax.models.config import DecoderConfig
+from codescout_jax.models.config import DecoderConfig, Recurrence
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.load import shaped_model
 
@@ -45,12 +45,34 @@ QWEN3_CODER_30B = DecoderConfig.from_hf(
         "rope_theta": 1e7,
     }
 )
+QWEN3_5_4B = DecoderConfig.from_hf(
+    {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "tie_word_embeddings": True,
+    }
+)
 
 TOY = replace(
     QWEN3_0_6B, vocab_size=256, width=64, mlp_width=128, layers=2, heads=4, kv_heads=2, head_dim=16
 )
 assert QWEN3_CODER_30B.experts
 TOY_EXPERTS = replace(TOY, experts=replace(QWEN3_CODER_30B.experts, count=8, per_token=2))
+TOY_HYBRID = replace(
+    TOY, recurrence=Recurrence(2, key_heads=2, value_heads=4, key_dim=16, value_dim=16, taps=4)
+)
 
 
 def random_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> Decoder:
@@ -64,7 +86,7 @@ def random_model(config: DecoderConfig, settings: ModelSettings, mesh: Mesh) -> 
         keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
         return {
             name: jnp.ones(like.shape, like.dtype)
-            if "norm" in name
+            if "norm" in name and (not config.centred_norms or "linear_attn" in name)
             else 0.02 * jax.random.normal(keys[name], like.shape, like.dtype)
             for name, like in shapes.items()
         }

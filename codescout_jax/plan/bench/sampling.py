@@ -50,7 +50,11 @@ def sample(config: DecoderConfig, streams: int, prompt_tokens: int, new_tokens: 
     decoded = streams * (new_tokens - 1)
     weights = config.matmul_weights_per_token + config.vocab_size * config.width
     attention = (
-        2 * (prompt_tokens + new_tokens / 2) * config.layers * config.heads * config.head_dim
+        2
+        * (prompt_tokens + new_tokens / 2)
+        * config.attention_layers
+        * config.heads
+        * config.head_dim
     )
     reading = {"prompt_tokens_per_second": prompts.size / (first_token - start)}
     return Measurement(decoded, end - first_token, 2 * decoded * (weights + attention), {**reading})

@@ -1,12 +1,16 @@
 """Cases for a whole update: packing, the gradient and the optimizer."""
 
 from dataclasses import dataclass
-from typing import get_args
 
 import jax
 import numpy as np
 
-from codescout_jax.config.model import LoraSettings, MeshSettings, ModelSettings, Projection
+from codescout_jax.config.model import (
+    RECURRENT_PROJECTIONS,
+    LoraSettings,
+    MeshSettings,
+    ModelSettings,
+)
 from codescout_jax.config.training import LossSettings, OptimizerSettings, TrainerSettings
 from codescout_jax.episodes.records import Call, Episode, Group
 from codescout_jax.errors import CodeScoutError
@@ -70,7 +74,12 @@ class UpdateCase:
 
     def model_settings(self) -> ModelSettings:
         """Experts take no adapters."""
-        lora = LoraSettings() if self.config.experts else LoraSettings(targets=get_args(Projection))
+        targets = LoraSettings().targets
+        if not self.config.experts:
+            targets += ("gate_proj", "up_proj", "down_proj")
+        if self.config.recurrence:
+            targets += RECURRENT_PROJECTIONS
+        lora = LoraSettings(targets=targets)
         return ModelSettings(path="random", lora=lora if self.lora else None)
 
     def trainer_settings(self) -> TrainerSettings:

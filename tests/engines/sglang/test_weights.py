@@ -92,7 +92,7 @@ def test_a_killed_trainer_s_weights_are_removed_and_a_live_one_s_are_not(
 
 
 @pytest.mark.parametrize(
-    ("family", "tied"), [("qwen3", True), ("qwen3_moe", False), ("llama", False)]
+    ("family", "tied"), [("qwen3", True), ("qwen3_moe", False), ("llama", False), ("qwen2", True)]
 )
 def test_the_disguise_is_the_same_model_only_when_all_of_it_arrives(tmp_path, family, tied):
     import torch
