@@ -46,6 +46,22 @@ lay_out_toolkit() {
   fi
 }
 
+# Qwen3.5's kernels are Triton's, whose interpreter runs them on a CPU. This removes their questions to a GPU and
+# their refusal of float32, and bridges what the interpreter lacks. It changes no arithmetic.
+interpret_delta_nets() {
+  local fla triton
+  fla=$(site_packages)/sglang/kernels/ops/attention/fla
+  triton=$(site_packages)/triton/runtime
+  [[ -d $fla ]] || return 0  # Older releases keep them elsewhere, and can't run Qwen3.5 here.
+  sed -i 's/mask\.data\([,)]\)/mask.data.astype(bool)\1/' "$triton/interpreter.py"
+  sed -i 's/if len(self.configs) > 1:/if False:/' "$triton/autotuner.py"
+  sed -i 's/assert q.dtype != torch.float32,/assert True,/' "$fla/chunk.py"
+  sed -i 's/ctx = custom_device_ctx(tensor.device.index)/ctx = contextlib.nullcontext()/' "$fla/utils.py"
+  sed -i 's/^    props = torch.cuda.get_device_properties(device)/    return 1/' "$fla/layernorm_gated.py"
+  sed -i -E 's/^    (exp2?|log2?) = (tl\..*)/    \1 = lambda x: \2(x)/' "$fla/op.py"
+  sed -i 's/\bi_t\.to(tl\.int64)/i_t/g' "$fla/chunk_delta_h.py"
+}
+
 receipt=$venv/codescout-receipt
 wanted="$route $version $(cat "$0" "$here/sglang-gpu.txt" | cksum)"
 if [[ -f $receipt && $(<"$receipt") == "$wanted" ]]; then
@@ -88,10 +104,11 @@ else
   mkdir -p "$packages/vllm"
   : >"$packages/vllm/__init__.py"
   printf '%s\n' "rotary_embedding = None" >"$packages/vllm/_custom_ops.py"
-  # Its LoRA layers ask for pinned memory, which only a GPU's driver can give.
-  lora=$packages/sglang/srt/lora
+  # Its LoRA layers and its record of routing ask for pinned memory, which only a GPU's driver can give.
+  srt=$packages/sglang/srt
   [[ -n $dry_run ]] || sed -i 's/pin_memory=True/pin_memory=False/; s/\.pin_memory()//' \
-    "$lora/layers.py" "$lora/backend/torch_backend.py"
+    "$srt/lora/layers.py" "$srt/lora/backend/torch_backend.py" "$srt/state_capturer/base.py"
+  [[ -n $dry_run ]] || interpret_delta_nets
 fi
 
 if [[ -n $dry_run ]]; then

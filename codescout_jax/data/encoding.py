@@ -11,6 +11,7 @@ from typing import Literal
 
 from codescout_jax.chat.messages import Message, Tool
 from codescout_jax.chat.reasoning import (
+    END_THINK,
     ends_after_thinking,
     ends_inside_thinking,
     opens_thinking,
@@ -130,7 +131,9 @@ def _written(chat: Chat, header: str, message: Message) -> str:
     """What the model writes after the header, which may open its think block, or close it too."""
     turn = chat.render_turn(message) + chat.turn_closing
     if not opens_thinking(turn):
-        return turn
+        # Left open, the block would make the whole turn reasoning, and its calls would never run.
+        stays_open = ends_inside_thinking(header) and END_THINK not in turn
+        return f"\n{END_THINK}\n\n{turn}" if stays_open else turn
     if ends_inside_thinking(header):
         return without_opening_tag(turn).lstrip("\n")
     if not ends_after_thinking(header):

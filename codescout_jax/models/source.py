@@ -101,6 +101,8 @@ class ModelSource:
         text = hf if text_config(hf) is hf else hf["text_config"]
         text["rope_parameters"] = self._rope(text)
         text.pop("rope_scaling", None)
+        # Transformers saves only layer_types, and SGLang reads only this.
+        text["full_attention_interval"] = DecoderConfig.from_hf(hf).period
         for part in (hf, text):
             part.pop("torch_dtype", None)
             part["dtype"] = dtype

@@ -28,20 +28,15 @@ from tests.models.helpers import (
 )
 from tests.models.test_decoder import TOKENS, edit_config
 
-TOWER = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "out_hidden_size": 32,
-}
+TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "patch_size": 2}
 ALL_TARGETS = ["q_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
 
 
-def save_published(folder, family):
+def save_published(folder, family, **options):
     torch.manual_seed(0)
-    text = SHAPE | FAMILIES[f"{family}_text"] | {"initializer_range": 0.1}
-    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=TOWER)
+    text = SHAPE | FAMILIES[f"{family}_text"] | {"initializer_range": 0.1} | options
+    tower = TOWER | {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     unsettle(model)
     config.architectures = [type(model).__name__]
@@ -49,7 +44,11 @@ def save_published(folder, family):
     tensors = {name: weight.numpy() for name, weight in model.state_dict().items()}
     tensors["mtp.fc.weight"] = np.arange(6, dtype=np.float16).reshape(2, 3)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "preprocessor_config.json").write_text("{}")
+    processor = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen3VLProcessor",
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tiny.cached_folder() / name, folder)
     return model, tensors

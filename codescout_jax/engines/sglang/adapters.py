@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from codescout_jax.config.model import LoraSettings
+from codescout_jax.config.model import RECURRENT_PROJECTIONS, LoraSettings
 
 Adapter = Mapping[str, np.ndarray]
 """Its tensors, under PEFT's names."""
@@ -31,11 +31,13 @@ def _target_modules(lora: LoraSettings) -> list[str]:
 
 def lora_flags(lora: LoraSettings) -> list[str]:
     """What a server must be started with to take these adapters."""
+    # The flag takes no name of a delta net's, but finds them itself for `all`.
+    adapts_delta_nets = set(lora.targets) & set(RECURRENT_PROJECTIONS)
     return [
         "--enable-lora",
         f"--max-lora-rank={lora.rank}",
         "--lora-target-modules",
-        *_target_modules(lora),
+        *(["all"] if adapts_delta_nets else served_targets(lora)),
         "--lora-strict-loading",
     ]
 

@@ -102,6 +102,11 @@ class SGLangEngine:
         if settings.urls:
             self._shared = Shared(settings, training, os.environ.get(KEY_VARIABLE), check)
         else:
+            if self._lora and source.config.recurrence and "text_config" not in config:
+                raise CodeScoutError(
+                    "SGLang takes no adapters for a text-only save of Qwen3.5. "
+                    "Use the published folder, or set engine.kind=jax."
+                )
             check_gpus(settings)
             source.config.check_context(context)
             key = secrets.token_hex(32)

@@ -21,6 +21,7 @@ from codescout_jax.engines.sglang.client import KEY_VARIABLE
 from codescout_jax.engines.sglang.compilers import cuda_home
 from codescout_jax.engines.sglang.watchdog import Watchdog
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.models.config import HYBRID
 
 CONTEXT_MARGIN = 8
 """SGLang keeps up to this many tokens of its context for itself."""
@@ -109,6 +110,8 @@ class Launch:
         for_device = {"CUDA_HOME": str(cuda_home(self.python))}
         if self.settings.device == "cpu":
             for_device = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+            if self.config.get("model_type") in HYBRID:
+                for_device |= {"TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": self.dtype}
         unwanted = (
             "SGLANG_RETURN_ORIGINAL_LOGPROB",  # It takes log-probabilities before the temperature.
             "PYTHONDONTWRITEBYTECODE",  # It makes each start compile torch.

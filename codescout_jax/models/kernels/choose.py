@@ -93,11 +93,14 @@ def _obstacles(
     too_old = f"the fused kernels need a GPU from the A100 on or a TPU from v5 on, not {kind}"
     if generation is None:
         is_new_tpu = device.platform == "tpu" and not re.match(r"TPU v[2-4]", kind)
-        return {"pallas": of_model((128,), has_product=True) if is_new_tpu else too_old}
+        return {"pallas": of_model((128, 256), has_product=True) if is_new_tpu else too_old}
+    widest = 256 if generation >= 9 else 128
     not_hopper = f"the Mosaic kernels need an H100 or an H200, not {kind}"
     return {
-        "mosaic": of_model((64, 128), has_product=True) if generation == 9 else not_hopper,
-        "cudnn": of_model(range(8, 129, 8), has_product=False) if generation >= 8 else too_old,
+        "mosaic": of_model((64, 128, 256), has_product=True) if generation == 9 else not_hopper,
+        "cudnn": of_model(range(8, widest + 1, 8), has_product=False)
+        if generation >= 8
+        else too_old,
     }
 
 

@@ -18,6 +18,11 @@ _FORWARD = attention.Config(block_q=64, block_kv=128, num_stages=2, persistent=F
 _BACKWARD = attention_vjp.Config(
     block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64, num_stages=2
 )
+# Heads of 256 fit a core's shared memory only in smaller blocks.
+_WIDE_FORWARD = attention.Config(block_q=64, block_kv=64, num_stages=2, persistent=False)
+_WIDE_BACKWARD = attention_vjp.Config(
+    block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64, num_stages=1
+)
 _RAGGED = ragged_common.Config(
     block_m=128,
     block_n=64,
@@ -63,7 +68,7 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, *, causal
         return_residuals=True,
         use_stable_softmax=True,
         rescale_threshold=1.0,
-        config=_FORWARD,
+        config=_WIDE_FORWARD if q.shape[-1] > 128 else _FORWARD,
     )
     log_sum = peak + jnp.log(total)  # the peak is of the scaled scores, in natural units
     return out, log_sum if seen is None else jnp.where(seen > 0, log_sum, -jnp.inf)
@@ -101,7 +106,7 @@ def backward(
         logits_soft_cap=None,
         is_causal=causal,
         ds_dtype=None,
-        config=_BACKWARD,
+        config=_WIDE_BACKWARD if head_dim > 128 else _BACKWARD,
     )
     by_copy = (keys, kv_heads, copies, head_dim)
     dk = dk.reshape(by_copy).sum(2, dtype=jnp.float32)

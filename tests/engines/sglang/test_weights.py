@@ -1,20 +1,25 @@
+import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import log_softmax
 
-from codescout_jax.engines.sglang.proof import disguise
+from codescout_jax.engines.sglang.proof import disguise, loud_tensors, prove
 from codescout_jax.engines.sglang.weights import WeightStore, verify
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.host_copy import host_tensors
+from codescout_jax.models.published import as_published
 from codescout_jax.models.save import hf_shapes, hf_tensors, write_weights
 from tests.models.helpers import load, mesh_of, reference_logits, save_reference
 
@@ -144,3 +149,40 @@ def test_shards_are_written_at_once_and_one_failure_is_raised(tmp_path):
 
     with pytest.raises(OSError, match="No space left"):
         write_weights([(name, Waits()) for name in "abc"], tmp_path, shard_bytes=4, threads=3)
+
+
+def test_no_tensor_of_a_hybrid_can_be_passed_over_unseen(tmp_path):
+    """The server here is transformers, and it ignores one kind of tensor."""
+    import torch
+
+    options = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    reference = save_reference(tmp_path, "qwen3_5_moe_text", **options)
+    model = load(tmp_path)
+    true = dict(hf_tensors(model, "float32"))
+    manifest = hf_shapes(model.config)
+
+    async def proof(ignored):
+        held = dict(true)
+
+        async def take(tensors):
+            held.update({name: own for name, own in tensors.items() if kind(name) != ignored})
+            published = as_published(held.items(), model.config, has_tower=False)
+            reference.load_state_dict({name: torch.tensor(own) for name, own in published})
+
+        async def score(tokens, seconds):
+            logprobs = log_softmax(reference_logits(reference, tokens), -1)
+            return logprobs[np.arange(len(tokens) - 1), tokens[1:]]
+
+        server = SimpleNamespace(load=take, client=SimpleNamespace(score=score, url="URL"))
+        disguised = dict(disguise(true.items(), manifest))
+        loud = loud_tensors(true.items(), manifest)
+        sizes = {"vocabulary": 264, "context": 99, "dtype": "float32", "seconds": 1}
+        return await prove(server, disguised, true, loud=loud, **sizes)
+
+    def kind(name):
+        return re.sub(r"\.\d+\.", ".", name)
+
+    assert asyncio.run(proof(ignored=None)) < 1e-6
+    for ignored in set(map(kind, true)):
+        with pytest.raises(CodeScoutError, match="says that it loads new weights"):
+            asyncio.run(proof(ignored))

@@ -138,7 +138,8 @@ def without_hint(reduce, x, axis, accumulator_ilp):
     return reduce(x, axis)
 
 
-def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, {"head_dim": 256, "experts": None}], ids=str)
+def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch, changes):
     from jax._src.pallas.mosaic_gpu.interpret.params import (
         InterpretGPUParams,
         force_gpu_interpret_mode,
@@ -152,9 +153,9 @@ def test_the_h100_kernels_pass_the_self_check_when_interpreted(monkeypatch):
     monkeypatch.setattr(f"{mosaic}.sum", partial(without_hint, jnp.sum))
     monkeypatch.setattr(f"{mosaic}.warp_map", lambda run: run(0))  # Only the first warp loads.
     monkeypatch.setattr("codescout_jax.models.kernels.hopper._BUSY_HEADS", 1)
-    config = replace(MOE, heads=2, kv_heads=1, width=128, mlp_width=256)
+    config = replace(MOE, heads=2, kv_heads=1, width=128, mlp_width=256, **changes)
     interpreted = InterpretGPUParams(inline_mgpu="_hack_model_inline_mgpu_tokamax")
     with force_gpu_interpret_mode(interpreted):
         errors = self_check(replace(hopper_kernels(), tile=128), config, jnp.bfloat16)
-    assert len(errors) == 7
+    assert len(errors) == (7 if config.experts else 4)
     assert max(errors.values()) < 0.02
