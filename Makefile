@@ -56,7 +56,7 @@ test: .venv/.installed-test programs
 
 # Real SGLang servers, agents, a browser, OCI images, Ray, installs of the package itself, and long trainings.
 # Docker, Podman and Apptainer are each tested if installed. .ci/run installs all three.
-test-integration: .venv/.installed-test .venv-clients/.installed .venv-harbor/.installed .venv-swebench/.installed programs
+test-integration: .venv/.installed-test .venv-clients/.installed .venv-agents/.installed .venv-harbor/.installed .venv-swebench/.installed programs
 	@bash launch/install_programs.sh chromium:chromium fc-list:fontconfig skopeo:skopeo umoci:umoci
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
 	$(BIN)/$(PYTEST) -m integration
@@ -122,6 +122,13 @@ $(BIN)/uv:
 # Agents and peers bring many packages, which stay out of our environment.
 .venv-clients/.installed: tests/proxy/clients/requirements.txt | .venv-clients/bin/python
 	$(INSTALL) --requirement $<
+	touch $@
+
+# Claude Code and Codex, which their makers publish on npm.
+.venv-agents/.installed: tests/proxy/clients/package.json
+	@bash launch/install_programs.sh npm:npm
+	mkdir -p $(@D) && cp $< $(@D)/
+	npm install --prefix $(@D) --no-audit --no-fund --no-update-notifier --loglevel=error
 	touch $@
 
 .venv-harbor/.installed: | .venv-harbor/bin/python

@@ -1,6 +1,7 @@
 """Count the episodes that distillation and GRPO need to lift the same student's held-out reward.
 
-Each seed's student is `cpu_learning`'s short warm start. Its teacher is the other seed's GRPO.
+Each seed's student is `cpu_learning`'s short warm start. The teacher is seed 0's GRPO, which
+therefore runs longer.
 """
 
 import json
@@ -18,7 +19,8 @@ SHARED = ("--config", "cpu_learning", "data.validation.count=60")
 def train_grpo(runs: Path, seed: int) -> Run:
     """A finished run is not trained again."""
     folder = runs / f"grpo-{seed}"
-    settings = (f"run_dir={folder}", f"seed={seed}", "steps=32", "validation.every=4")
+    steps = 32 if seed == 0 else 12
+    settings = (f"run_dir={folder}", f"seed={seed}", f"steps={steps}", "validation.every=4")
     codescout("train", *SHARED, *settings)
     return load_run(folder)
 
@@ -26,9 +28,9 @@ def train_grpo(runs: Path, seed: int) -> Run:
 def train_student(runs: Path, seed: int) -> Run:
     """From the checkpoint at which this seed's GRPO began, with no task reward."""
     grpo = load_run(runs / f"grpo-{seed}")
-    teacher = runs / f"grpo-{1 - seed}/export/final"
+    teacher = runs / "grpo-0/export/final"
     folder = runs / f"distill-{seed}"
-    settings = (f"run_dir={folder}", f"seed={seed}", "steps=16", "validation.every=4")
+    settings = (f"run_dir={folder}", f"seed={seed}", "steps=12", "validation.every=4")
     distill = (f"distill.teacher={teacher}", "distill.reward_weight=0", "loss.average=tokens")
     codescout("train", *SHARED, "--from", f"{grpo.path}:{rl_start(grpo)}", *settings, *distill)
     return load_run(folder)

@@ -14,7 +14,7 @@ from codescout_jax.runtime.signals import Interruption
 
 if TYPE_CHECKING:
     from codescout_jax.analysis import Run
-    from codescout_jax.evaluation.locate import Answer
+    from codescout_jax.serving.scout import Answer
 
 
 def train(config: ConfigSource, overrides: Overrides = ()) -> "Run":
@@ -63,8 +63,11 @@ def locate(
     """The code in the folder `repo` that the text `issue` is about, with line numbers.
 
     `model` is a hub name, a model's folder, a run's, or `bm25` for a keyword search. `overrides`
-    are settings, such as `"rollout.max_turns=8"`. The folder is only read.
+    are settings, such as `"rollout.max_turns=8"`. The folder is only read. To ask more than once,
+    keep a `Scout`.
     """
-    from codescout_jax.evaluation.locate import locate
+    from codescout_jax.serving.scout import Scout, check_query
 
-    return locate(model, repo, issue, overrides)
+    check_query(issue)
+    with Scout(model, repo, overrides) as scout:
+        return scout.locate(issue)

@@ -24,8 +24,12 @@ def source_files(folder: Path, skip: Path) -> Iterator[bytes]:
 
 
 def commit_files(git_dir: Path, folder: Path, files: list[bytes], name: str) -> str:
-    """Commit `files` to a new repository, under the subfolder `name`, and return the commit id."""
-    init_verbatim(git_dir)
+    """Commit `files` under the subfolder `name`, and return the commit id.
+
+    The repository is made if need be. The commit has no parent.
+    """
+    if not git_dir.exists():
+        init_verbatim(git_dir)
     here = ("--git-dir", git_dir, "--work-tree", folder)
     names = b"\0".join(files) + b"\0"
     git(*here, "update-index", "--add", "-z", "--stdin", stdin=names, cwd=folder)

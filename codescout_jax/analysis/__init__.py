@@ -1,7 +1,8 @@
 """Load, plot and diagnose runs. Nothing here imports JAX."""
 
 from codescout_jax.analysis.curves import plot_curves
-from codescout_jax.analysis.diagnoses import Finding, diagnose
+from codescout_jax.analysis.diagnoses import diagnose
+from codescout_jax.analysis.findings import Finding
 from codescout_jax.analysis.report import write_report
 from codescout_jax.analysis.runs import Run, config_differences, load_run, load_runs
 

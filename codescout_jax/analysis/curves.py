@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+DASHES = ((), (5, 2), (1, 2), (6, 2, 1, 2), (10, 3), (4, 2, 1, 2, 1, 2))
+"""In line widths. Each time the colours run out, the next is used."""
+
+
+def look(index: int) -> tuple[str, tuple[int, ...]]:
+    """The colour and the dashes of the run, or family of seeds, with this number."""
+    lap, colour = divmod(index, len(COLOURS))
+    return COLOURS[colour], DASHES[lap % len(DASHES)]
 
 
 def default_window(runs: Sequence[Run], stage: str = "rl") -> int:
@@ -49,7 +57,7 @@ def plot_curves(
 
     ax = ax or pyplot.subplots(figsize=(8, 4), layout="constrained")[1]
     for index, family in enumerate(seed_families(runs)):
-        colour = COLOURS[index % len(COLOURS)]
+        colour, dashes = look(index)
         name = family[0].name.replace("$", r"\$")  # Matplotlib reads `$` as the start of a formula.
         raw = _side_by_side(family, metric, stage)
         smooth = raw.rolling(window, min_periods=1).mean()
@@ -57,7 +65,7 @@ def plot_curves(
             name = f"{name} (mean of {len(family)} seeds)"
             band = (smooth.min(axis=1), smooth.max(axis=1))
             ax.fill_between(smooth.index, *band, color=colour, alpha=0.2, linewidth=0)
-        ax.plot(smooth.mean(axis=1), color=colour, linewidth=2, label=name)
+        ax.plot(smooth.mean(axis=1), color=colour, linewidth=2, dashes=dashes, label=name)
         ax.plot(raw.mean(axis=1), color=colour, linewidth=1, alpha=0.25)
         held_out = _side_by_side(family, metric, VALIDATION).mean(axis=1)
         if len(held_out) and metric != BEST_SO_FAR:

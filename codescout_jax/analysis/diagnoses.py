@@ -1,18 +1,13 @@
 """What is wrong with a run, from its metrics and config: the evidence, and the likely cure."""
 
 import math
-from dataclasses import dataclass
 
 import pandas as pd
 
-from codescout_jax.analysis.runs import Run
-from codescout_jax.analysis.trends import (
-    WINDOW,
-    find_fall,
-    flat_gain,
-    last_good_checkpoint,
-    surely_above,
-)
+from codescout_jax.analysis.falls import fall_finding
+from codescout_jax.analysis.findings import Finding, command
+from codescout_jax.analysis.runs import Run, episode_files
+from codescout_jax.analysis.trends import WINDOW, flat_gain, surely_above
 from codescout_jax.analysis.turn_budget import turn_conflict
 
 _DROPPED = "tokens/dropped/"
@@ -41,64 +36,18 @@ _CURES_FOR_DROPS = {
 _CURE_FOR_OTHER_DROPS = "Look at the episodes that were dropped for that reason."
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One fault of a run: what shows it, and what is likely to cure it."""
-
-    code: str
-    evidence: str
-    cure: str
-    step: int | None = None
-    """Where it began, for a fault that has a beginning."""
-    checkpoint: int | None = None
-    """For a collapse, the last good checkpoint."""
-
-    @property
-    def message(self) -> str:
-        """The evidence and the cure as one text."""
-        return f"{self.evidence} {self.cure}"
-
-
 def diagnose(run: Run) -> list[Finding]:
     """At most one finding for each code. A check whose metrics were not logged finds nothing."""
     findings = []
     is_control = run.config is not None and getattr(run.config.env, "frozen", False)
     if not is_control:  # A frozen control is meant not to learn.
-        findings += [_collapse(run) or _flat_reward(run), _untrained_turns(run), _no_advantage(run)]
+        findings += [
+            fall_finding(run) or _flat_reward(run),
+            _untrained_turns(run),
+            _no_advantage(run),
+        ]
     findings += [_tool_failures(run), _logprob_gap(run), _wrong_paths(run), _turn_budget(run)]
     return [finding for finding in findings if finding]
-
-
-def sampling_lag(run: Run) -> int:
-    """By how many steps the weights that sampled a batch can trail the trainer's."""
-    if run.config is None:
-        return 0
-    return run.config.rollout.max_staleness * run.config.loss.updates_per_batch
-
-
-def _collapse(run: Run) -> Finding | None:
-    curve = run.curve()
-    fall = find_fall(curve)
-    if fall is None:
-        return None
-    first, last = fall.peak_steps
-    evidence = (
-        f"The reward fell from {fall.peak:.3g} (steps {first} to {last}) to {fall.now:.3g} "
-        f"(the last {fall.window} steps). It was last near its best at step {fall.last_good_step}."
-    )
-    checkpoint = last_good_checkpoint(curve, run.checkpoints, sampling_lag(run))
-    if checkpoint is None:
-        restart = "No checkpoint from before the fall was found. Start again"
-    else:
-        restart = (
-            f"The last good checkpoint is {checkpoint}. "
-            f"Take it with `codescout export --step {checkpoint}`, and start from there"
-        )
-    cure = (
-        f"{restart} with a lower optimizer.lr, or with loss.kl. "
-        "If turns/mean moved with the fall, add multiturn_reward."
-    )
-    return Finding("collapse", evidence, cure, fall.last_good_step, checkpoint)
 
 
 def _flat_reward(run: Run) -> Finding | None:
@@ -165,13 +114,17 @@ def _untrained_turns(run: Run) -> Finding | None:
         rows = rows[is_logged & (rows["tokens/sampled"] > 0)]
         if rows.empty:
             continue
-        finding = _uncounted_tokens(rows, dropped, stage) or _dropped_tokens(rows, dropped, stage)
+        finding = _uncounted_tokens(run, rows, dropped, stage) or _dropped_tokens(
+            rows, dropped, stage
+        )
         if finding:
             return finding
     return None
 
 
-def _uncounted_tokens(rows: pd.DataFrame, dropped: list[str], stage: str) -> Finding | None:
+def _uncounted_tokens(
+    run: Run, rows: pd.DataFrame, dropped: list[str], stage: str
+) -> Finding | None:
     """`dropped` names the columns that count dropped tokens, one for each reason."""
     lost = 1 - rows[["tokens/trained", *dropped]].sum(axis=1) / rows["tokens/sampled"]
     lost = lost[lost > 1e-4]  # Event files round counts to 24 bits.
@@ -181,10 +134,10 @@ def _uncounted_tokens(rows: pd.DataFrame, dropped: list[str], stage: str) -> Fin
         f"In {len(lost)} {stage} step(s) from step {lost.index[0]}, {lost.mean():.1%} of the "
         "sampled tokens were neither trained nor counted as dropped."
     )
-    cure = (
-        "The loss mask is losing turns. "
-        "Look at an episode with `codescout inspect`, and report the bug."
-    )
+    cure = "The loss mask is losing turns. Report the bug."
+    episodes = episode_files(run).get((stage, lost.index[0]))
+    if episodes:
+        cure += f" To see the step's tokens, run `{command('inspect', episodes)}`."
     return Finding("untrained_turns", evidence, cure, int(lost.index[0]))
 
 

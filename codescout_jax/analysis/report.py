@@ -12,8 +12,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from codescout_jax.analysis.curves import COLOURS, default_window
+from codescout_jax.analysis.curves import default_window, look
 from codescout_jax.analysis.diagnoses import diagnose
+from codescout_jax.analysis.falls import too_short
+from codescout_jax.analysis.findings import command
 from codescout_jax.analysis.runs import (
     BEST_SO_FAR,
     Run,
@@ -21,13 +23,21 @@ from codescout_jax.analysis.runs import (
     episode_files,
     seed_families,
 )
-from codescout_jax.analysis.transcripts import sample_episodes
+from codescout_jax.analysis.transcripts import episode_counts, sample_episodes
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
 from codescout_jax.runs.folder import STAGES, RunFolder
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("dom.js", "charts.js", "episodes.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "view.js",
+    "charts.js",
+    "tooltips.js",
+    "transcripts.js",
+    "episodes.js",
+    "main.js",
+)
 _EPISODE_CHARACTERS = 3_000_000
 """Shared by the runs of a page."""
 
@@ -85,7 +95,7 @@ def _difference_rows(runs: Sequence[Run]) -> list[list[str]]:
 
 
 def _curves(run: Run) -> dict[str, dict[str, Any]]:
-    """By metric and stage, rounded to keep the page small."""
+    """By metric and stage. Twelve digits hold any count, and drop only the noise of rounding."""
     curves: dict[str, dict[str, Any]] = {}
     for metric in (*run.metrics.columns.drop(["stage", "step"]), BEST_SO_FAR):
         stages = ("rl",) if metric == BEST_SO_FAR else STAGES
@@ -93,7 +103,7 @@ def _curves(run: Run) -> dict[str, dict[str, Any]]:
             curve = run.curve(metric, stage)
             if curve.empty:
                 continue
-            values = [float(f"{value:.5g}") for value in curve]
+            values = [float(f"{value:.12g}") for value in curve]
             curves.setdefault(metric, {})[stage] = {"steps": curve.index.tolist(), "values": values}
     return curves
 
@@ -105,10 +115,15 @@ def _describe(
     # Episodes are shown from where each fault began, and from a little later.
     beginnings = {finding.step for finding in findings if finding.step is not None}
     marked = beginnings | {step + 5 for step in beginnings}
+    colour, dashes = look(family)
     return {
         "name": run.name,
         "family": family,
-        "colour": COLOURS[family % len(COLOURS)],
+        "colour": colour,
+        "dashes": dashes,
+        "too_short": too_short(run),
+        "command": command("report", run.path, "--step"),
+        "stored": episode_counts(run),
         "model": run.config.model.path if run.config else None,
         "steps": {stage: int((run.metrics["stage"] == stage).sum()) for stage in STAGES},
         "checkpoints": run.checkpoints,

@@ -20,6 +20,7 @@ from codescout_jax.runs.folder import PROVENANCE, RunFolder
 from codescout_jax.runs.metric_lines import read_metric_lines
 
 BEST_SO_FAR = "reward/best_so_far"
+_LOGGED_UNLESS_ZERO = ("tokens/dropped/", "groups/refilled", "engine/retracted")
 _EPISODE_COLUMNS = [
     "group",
     "group_key",
@@ -53,8 +54,11 @@ class Run:
         """
         if metric == BEST_SO_FAR:
             return self.curve("reward/max", stage).cummax().rename(metric)
-        rows = self.metrics.reindex(columns=["step", metric])[self.metrics["stage"] == stage]
-        return rows.set_index("step")[metric].dropna().astype(float)
+        rows = self.metrics[self.metrics["stage"] == stage].set_index("step")
+        values = rows.reindex(columns=[metric])[metric].dropna().astype(float)
+        if len(values) and metric.startswith(_LOGGED_UNLESS_ZERO):
+            return values.reindex(rows.index, fill_value=0.0)
+        return values
 
     def episodes(self) -> pd.DataFrame:
         """A row for each episode: its ending, reward and reward parts, advantage and counts."""

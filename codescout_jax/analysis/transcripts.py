@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,20 @@ import numpy as np
 
 from codescout_jax.analysis.runs import Run, episode_files
 from codescout_jax.chat.messages import Message
+from codescout_jax.envs.localization.answers import Location, to_levels
 from codescout_jax.episodes.forest import common_prefix
 from codescout_jax.episodes.records import Episode
-from codescout_jax.episodes.store import read_groups, read_table, skipping_damage
+from codescout_jax.episodes.store import (
+    DamagedEpisodesError,
+    read_episodes,
+    read_table,
+    skipping_damage,
+)
 from codescout_jax.runs.folder import VALIDATION
 
 _STEPS_SHOWN = {"rl": 12, VALIDATION: 4}
 _EPISODES_A_STEP = 8
+_NAMES_A_LEVEL = 100
 _SHORTEST_TEXT = 200
 _LONGEST_TEXT = 20_000
 
@@ -24,7 +32,7 @@ _LONGEST_TEXT = 20_000
 def sample_episodes(
     run: Run, characters: int, marked: Collection[int] = (), whole: Collection[int] = ()
 ) -> list[dict[str, Any]]:
-    """A few episodes of evenly spaced steps and of the `marked` ones, and all those of `whole`.
+    """Each step's worst and best, more of evenly spaced and `marked` steps, and all of `whole`.
 
     The longest texts lose their middles until the sample has about `characters` in all.
     """
@@ -33,20 +41,19 @@ def sample_episodes(
     skipped = run.curve("train/skipped")
     shown = []
     for (stage, step), path in files.items():
-        episodes = []
+        episodes: list[tuple[int, Episode]] = []
         with skipping_damage():
-            if step in whole:
-                episodes = _read_episodes(path)
-            elif step in marked or (stage, step) in spaced:
-                episodes = _read_episodes(path, _most_varied_groups(path))[: 2 * _EPISODES_A_STEP]
+            with_groups = step in marked or (stage, step) in spaced
+            rows = _chosen_rows(path, with_groups=with_groups, whole=step in whole)
+            episodes = list(zip(rows, read_episodes(path, rows), strict=True))
         step_untrained = None
         if stage == VALIDATION:
             step_untrained = "validation"
         elif skipped.get(step):
             step_untrained = "nonfinite_gradient"
-        for episode in episodes:
+        for row, episode in episodes:
             described = _describe(episode, episode.untrained or step_untrained)
-            shown.append({"stage": stage, "step": step, **described})
+            shown.append({"stage": stage, "step": step, "row": row, **described})
     _shorten([block for episode in shown for block in episode["blocks"]], characters)
     return shown
 
@@ -61,17 +68,29 @@ def _evenly_spaced(stored: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
     return chosen
 
 
-def _read_episodes(path: Path, groups: list[int] | None = None) -> list[Episode]:
-    return [episode for group in read_groups(path, groups) for episode in group.episodes]
+def episode_counts(run: Run) -> dict[str, int]:
+    """How many each file holds, by `STAGE STEP`. `sample_episodes` warns of a damaged one."""
+    counts = {}
+    for (stage, step), path in episode_files(run).items():
+        with suppress(DamagedEpisodesError):
+            counts[f"{stage} {step}"] = len(read_table(path, ["reward"]))
+    return counts
 
 
-def _most_varied_groups(path: Path) -> list[int]:
-    """Enough whole groups for a step's sample, starting with those whose rewards differ most."""
-    rewards = read_table(path, ["group", "reward"]).to_pandas().groupby("group")["reward"]
-    order = rewards.std().sort_values(ascending=False, kind="stable").index
-    sizes = rewards.size()[order]
-    episodes_before = sizes.cumsum() - sizes
-    return sizes.index[episodes_before < _EPISODES_A_STEP].tolist()
+def _chosen_rows(path: Path, *, with_groups: bool, whole: bool) -> list[int]:
+    """The worst and the best, one that was lost, and perhaps the most varied groups."""
+    table = read_table(path, ["group", "reward"]).to_pandas()
+    if whole:
+        return table.index.tolist()
+    ranked = table["reward"].dropna().sort_values(kind="stable").index
+    rows = {*ranked[:1], *ranked[-1:], *table.index[table["reward"].isna()][:1]}
+    if with_groups:
+        rewards = table.groupby("group")["reward"]
+        order = rewards.std().sort_values(ascending=False, kind="stable").index
+        sizes = rewards.size()[order]
+        groups = sizes.index[sizes.cumsum() - sizes < _EPISODES_A_STEP]
+        rows.update(table.index[table["group"].isin(groups)][: 2 * _EPISODES_A_STEP])
+    return sorted(rows)
 
 
 def _describe(episode: Episode, untrained: str | None) -> dict[str, Any]:
@@ -84,8 +103,27 @@ def _describe(episode: Episode, untrained: str | None) -> dict[str, Any]:
         "turns": len(episode.calls),
         "tokens": episode.sampled_tokens,
         "untrained": untrained,
+        "levels": _levels(episode),
         "blocks": list(_blocks(episode)),
     }
+
+
+def _levels(episode: Episode) -> list[dict[str, Any]]:
+    """For localization: at each level, what was named, what was right, and the F1."""
+    if "f1/file" not in episode.stats or "locations" not in episode.info:
+        return []
+    named = episode.info.get("void", episode.info)["locations"]
+    given = to_levels([Location(**entry) for entry in named])
+    gold = episode.info.get("gold", {})  # Episodes of the first release lack it.
+    return [
+        {
+            "level": level,
+            "given": sorted(getattr(given, f"{level}s"))[:_NAMES_A_LEVEL],
+            "right": gold.get(f"{level}s"),
+            "f1": episode.stats.get(f"f1/{level}"),
+        }
+        for level in ("file", "module", "function")
+    ]
 
 
 def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
@@ -105,7 +143,15 @@ def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
             yield {"role": str(message.get("role")), "text": _message_text(message)}
     # What is left is a call that the context cut short, or those of an agent that rewrote history.
     yield from calls
-    outcome = {key: value for key, value in episode.info.items() if key != "advantage"}
+    outcome = {
+        key: value for key, value in episode.info.items() if key not in ("advantage", "gold")
+    }
+    if isinstance(outcome.get("patch"), str):
+        yield {
+            "role": "patch",
+            "text": outcome.pop("patch") or "(nothing was changed)",
+            "diff": True,
+        }
     if outcome:
         yield {"role": "outcome", "text": json.dumps(outcome, ensure_ascii=False)}
 

@@ -6,7 +6,7 @@ far wider than one test would need.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,9 @@ import pandas as pd
 
 WINDOW = 10
 _SHORTEST = 5
+_WINDOWS = (40, 20, WINDOW, _SHORTEST)
 # A healthy run of the published recipe rises clearly between these two steps.
-_FLAT_AFTER = 50
+FLAT_AFTER = 50
 _RISEN_BY = 100
 
 
@@ -30,25 +31,77 @@ class Fall:
     last_good_step: int
 
 
-def find_fall(curve: pd.Series) -> Fall | None:
-    """The fall, if the latest steps lie far below the best earlier stretch of the same length.
+def find_fall(curve: pd.Series, best: float | None = None) -> Fall | None:
+    """The fall, if the latest steps lie far below an earlier stretch.
 
     Far means by a third, and by 5.5 standard errors. Short stretches catch a crash quickly, and
-    long ones a fall that the noise hides.
+    long ones a fall that the noise hides. A run's first few steps are a stretch too, if the drop
+    from them is a fifth of `best`, the highest reward that any episode got (if that is
+    unknown, at least 2).
     """
     rewards = curve.to_numpy()
-    for window in (40, 20, WINDOW, _SHORTEST):
-        if len(rewards) < 2 * window:
-            continue
-        start = int(np.convolve(rewards[:-window], np.ones(window), "valid").argmax())
-        best = rewards[start : start + window]
+    if len(rewards) <= _SHORTEST:
+        return None
+    for start, length, window in _stretches(rewards):
+        earlier = rewards[start : start + length]
         latest = rewards[-window:]
-        variance = sum(max(part.var(ddof=1), _noise(rewards) ** 2) for part in (best, latest))
-        standard_error = math.sqrt(variance / window)
-        if best.mean() - latest.mean() > max(abs(best.mean()) / 3, 5.5 * standard_error):
-            steps = (int(curve.index[start]), int(curve.index[start + window - 1]))
-            return Fall(best.mean(), steps, latest.mean(), window, int(_good_steps(curve)[-1]))
+        least = abs(earlier.mean()) / 3
+        noise = _noise(rewards)
+        if length < _SHORTEST:
+            least = max(least, (best or max(rewards.max(), 2)) / 5)
+            noise = _noise(rewards[length:])  # In a short run, the fall itself would swell it.
+        variance = sum(max(_variance(part), noise**2) / len(part) for part in (earlier, latest))
+        if earlier.mean() - latest.mean() > max(least, 5.5 * math.sqrt(variance)):
+            steps = (int(curve.index[start]), int(curve.index[start + length - 1]))
+            return Fall(earlier.mean(), steps, latest.mean(), window, int(_good_steps(curve)[-1]))
     return None
+
+
+def find_past_fall(curve: pd.Series, best: float | None = None) -> tuple[Fall, int] | None:
+    """A fall of which the latest steps have made up over half, and the step of its lowest point."""
+    for window in _WINDOWS:
+        level = curve.rolling(window).mean()
+        depth = (curve.rolling(window, min_periods=1).mean().cummax() - level).iloc[:-_SHORTEST]
+        if depth.isna().all():
+            continue
+        lowest = int(depth.idxmax())
+        fall = find_fall(curve.loc[:lowest], best)
+        if fall and curve.loc[lowest:].iloc[1:].tail(WINDOW).mean() > (fall.peak + fall.now) / 2:
+            return fall, lowest
+    return None
+
+
+def find_slide(curve: pd.Series) -> Fall | None:
+    """A steady loss of over a tenth: a line fitted to all the steps, or to the later ones, falls.
+
+    Its `peak` and `now` are the line's ends.
+    """
+    for share in (0, 0.25, 0.5, 0.75):
+        part = curve.iloc[int(share * len(curve)) :]
+        if len(part) < 2 * WINDOW:
+            break
+        gain, start = np.polyfit(np.linspace(0, 1, len(part)), part, 1)
+        # The spread about the line counts too, since a dip or a step is not a slide.
+        spread = np.std(part - np.linspace(start, start + gain, len(part)))
+        error = max(_noise(part.to_numpy()), spread) * math.sqrt(12 / len(part))
+        if -gain > max(abs(start) / 10, (4.2 if share else 3.3) * error):
+            steps = (int(part.index[0]), int(part.index[-1]))
+            return Fall(start, steps, start + gain, len(part), int(_good_steps(curve)[-1]))
+    return None
+
+
+def _stretches(rewards: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Where an earlier stretch starts, its length, and how many of the latest steps it faces."""
+    for window in _WINDOWS:
+        if len(rewards) >= 2 * window:
+            yield (
+                int(np.convolve(rewards[:-window], np.ones(window), "valid").argmax()),
+                window,
+                window,
+            )
+    for length in range(_SHORTEST - 1, 0, -1):
+        if len(rewards) >= length + _SHORTEST and rewards[length - 1] > rewards[length:].mean():
+            yield 0, length, min(len(rewards) - length, _WINDOWS[0])
 
 
 def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] | None:
@@ -60,7 +113,7 @@ def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] |
     """
     rewards = curve.to_numpy()
     count = len(rewards)
-    if count < _FLAT_AFTER:
+    if count < FLAT_AFTER:
         return None
     noise = max(_noise(rewards), 1e-9)
     if _rose_early(rewards, noise):
@@ -69,6 +122,8 @@ def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] |
     margin = 2.5 * noise * math.sqrt(12 / count)
     useful = max(abs(rewards.mean()) / 4, min(1.5 * noise, best / 6))
     useful_by_now = useful * min(1, count / _RISEN_BY)
+    if -gain > max(margin, abs(rewards.mean()) / 10):
+        return None  # It may be falling, and a higher rate would then be the wrong cure.
     if gain + margin < useful_by_now or np.ptp(rewards) == 0:
         return float(gain), margin
     return None
@@ -84,7 +139,7 @@ def last_good_checkpoint(curve: pd.Series, checkpoints: Sequence[int], lag: int 
     good = _good_steps(curve)
 
     def sampled_a_good_step(checkpoint: int) -> bool:
-        after = checkpoint + lag
+        after = checkpoint + lag if checkpoint >= curve.index[0] else checkpoint
         return bool(((after < good) & (good <= after + WINDOW)).any())
 
     from_rl_on = [step for step in checkpoints if step >= curve.index[0] - 1]
@@ -97,7 +152,7 @@ def checkpoints_to_keep(curve: pd.Series, checkpoints: Sequence[int], lag: int =
     Later steps never take back the verdict on a step, so these are enough however late a collapse
     is recognised.
     """
-    if len(curve) < _SHORTEST:
+    if len(curve) < _SHORTEST and len(_good_steps(curve)) == len(curve):
         return set()
     good = last_good_checkpoint(curve, checkpoints, lag)
     undecided_after = max(curve.index[-1] - lag - WINDOW, curve.index[0] - 2, good or 0)
@@ -126,11 +181,18 @@ def _good_steps(curve: pd.Series) -> np.ndarray:
 
     It never looks ahead.
     """
-    level = curve.rolling(WINDOW, min_periods=_SHORTEST).mean()
-    best = level.cummax()
+    level = curve.rolling(WINDOW, min_periods=1).mean()
+    # A mean of the first few steps is too noisy to hold the later ones to, unless they fell far.
+    opening = level.iloc[: _SHORTEST - 1].cummax()
+    later = level.iloc[_SHORTEST - 1 :].cummax().clip(lower=opening.max() - abs(opening.max()) / 3)
+    best = pd.Series([*opening, *later], curve.index, float)
     error = np.sqrt((curve.diff() ** 2).expanding().mean() / 2 / WINDOW)
     floor = best - np.clip(4 * error, best.abs() / 20, best.abs() / 4)
     return curve.index[~((curve < floor) | (level < floor))].to_numpy()
+
+
+def _variance(rewards: np.ndarray) -> float:
+    return rewards.var(ddof=1) if len(rewards) > 1 else 0.0
 
 
 def _noise(rewards: np.ndarray) -> float:

@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-if TYPE_CHECKING:
-    from codescout_jax.config.root import Config
-    from codescout_jax.evaluation.lines import CodeLocation
+from codescout_jax.console import printable
 
-_NO_ANSWER = {
-    "finished": "The model named no location.",
-    "no_tool_call": "The model stopped without an answer. Was it trained for this task?",
-    "turn_limit": "The model used up its turns without an answer. Raise rollout.max_turns.",
-    "context_limit": "The model filled its context without an answer. Raise rollout.context.",
-}
+if TYPE_CHECKING:
+    from codescout_jax.chat.messages import Message
 
 
 @click.command()
@@ -35,43 +29,51 @@ _NO_ANSWER = {
     "--issue", required=True, type=click.File("rb"), help="A text file, or - for standard input."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--transcript", is_flag=True, help="Also show the search, on standard error.")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def command(
-    model: str, repo: str, issue: BinaryIO, as_json: bool, overrides: tuple[str, ...]
+    model: str,
+    repo: str,
+    issue: BinaryIO,
+    as_json: bool,
+    transcript: bool,
+    overrides: tuple[str, ...],
 ) -> None:
     """Find the code that an issue is about, with line numbers."""
-    from codescout_jax.evaluation.locate import locate
+    from codescout_jax.serving.answers import NO_ANSWER, describe
+    from codescout_jax.serving.scout import CommandScout, check_query
 
     text = _read_issue(issue)
+    check_query(text)
     # SIGTERM becomes an exception, so that the temporary copy of the code is removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        answer = locate(model, repo, text, overrides, _prepare_jax)
+        with CommandScout(model, repo, overrides) as scout:
+            answer, messages = scout.search(text)
     finally:
         signal.signal(signal.SIGTERM, previous)
+    if transcript:
+        _show(messages)
     if not answer.locations:
-        click.echo(_NO_ANSWER[answer.ending], err=True)
+        click.echo(NO_ANSWER[answer.ending], err=True)
     if as_json:
         click.echo(json.dumps(asdict(answer)))
         return
     for place in answer.locations:
-        click.echo(_describe(place))
+        click.echo(describe(place))
 
 
-def _prepare_jax(config: "Config") -> None:
-    from codescout_jax.evaluation.subjects import prepare_jax
-
-    prepare_jax(config.model, config.engine, config.eval)
-
-
-def _describe(place: "CodeLocation") -> str:
-    lines = f":{place.start_line}-{place.end_line}" if place.start_line else ""
-    name = ".".join(filter(None, (place.class_name, place.function_name)))
-    warning = "DOES NOT EXIST: " if place.exists is False else ""
-    note = f"({warning}{place.note})" if place.note else ""
-    text = "  ".join(filter(None, (place.file + lines, name, note)))
-    # A model wrote the names, and a terminal would obey any escape codes in them.
-    return text if text.isprintable() else ascii(text)
+def _show(messages: list["Message"]) -> None:
+    if not messages:
+        click.echo("The keyword search takes no turns, so there is no transcript.", err=True)
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        texts = [message.get("reasoning_content"), message["content"]]
+        texts += [
+            f"{own['name']} {json.dumps(own['arguments'], ensure_ascii=False)}" for own in calls
+        ]
+        lines = [f"--- {message['role']}", *filter(None, texts)]
+        click.echo(printable("\n".join(lines)), err=True)
 
 
 def _read_issue(file: BinaryIO) -> str:

@@ -15,6 +15,7 @@ COMMANDS = (
     "sweep",
     "eval",
     "locate",
+    "serve",
     "score",
     "tasks",
     "sandbox",

@@ -39,6 +39,7 @@ def command(
 ) -> None:
     """Write curves, diagnoses and episodes as one HTML page. The runs may still be going."""
     from codescout_jax.analysis import diagnose, load_runs, write_report
+    from codescout_jax.analysis.falls import too_short
 
     runs = load_runs(run_dirs)
     if out or not as_json:
@@ -47,12 +48,15 @@ def command(
     if as_json:
         described = [
             {"run": given, "findings": [_as_json(finding) for finding in diagnose(run)]}
+            | ({"note": too_short(run)} if too_short(run) else {})
             for given, run in zip(run_dirs, runs, strict=True)
         ]
         click.echo(json.dumps(described))
         return
     for given, run in zip(run_dirs, runs, strict=True):
         _print_findings(given, diagnose(run))
+        if too_short(run):
+            click.echo(f"  {too_short(run)}")
         _print_baseline(run)
     click.echo(f"Wrote {out}")
 

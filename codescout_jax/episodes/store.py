@@ -128,16 +128,24 @@ def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
     if only is not None:
         table = table.filter(np.isin(table["group"], list(only)))
     for row in table.to_pylist():
-        episode = Episode(
-            task_id=row["task_id"],
-            calls=decode_calls(row["calls"]),
-            ending=Ending(row["ending"]),
-            reward=row["reward"],
-            untrained=row["untrained"],
-            **{column: json.loads(row[column]) for column in _JSON_COLUMNS},
-        )
-        groups.setdefault(row["group"], Group(row["group_key"], [])).episodes.append(episode)
+        groups.setdefault(row["group"], Group(row["group_key"], [])).episodes.append(_episode(row))
     return list(groups.values())
+
+
+def read_episodes(path: Path, rows: list[int]) -> list[Episode]:
+    """Those in these rows of the file."""
+    return [_episode(row) for row in read_table(path).take(pa.array(rows, pa.int64())).to_pylist()]
+
+
+def _episode(row: dict[str, Any]) -> Episode:
+    return Episode(
+        task_id=row["task_id"],
+        calls=decode_calls(row["calls"]),
+        ending=Ending(row["ending"]),
+        reward=row["reward"],
+        untrained=row["untrained"],
+        **{column: json.loads(row[column]) for column in _JSON_COLUMNS},
+    )
 
 
 def encode_calls(calls: list[Call]) -> Iterator[dict[str, Any]]:

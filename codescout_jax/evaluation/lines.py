@@ -1,6 +1,7 @@
 """From the names in an answer to lines of the code."""
 
 import ast
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ def find_lines(location: Location, folder: Path, files: Collection[str]) -> Code
     file = location.file.removeprefix(f"{WORKDIR}/").removeprefix("./")
     names = (file, location.class_name or None, location.function_name or None)
     wanted = ".".join(filter(None, names[1:]))
+    if file in files and not _is_inside(folder / file, folder):
+        return CodeLocation(*names, exists=None, note="a link that leads out of the folder")
     if file not in files or not (folder / file).is_file():
         return CodeLocation(*names, exists=False, note="no such file")
     if not wanted:
@@ -63,6 +66,11 @@ def find_lines(location: Location, folder: Path, files: Collection[str]) -> Code
     if others:
         notes.append(f"also at line {', '.join(str(other.start_line) for other in others)}")
     return CodeLocation(*names, best.start_line, best.end_line, note="; ".join(notes) or None)
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    # Path.resolve raises on a link that leads to itself.
+    return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
 
 
 def _matches(file: str, source: bytes, wanted: str) -> list[_Match]:

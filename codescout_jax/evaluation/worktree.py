@@ -4,7 +4,10 @@ The folder and its `.git` are only read.
 """
 
 import logging
+import os
+import stat
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from codescout_jax.errors import CodeScoutError
@@ -27,8 +30,8 @@ _JUNK = (
 )
 
 
-def working_files(folder: Path, scratch: Path) -> list[str]:
-    """Relative paths: tracked files that still exist, and untracked ones that are not ignored."""
+def working_files(folder: Path, scratch: Path) -> dict[str, os.stat_result]:
+    """Tracked files that still exist, and untracked ones that are not ignored, in order."""
     if not folder.is_dir():
         raise CodeScoutError(
             f"{folder} is not a folder. Name the top folder of the code to search."
@@ -36,10 +39,11 @@ def working_files(folder: Path, scratch: Path) -> list[str]:
     folder = folder.resolve()
     scratch = scratch.resolve()
     empty_git_dir = scratch / "empty.git"
-    init_verbatim(empty_git_dir)
-    paths = [path for path in _listed(folder, empty_git_dir) if not path.is_relative_to(scratch)]
-    sizes = {path.relative_to(folder).as_posix(): path.lstat().st_size for path in paths}
-    large = sorted(name for name, size in sizes.items() if size > MAX_FILE_BYTES)
+    if not empty_git_dir.exists():
+        init_verbatim(empty_git_dir)
+    ours = f"{os.path.relpath(scratch, folder)}/"
+    found = {name: own for name, own in _listed(folder, empty_git_dir) if not name.startswith(ours)}
+    large = sorted(name for name, own in found.items() if own.st_size > MAX_FILE_BYTES)
     if large:
         logger.warning(
             "%d file(s) over %d MiB are not searched (first: %s).",
@@ -47,10 +51,10 @@ def working_files(folder: Path, scratch: Path) -> list[str]:
             MAX_FILE_BYTES >> 20,
             large[0],
         )
-    files = sorted(sizes.keys() - set(large))
+    files = {name: found[name] for name in sorted(found.keys() - set(large))}
     if not files:
         raise CodeScoutError(f"{folder} holds no files to search, apart from ignored ones.")
-    if sum(sizes[name] for name in files) > MAX_TOTAL_BYTES:
+    if sum(own.st_size for own in files.values()) > MAX_TOTAL_BYTES:
         raise CodeScoutError(
             f"{folder} holds over {MAX_TOTAL_BYTES >> 30} GiB. "
             "Name a subfolder, or list its data in a .gitignore."
@@ -58,7 +62,7 @@ def working_files(folder: Path, scratch: Path) -> list[str]:
     return files
 
 
-def _listed(folder: Path, empty_git_dir: Path) -> Iterator[Path]:
+def _listed(folder: Path, empty_git_dir: Path) -> Iterator[tuple[str, os.stat_result]]:
     try:
         tracked = _ls_files(folder, (), "--cached")
     except GitError as error:
@@ -78,14 +82,25 @@ def _listed(folder: Path, empty_git_dir: Path) -> Iterator[Path]:
     )
     untracked = [name for name in untracked if not name.startswith(virtualenvs)]
 
-    for name in {*tracked, *untracked}:
-        path = folder / name
-        if path.parent.resolve() != path.parent:
-            continue  # It is tracked under a folder that has become a link.
-        if path.is_symlink() or path.is_file():
-            yield path
-        elif (path / ".git").exists():  # A submodule, or another repository.
-            yield from _listed(path, empty_git_dir)
+    @cache
+    def is_real(parent: str) -> bool:
+        """A file may be tracked under a folder that has become a link."""
+        return (folder / parent).resolve() == folder / parent
+
+    for name in {own.removesuffix("/") for own in (*tracked, *untracked)}:
+        try:
+            status = os.lstat(
+                f"{folder}/{name}"
+            )  # A Path for each file would take most of the time.
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # It is tracked, and has been deleted.
+        if not is_real(name.rpartition("/")[0]):
+            continue
+        if stat.S_ISLNK(status.st_mode) or stat.S_ISREG(status.st_mode):
+            yield name, status
+        elif (folder / name / ".git").exists():  # A submodule, or another repository.
+            for inner, own in _listed(folder / name, empty_git_dir):
+                yield f"{name}/{inner}", own
 
 
 def _ls_files(folder: Path, repository: tuple[str | Path, ...], *options: str) -> list[str]:

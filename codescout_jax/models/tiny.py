@@ -135,6 +135,7 @@ def _hybrid_weights() -> dict[str, np.ndarray]:
         mean = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
         if name.endswith("A_log"):
             mean = -2.0  # A state then lasts for some tens of tokens.
-        spread = 0.5 if "conv1d" in name else 0.05
+        # Large weights learn slowly, so that `smoke`'s episodes still differ after its SFT.
+        spread = 0.3 if "proj" in name else 0.05
         weights[name] = random.normal(mean, spread, shape).astype(np.float32)
     return weights

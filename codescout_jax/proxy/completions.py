@@ -22,7 +22,7 @@ from codescout_jax.proxy.prompts import Renderer, Rendering
 from codescout_jax.proxy.replies import cut_at_stop, partial_reply, whole_reply
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store, used_bytes
-from codescout_jax.proxy.wire import ChatRequest, RefusalError
+from codescout_jax.proxy.wire import ChatRequest, RefusalError, TooLongError
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,8 @@ class Answer:
     reply: Reply
     finish_reason: str
     tokens: int
+    stop: str | None = None
+    """The stop string that ended it, if one did."""
 
 
 class Completions:
@@ -83,7 +85,7 @@ class Completions:
         self.failure: Exception | None = None
         """What broke the engine for good."""
 
-    async def admit(self, request: ChatRequest, tags: list[str]) -> Admitted:
+    async def admit(self, request: ChatRequest, tags: list[str], receipt: str) -> Admitted:
         """Make every check that can refuse a request, before a stream has sent its status line."""
         attempt_calls = self._attempt_calls(tags)
         if await self._store.run(used_bytes) > self._setup.proxy.max_storage_gb * 2**30:
@@ -98,12 +100,19 @@ class Completions:
         for name in request.ignored:
             if not self.ignored[name]:
                 logger.info(
-                    "A client set `%s`, which is ignored: the run's own sampling settings apply.",
-                    name,
+                    "A client set `%s`, which is ignored: the run's own settings apply.",
+                    ascii(name)[1:-1],
                 )
             self.ignored[name] += 1
-        receipt = f"chatcmpl-{secrets.token_hex(16)}"
         return Admitted(receipt, request, tags, rendering, prompt, attempt_calls)
+
+    async def count(self, request: ChatRequest) -> int:
+        """The tokens of its prompt. Nothing is sampled or recorded."""
+        try:
+            rendering = await asyncio.to_thread(self._renderer.render, request)
+        except TooLongError as error:
+            return error.tokens
+        return sum(map(len, rendering.turns)) + len(rendering.header)
 
     async def answer(
         self, job: Admitted, show: Callable[[Reply], Awaitable[None]] | None = None
@@ -138,7 +147,10 @@ class Completions:
         if not ended:
             return Answer(reply, "length", kept)
         if not reply.tool_calls:
-            return Answer(reply, "stop", kept)
+            rest = self._text(drawn)[len(text) :]
+            return Answer(
+                reply, "stop", kept, next(filter(rest.startswith, job.request.stop), None)
+            )
         return Answer(reply, "function_call" if job.request.is_older_form else "tool_calls", kept)
 
     def _attempt_calls(self, tags: list[str]) -> AttemptCalls:

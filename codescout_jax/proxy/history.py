@@ -5,6 +5,7 @@ one message is refused, so is every later call of the session.
 """
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from codescout_jax.chat.conversations import normalize_messages
@@ -28,6 +29,8 @@ class HistoryReader:
     def __init__(self, chat: Chat) -> None:
         self._separator = _part_separator(chat)
         self._shows_raw_arguments = _shows_raw_arguments(chat)
+        late_system = [{"role": "user", "content": "?"}, {"role": "system", "content": _FIRST}]
+        self._takes_late_system = _FIRST in _probe(chat, late_system)
 
     def messages(self, given: list[dict[str, Any]]) -> list[Message]:
         """Raises CodeScoutError for a message that OpenAI's API would refuse too, or an image."""
@@ -38,7 +41,7 @@ class HistoryReader:
                     function = call["function"]
                     arguments = function["arguments"]
                     function["arguments"] = arguments.get(_UNPARSED, arguments)
-        return messages
+        return messages if self._takes_late_system else _with_one_system(messages)
 
     def _message(self, given: dict[str, Any]) -> dict[str, Any]:
         message = dict(given)
@@ -55,6 +58,17 @@ class HistoryReader:
         if message.get("function_call"):
             message["function_call"] = _function(message["function_call"])
         return message
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """For a template that takes only one. Those at the start are joined; the rest are a user's."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    rest = [
+        message | {"role": "user"} if message["role"] == "system" else message
+        for message in messages[len(opening) :]
+    ]
+    joined = {"role": "system", "content": "\n\n".join(own["content"] for own in opening)}
+    return [joined, *rest] if opening else rest
 
 
 def _joined(parts: list[Any], separator: str) -> str | list[Any]:

@@ -169,8 +169,12 @@ class Launcher:
             issue.write_bytes(task.problem_statement.encode(errors="replace"))
             shared = {name: value for name, value in os.environ.items() if name not in _SECRETS}
             shared |= {"PWD": str(work), "CODESCOUT_TASK_ID": task.instance_id.replace("\0", "")}
-            url = f"{self._server.url}/tags/{tag}/v1"
-            endpoint = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": self._key}
+            url = f"{self._server.url}/tags/{tag}"
+            endpoint = {
+                **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
+                **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self._key),
+                "ANTHROPIC_BASE_URL": url,
+            }
 
             seconds = self._settings.episode_timeout_seconds
             agent = await run_command("agent", self._agent, work, shared | endpoint, issue, seconds)
@@ -180,7 +184,7 @@ class Launcher:
                 )
             if not attempt_calls.answered:
                 raise InfrastructureError(
-                    "The agent never called the model at OPENAI_BASE_URL. "
+                    "The agent never called the model at OPENAI_BASE_URL or ANTHROPIC_BASE_URL. "
                     f"{self._describe_exit(agent)}"
                 )
 

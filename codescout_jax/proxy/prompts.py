@@ -21,7 +21,7 @@ from codescout_jax.proxy.calls import chain_keys
 from codescout_jax.proxy.history import TEMPLATE_ERRORS, HistoryReader
 from codescout_jax.proxy.sessions import Sessions
 from codescout_jax.proxy.turns import TurnEncoder
-from codescout_jax.proxy.wire import ChatRequest, RefusalError
+from codescout_jax.proxy.wire import ChatRequest, RefusalError, TooLongError
 
 _SLICE_CHARS = 1 << 16
 
@@ -51,7 +51,7 @@ class Rendering:
             prompt = np.concatenate([*turns, self.header])
             if len(prompt) < context:
                 return prompt
-        raise _too_long(context, str(len(prompt)))
+        raise TooLongError(context, len(prompt))
 
     def answered(self, chat: Chat, sampled: Ids) -> tuple[bytes, Ids | None]:
         """The key that this turn will have in a later prompt, and its ids if encoding differs."""
@@ -107,13 +107,4 @@ def _refuse_early(chat: Chat, text: str, context: int) -> None:
     for start in range(0, len(text), _SLICE_CHARS):
         count += len(chat.encoder.encode(text[start : start + _SLICE_CHARS]))
         if count > 2 * context:
-            raise _too_long(context, f"over {count}")
-
-
-def _too_long(context: int, count: str) -> RefusalError:
-    # Agents and gateways look for this wording, as well as the code, before they compact a history.
-    message = (
-        f"This model's maximum context length is {context} tokens. "
-        f"However, your messages resulted in {count} tokens. Shorten them."
-    )
-    return RefusalError(400, "context_length_exceeded", message, "messages")
+            raise TooLongError(context, count, at_least=True)

@@ -6,6 +6,7 @@ Each is served under `/v1`, and under `/tags/TAGS/v1` for agents that let you se
 import asyncio
 import hmac
 import logging
+import secrets
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +17,15 @@ from aiohttp.typedefs import Handler
 
 from codescout_jax.config.proxy import ProxySettings
 from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.proxy import reports, responses, status
+from codescout_jax.proxy import reports, status
+from codescout_jax.proxy.apis.api import RECEIPT_HEADER, Exchange
+from codescout_jax.proxy.apis.chat import ChatExchange
+from codescout_jax.proxy.apis.messages import MessagesExchange
+from codescout_jax.proxy.apis.responses import ResponsesExchange
 from codescout_jax.proxy.completions import Admitted, Answer, Completions
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.proxy.store import Store
 from codescout_jax.proxy.wire import (
-    ChatRequest,
     RefusalError,
     Report,
     checked,
@@ -46,6 +50,13 @@ def listen(settings: ProxySettings) -> socket.socket:
             f"The proxy can't listen on {settings.host}:{settings.port}: {error}. "
             "Set proxy.port or proxy.host."
         ) from error
+
+
+def _api_of(request: web.Request) -> type[Exchange]:
+    if request.path.endswith("/v1/responses"):
+        return ResponsesExchange
+    is_messages = request.path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
+    return MessagesExchange if is_messages else ChatExchange
 
 
 class Server:
@@ -73,7 +84,9 @@ class Server:
         limit = int(self._setup.proxy.max_request_mb * 2**20)
         app = web.Application(middlewares=[self._authorize_and_handle], client_max_size=limit)
         for prefix in ("/v1", "/tags/{tags:.+}/v1"):
-            app.router.add_post(f"{prefix}/chat/completions", self._chat)
+            for route in ("chat/completions", "messages", "responses"):
+                app.router.add_post(f"{prefix}/{route}", self._call)
+            app.router.add_post(f"{prefix}/messages/count_tokens", self._count_tokens)
             app.router.add_post(f"{prefix}/reports", self._report)
             app.router.add_get(f"{prefix}/status", self._status)
             app.router.add_get(f"{prefix}/models", self._models)
@@ -102,16 +115,19 @@ class Server:
             return await handler(request)
         except (RefusalError, InfrastructureError, web.HTTPClientError) as error:
             refusal = self._as_refusal(request, error)
-            response = web.json_response(refusal.body, status=refusal.status)
+            response = web.json_response(
+                _api_of(request).error_body(refusal), status=refusal.status
+            )
             if request.content.exception():  # The client must not reuse a broken connection.
                 response.force_close()
             return response
 
     def _check_key(self, request: web.Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        given = key.strip().encode(errors="surrogateescape")
-        is_known = any(hmac.compare_digest(given, own) for own in self._keys)
-        if scheme.lower() != "bearer" or not is_known:
+        offered = [key] if scheme.lower() == "bearer" else []
+        offered += request.headers.getall("x-api-key", [])
+        given = [text.strip().encode(errors="surrogateescape") for text in offered]
+        if not any(hmac.compare_digest(one, own) for one in given for own in self._keys):
             message = "Send the run's CODESCOUT_PROXY_KEY as the API key."
             raise RefusalError(401, "invalid_api_key", message)
 
@@ -119,7 +135,8 @@ class Server:
         if isinstance(error, web.HTTPClientError):
             message = (
                 f"There is no {request.method} {request.path:.200}. The routes are "
-                "POST /v1/chat/completions, POST /v1/reports, GET /v1/models and GET /v1/status."
+                "POST /v1/chat/completions, POST /v1/messages, POST /v1/responses, "
+                "POST /v1/reports, GET /v1/models and GET /v1/status."
             )
             return RefusalError(error.status, "unknown_route", message)
         if isinstance(error, RefusalError):
@@ -144,36 +161,56 @@ class Server:
             message = f"The body can't be read: {error!s:.200}"
             raise RefusalError(400, "invalid_body", message) from error
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        asked = checked(ChatRequest, await self._body(request))
-        self._check_name(asked.model)
+    async def _call(self, request: web.Request) -> web.StreamResponse:
+        exchange = _api_of(request)(await self._body(request))
+        self._check_name(exchange.request.model)
         url_tags = request.match_info.get("tags", "")
         header_tags = request.headers.getall(TAGS_HEADER, [])
-        tags = {*asked.tags, *read_tags([url_tags, *header_tags])}
-        job = await self._completions.admit(asked, sorted(tags))
-        if not asked.stream:
-            return responses.completion(job, await self._answer(job, None))
-
-        stream = responses.EventStream(job)
-        keep_alive = asyncio.create_task(stream.keep_alive())
+        tags = {*exchange.request.tags, *read_tags([url_tags, *header_tags])}
+        receipt = exchange.receipt_prefix + secrets.token_hex(16)
         try:
-            await stream.open(request)
+            job = await self._completions.admit(exchange.request, sorted(tags), receipt)
+        except RefusalError as refusal:
+            if not exchange.refuses_in_stream(refusal):
+                raise
+            await exchange.open(request, receipt)
+            await exchange.fail(refusal)
+            return exchange.response
+        if exchange.request.stream:
+            return await self._stream(request, exchange, job)
+        body = exchange.whole(job, await self._answer(job, None))
+        return web.json_response(body, headers={RECEIPT_HEADER: receipt})
+
+    async def _stream(
+        self, request: web.Request, exchange: Exchange, job: Admitted
+    ) -> web.StreamResponse:
+        keep_alive = asyncio.create_task(exchange.keep_alive())
+        try:
+            await exchange.open(request, job.receipt)
+            await exchange.begin(job)
             try:
-                await stream.finish(await self._answer(job, stream))
+                answer = await self._answer(job, exchange)
+                await exchange.show(answer.reply)
+                await exchange.finish(job, answer)
             except InfrastructureError as error:
-                await stream.send(self._as_refusal(request, error).body)
+                await exchange.fail(self._as_refusal(request, error))
         except ConnectionError:
             logger.debug("The client of %s has gone.", job.receipt)
         finally:
             keep_alive.cancel()
-        return stream.response
+        return exchange.response
 
-    async def _answer(self, job: Admitted, stream: responses.EventStream | None) -> Answer:
+    async def _answer(self, job: Admitted, stream: Exchange | None) -> Answer:
         try:
             return await self._completions.answer(job, stream.show if stream else None)
         finally:
             if self._completions.failure:
                 self.changed.set()
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        asked = MessagesExchange(await self._body(request)).request
+        self._check_name(asked.model)
+        return web.json_response({"input_tokens": await self._completions.count(asked)})
 
     async def _report(self, request: web.Request) -> web.Response:
         if self._env.agent:

@@ -41,6 +41,20 @@ class RefusalError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+class TooLongError(RefusalError):
+    """A prompt of `tokens`, or more, leaves no room in the context."""
+
+    def __init__(self, context: int, tokens: int, *, at_least: bool = False) -> None:
+        # Agents and gateways look for this wording, as well as the code, before they compact.
+        message = (
+            f"This model's maximum context length is {context} tokens. However, your messages "
+            f"resulted in {'over ' if at_least else ''}{tokens} tokens. Shorten them."
+        )
+        super().__init__(400, "context_length_exceeded", message, "messages")
+        self.context = context
+        self.tokens = tokens
+
+
 def _number_as_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, int | float) else value
 
@@ -105,6 +119,12 @@ class ChatRequest(BaseModel):
     temperature: float | None = None
     top_p: float | None = None
     tags: Tags = []
+    _left_out: tuple[str, ...] = ()
+
+    def leaving_out(self, names: Iterable[str]) -> Self:
+        """Note what another API's request had, and this one has no place for."""
+        self._left_out = tuple(dict.fromkeys(names))
+        return self
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -131,7 +151,7 @@ class ChatRequest(BaseModel):
             names.append("tool_choice" if self.tool_choice else "function_call")
         if self.parallel_tool_calls is False:
             names.append("parallel_tool_calls")
-        return names
+        return [*names, *self._left_out]
 
 
 class _Tagged(BaseModel):

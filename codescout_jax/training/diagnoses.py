@@ -3,7 +3,9 @@
 import logging
 from dataclasses import replace
 
-from codescout_jax.analysis.diagnoses import Finding, diagnose, sampling_lag
+from codescout_jax.analysis.diagnoses import diagnose
+from codescout_jax.analysis.falls import sampling_lag
+from codescout_jax.analysis.findings import Finding
 from codescout_jax.analysis.runs import Run, metrics_frame
 from codescout_jax.analysis.trends import checkpoints_to_keep
 from codescout_jax.errors import CodeScoutError

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from codescout_jax.analysis import diagnose
+from codescout_jax.analysis.falls import too_short
+from codescout_jax.analysis.trends import checkpoints_to_keep
 from codescout_jax.config.load import recipes
 from tests.analysis.helpers import healthy_lines, in_memory, noisy, rising
 
@@ -123,3 +125,60 @@ def test_turn_budgets_disagree_only_if_obeying_the_prompt_is_punished(overrides,
 @pytest.mark.parametrize("recipe", recipes())
 def test_no_shipped_recipe_has_a_finding(recipe):
     assert codes(in_memory([], recipe=recipe)) == []
+
+
+@pytest.mark.parametrize(
+    ("rewards", "code"),
+    [
+        ([2.3] * 3 + [0.2] * 60, "collapse"),
+        ([2.3] + [0.0] * 5, "collapse"),
+        (np.linspace(2.2, 1.55, 100), "decline"),
+        ([2.0] * 30 + [0.2] * 12 + [2.0] * 30, "recovered_collapse"),
+    ],
+)
+def test_a_fall_is_never_called_flat(rewards, code):
+    (finding,) = diagnose(in_memory(healthy_lines(rewards), checkpoints=[0, 50]))
+    assert finding.code == code and "raise" not in finding.cure.lower()
+
+
+def test_a_short_run_is_not_called_healthy():
+    assert "too short to judge. It went from 2.5 to 0.5" in too_short(
+        in_memory(healthy_lines([2.5, 1.7, 0.9, 0.5]))
+    )
+    assert too_short(in_memory(HEALTHY)) is None
+    assert too_short(in_memory(healthy_lines([2.3] + [0.0] * 5))) is None  # It is a collapse.
+
+
+@pytest.mark.parametrize(
+    ("fault", "sign", "cure"),
+    [
+        ({"train/grad_norm": 90.0, "endings/no_tool_call": 0.9}, "from about 1 to 90", "clip_norm"),
+        ({"tokens/dropped/nonfinite_gradient": 5}, "not finite at step 41", "clip_norm"),
+        ({"endings/context_limit": 0.8}, "context limit rose from 0% to 80%", "rollout.context"),
+        ({"endings/no_tool_call": 0.7}, "without a tool call", "format of its calls"),
+        ({"tools/not_found": 3.0, "endings/turn_limit": 0.9}, "was not found", "installed"),
+        ({}, "show no cause", "lower optimizer.lr"),
+    ],
+)
+def test_a_collapse_names_its_cause(fault, sign, cure):
+    lines = healthy_lines([2.0] * 40 + [0.2] * 12)
+    lines = [
+        line | {"train/grad_norm": 1.0} | (fault if line["step"] > 40 else {}) for line in lines
+    ]
+    finding = diagnose(in_memory(lines))[0]
+    assert finding.code == "collapse" and sign in finding.evidence and cure in finding.cure
+    assert ("exploded" in finding.evidence) == (cure == "clip_norm")
+
+
+def test_the_start_of_rl_is_kept_and_named_when_the_first_update_ruins_it():
+    lines = [line | {"step": line["step"] + 8} for line in healthy_lines([2.3] + [0.0] * 9)]
+    for count in (2, 4, 10):
+        assert 8 in checkpoints_to_keep(in_memory(lines[:count]).curve(), [8, 9 + count], lag=4)
+    assert diagnose(in_memory(lines, checkpoints=[8, 10, 18]))[0].checkpoint == 8
+
+
+def test_a_step_that_dropped_nothing_is_a_zero():
+    lines = healthy_lines([1.0] * 3)
+    lines[1]["tokens/dropped/stale"] = 7
+    assert in_memory(lines).curve("tokens/dropped/stale").tolist() == [0, 7, 0]
+    assert in_memory(lines).curve("tokens/dropped/helper").empty

@@ -1,9 +1,15 @@
 """A real run whose reward collapses."""
 
 import logging
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import codescout_jax
 from codescout_jax.analysis import diagnose, load_run
 from codescout_jax.config.load import load_config
 from codescout_jax.errors import CodeScoutError
@@ -45,3 +51,33 @@ def test_a_collapse_is_said_once_stops_the_run_and_keeps_its_checkpoint_across_a
     findings = {finding.code: finding for finding in diagnose(run)}
     assert findings.keys() == {"collapse", "no_advantage"}
     assert (findings["collapse"].step, findings["collapse"].checkpoint) == (7, 6)
+
+
+@pytest.mark.integration
+def test_a_high_rate_is_diagnosed_and_the_printed_command_gives_the_model_back(tmp_path):
+    run_dir = tmp_path / "it's a run"
+    overrides = [
+        f"run_dir={run_dir}",
+        "optimizer.lr=0.05",
+        "steps=7",
+        "checkpoint={every: 100, keep: 1}",
+    ]
+    # Any tool call earns the reward, so it is high until the model is ruined.
+    reward = "rewards=[{fn: multiturn_reward, args: {minimal_turns: 2, maximal_turns: 9}}]"
+    assert train(load_config("smoke", [*overrides, reward, "sft.epochs=11"])).finished
+    run = load_run(run_dir)
+    print(run.curve().tolist())
+    finding = diagnose(run)[0]
+    assert finding.code == "collapse" and "rate is too high" in finding.evidence
+
+    (printed,) = re.findall("`(codescout .*?)`", finding.cure)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(printed, shell=True, check=True, env=os.environ | {"PATH": path})
+    model = run_dir / "export" / f"step-{finding.checkpoint}"
+    scores = codescout_jax.evaluate(
+        "smoke", [f"model.path={model}", f"run_dir={tmp_path}/again", reward]
+    )
+    held_out = run.curve(stage="eval")
+    assert (
+        scores["metrics"]["reward/mean"]["mean"] == held_out[finding.checkpoint] > held_out.iloc[-1]
+    )

@@ -1,12 +1,15 @@
 """The report in a real browser."""
 
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from codescout_jax.analysis import load_run, write_report
 from tests.analysis.helpers import EXAMPLE, HOSTILE, episode, group, healthy_lines, write_run
+from tests.evaluation.helpers import cli
 
 pytestmark = pytest.mark.integration
 
@@ -31,9 +34,10 @@ def show(browser, tmp_path):
     page, path, errors, requests = browser.new_page(), tmp_path / "report.html", [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: requests.append(request.url))
+    page.on("request", lambda request: requests.append(request.url.partition("#")[0]))
 
     def open_report(*runs):
+        page.goto("about:blank")
         page.goto(write_report(runs, path).as_uri())
         return page
 
@@ -84,7 +88,14 @@ def test_curves_findings_and_smoothing(show, tmp_path):
     page.locator("#window").fill("30")
     plot = page.locator('[data-metric="reward/mean"]')
     plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 50})
-    assert page.locator("#tip").inner_text().split() == ["step", "80", "fallen", "1", "raw", "0.5"]
+    assert page.locator("#tip").inner_text().split() == [
+        "step",
+        "80",
+        "fallen",
+        "0.5",
+        "smoothed",
+        "1",
+    ]
     page.get_by_role("checkbox", name="fallen").uncheck()
     assert plot.locator("path.smooth").count() == 1
     page.get_by_text("Every other metric").click()
@@ -127,3 +138,126 @@ def test_runs_that_differ_only_in_seed_are_one_line_in_a_band(show, tmp_path):
     heights = {float(corner.split(",")[1]) for corner in corners}
     mean = float(plot.locator("path.smooth").first.get_attribute("d").split()[-1])
     assert len(corners) == 14 and mean == pytest.approx(sum(heights) / 2, abs=0.2)
+
+
+def scored(reward, task, name):
+    info = {
+        "locations": [{"file": "a.py", "function_name": name}],
+        "gold": {"files": ["a.py"], "modules": ["a.py:f"], "functions": ["a.py:f"]},
+    }
+    stats = {"f1/file": 1.0, "f1/module": float(name == "f"), "f1/function": float(name == "f")}
+    return episode(reward, task=task, info=info, stats=stats)
+
+
+@pytest.fixture
+def long_run(tmp_path):
+    """Of 40 steps. In each, the worst and the best lie in groups whose rewards don't differ."""
+
+    def groups(step):
+        varied = [group(*(scored(1 + n / 4, "middle", "g") for n in range(4))) for _ in range(5)]
+        return [
+            *varied,
+            group(scored(0.5, f"worst-{step}", "g")),
+            group(scored(3, f"best-{step}", "f")),
+        ]
+
+    episodes = {("rl", step): groups(step) for step in range(1, 41)}
+    return load_run(write_run(tmp_path / "it's long", healthy_lines([1.5] * 40), (), episodes))
+
+
+def listed(page):
+    return [text.split()[1] for text in page.locator("#episode-list button").all_inner_texts()]
+
+
+def test_episodes_are_searched_sorted_and_compared_and_a_reload_keeps_all_that(show, long_run):
+    page = show(long_run)
+    page.get_by_label("Step", exact=True).select_option("step 2")
+    assert listed(page) == ["worst-2", "best-2"]
+    assert "2 of 22 episodes" in page.inner_text("#tally")
+    assert "20 are left out" in page.inner_text("#tally")
+    rows = page.locator("#transcript .answer tr").all_inner_texts()
+    assert rows[1].split() == ["file", "✓", "a.py", "✓", "a.py", "1"]
+    assert rows[3].split() == ["function", "✗", "a.py:g", "✗", "a.py:f", "0"]
+    _, *arguments = shlex.split(page.inner_text("#tally code"))
+
+    page.click("#pin")
+    page.get_by_label("Search").fill("st-3")
+    page.get_by_label("Order").select_option("best first")
+    assert listed(page)[:2] + listed(page)[-1:] == ["best-3", "best-30", "worst-39"]
+    page.locator("#episode-list button").nth(1).click()
+    page.locator("#window").fill("7")
+    page.get_by_role("checkbox").uncheck()
+    page.get_by_text("Every other metric").click()
+    page.get_by_role("link", name="Curves").click()
+    page.wait_for_function("location.hash.includes('more')")
+    before = page.inner_text("body")
+    page.reload()
+    assert page.inner_text("body") == before and not page.get_by_role("checkbox").is_checked()
+    assert (page.inner_text("#pinned h3"), page.inner_text("#transcript h3")) == (
+        "worst-2",
+        "best-30",
+    )
+    left, right = (page.locator(name).bounding_box() for name in ("#pinned", "#transcript"))
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
+
+    assert cli(*arguments).exit_code == 0
+    assert Path(long_run.path, "report.html").read_text().count('"stage":"rl","step":2,') == 22
+
+
+@pytest.mark.parametrize("width", [400, 683, 1280])
+def test_many_runs_with_long_names_fit_and_stay_distinct(show, tmp_path, long_run, width):
+    lines = healthy_lines([2.0] * 20 + [0.123456789] * 9)
+    runs = [
+        load_run(write_run(tmp_path / f"{'long_name_' * 12}{n}", lines, [f"loss.kl={n + 1}"]))
+        for n in range(9)
+    ]
+    page = show(*runs, long_run)
+    page.set_viewport_size({"width": width, "height": 600})
+    page.click("#pin")
+    plot = page.locator('[data-metric="reward/mean"]')
+    looks = plot.locator("path.smooth").evaluate_all(
+        "all => all.map(own => own.getAttribute('stroke') + own.getAttribute('stroke-dasharray'))"
+    )
+    assert len(set(looks)) == 10
+    page.wait_for_function("document.documentElement.scrollWidth <= innerWidth", timeout=2000)
+
+    plot.focus()
+    for keys, step in ((["Home"], 1), (["End"], 40), (["PageUp", "ArrowLeft"], 29)):
+        for key in keys:
+            page.keyboard.press(key)
+        box = page.locator("#tip").bounding_box()
+        assert page.inner_text("#tip").split()[1] == str(step)
+        assert 0 <= box["x"] <= width - box["width"] and 0 <= box["y"] <= 600 - box["height"]
+    exact = page.locator("#tip b").first
+    assert exact.inner_text() == "0.123456789"
+    assert exact.bounding_box()["x"] + exact.bounding_box()["width"] <= width
+    page.keyboard.press("Escape")
+    assert page.locator("#tip").is_hidden()
+
+
+def test_the_headline_has_three_points_and_a_short_run_is_not_green(show, tmp_path):
+    lines = [{"stage": "sft", "step": step, "train/loss": 1.0} for step in (1, 2)]
+    lines += [own | {"step": own["step"] + 2} for own in healthy_lines([2.5, 1.7, 0.9, 0.5])]
+    held_out = {0: 0.0, 2: 2.4, 4: 1.0, 6: 0.4}
+    lines += [{"stage": "eval", "step": step, "reward/mean": own} for step, own in held_out.items()]
+    page = show(load_run(write_run(tmp_path / "a", lines)))
+    cells = page.locator("#runs td").all_text_contents()
+    assert cells[1:3] == ["too short to judge", "reward: start 0 → after SFT 2.4 → end 0.4"]
+    assert page.locator("#runs .good").count() == 0
+
+
+def test_a_patch_is_a_diff_and_an_outside_agents_calls_are_all_shown(show, tmp_path):
+    patch = "diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n@@ -1 +1 @@\n--- old\n+<b>new</b>\n"
+    repair = episode(1.0, task="fix", info={"patch": patch}, stats={"resolved": 1.0})
+    forked = episode(0.0, ["one", "two", "a title"], task="outside", info={"receipts": ["msg_1"]})
+    forked.calls.reverse()
+    lines = [line | {"resolved": 0.5} for line in healthy_lines([0.5])]
+    episodes = {("rl", 1): [group(repair, forked)]}
+    page = show(load_run(write_run(tmp_path / "a", lines, (), episodes)))
+    assert page.text_content("pre.diff") == patch
+    assert page.locator(".diff .added").all_text_contents() == ["+<b>new</b>\n"]
+    assert page.locator(".diff .removed").all_text_contents() == ["--- old\n"]
+    assert page.locator('[data-metric="resolved"] circle').count() == 1
+    page.get_by_role("button", name="outside").click()
+    assert page.locator("pre.trained").all_text_contents() == ["a title", "two", "one"]
+    assert "msg_1" in page.text_content("#transcript") and not page.locator(".answer").count()

@@ -1,11 +1,15 @@
 """False alarms and misses, on seeded curves that are as noisy as real ones."""
 
+from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from codescout_jax.analysis import Run, diagnose
+from codescout_jax.analysis.runs import metrics_frame
 from codescout_jax.analysis.trends import (
     checkpoints_to_keep,
     find_fall,
@@ -77,3 +81,37 @@ def test_keeping_one_checkpoint_still_keeps_a_good_one_through_a_slow_decline(ev
     good = last_good_checkpoint(curve, saved, lag)
     assert skill[good] > 0.8 * skill.max()
     assert first_alarm(find_fall, curve) > good + 2 * every
+
+
+def shape_of(kind, random):
+    """A skill for each step, and the finding that it should get."""
+    steps = int(random.integers(80, 240))
+    top = random.uniform(1.8, 2.5)
+    onset = int(random.choice([3, 8, steps // 3, steps // 2]))
+    low = random.uniform(0.05, 0.5)
+    return {
+        "rising": (rising(steps, random.uniform(0.3, 1.1), top, random.uniform(10, 60)), None),
+        "noisy": (rising(steps, random.uniform(0.3, 1.1), top, random.uniform(10, 60)), None),
+        "flat": (np.full(steps + 40, random.uniform(0.2, 1.8)), "flat_reward"),
+        "sliding": (np.linspace(top, top * random.uniform(0.65, 0.75), steps), "decline"),
+        "collapsing": ([top] * onset + [low] * (steps - onset), "collapse"),
+        "recovering": ([top] * onset + [low] * 15 + [top] * (steps // 2), "recovered_collapse"),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["rising", "noisy", "flat", "sliding", "collapsing", "recovering"])
+def test_nineteen_curves_in_twenty_get_the_right_finding(kind):
+    wrong = Counter()
+    for seed in range(100):
+        skill, code = shape_of(kind, np.random.default_rng([seed, 1]))
+        rewards = noisy(skill, seed, groups=2 if kind == "noisy" else 8)
+        lines = [
+            {"stage": "rl", "step": step, "reward/mean": reward, "reward/max": 3.0}
+            for step, reward in rewards.items()
+        ]
+        found = [finding.code for finding in diagnose(Run("r", Path("r"), metrics_frame(lines)))]
+        # A slide that passes a third is a collapse too.
+        if found != [code] * bool(code) and (code, found) != ("decline", ["collapse"]):
+            wrong[str(found)] += 1
+    print(kind, dict(wrong))
+    assert wrong.total() <= 5

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from codescout_jax.chat.template import Chat
 from codescout_jax.errors import CodeScoutError, InfrastructureError
-from codescout_jax.proxy import responses
+from codescout_jax.proxy.apis import api
 from codescout_jax.proxy.replies import cut_at_stop, partial_reply, whole_reply
 from tests.chat.helpers import TOOLS, qwen_tokenizer, tiny_chat
 from tests.proxy.helpers import KEY, events, joined, serving, sync, until, user
@@ -119,7 +119,7 @@ async def test_only_what_the_client_saw_of_a_stopped_reply_is_trained(tmp_path):
 async def test_text_arrives_while_it_is_drawn_and_a_disconnect_frees_the_engine(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(api, "KEEP_ALIVE_SECONDS", 0.05)
     async with serving(tmp_path, script=lambda _: "0123456789" * 4) as client:
         client.engine.permits = asyncio.Semaphore(1)
         async with client.session.post(

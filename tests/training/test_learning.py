@@ -1,4 +1,7 @@
+import os
+
 import numpy as np
+import pytest
 
 from tests.training import toy
 from tests.training.helpers import Training, read_metrics
@@ -19,3 +22,14 @@ def test_grpo_learns_a_later_turn_and_does_not_when_only_the_first_is_trained(tm
     assert after > 0.85
     _, after = rewards_of(tmp_path / "first", "tests.training.toy:first_turn_only")
     assert after < 0.4
+
+
+@pytest.mark.integration
+def test_smoke_with_the_hybrid_model_samples_as_it_trains(tmp_path):
+    overrides = [f"run_dir={tmp_path}", "model.path=tiny-random-hybrid", "data.validation=null"]
+    Training("smoke", *overrides, environment=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}).finish()
+    steps = [line for line in read_metrics(tmp_path) if line["stage"] == "rl"]
+    print([line["policy/logprob_gap"] for line in steps])
+    assert len(steps) == 3 and all(line["policy/logprob_gap"] < 1e-3 for line in steps)
+    assert sum(line["tokens/trained"] for line in steps) > 0
+    assert all(line["engine/cached_tokens"] > line["engine/prompt_tokens"] / 2 for line in steps)

@@ -10,7 +10,6 @@ const TITLES = new Map([
   ["train/grad_norm", "Gradient norm"], ["policy/logprob_gap", "Log-prob. gap"], ["time/step", "Seconds a step"],
 ]);
 const TIME_PARTS = { wait: "#56b4e9", update: "#009e73", sync: "#e69f00", checkpoint: "#cc79a7", validation: "#0072b2" };
-const view = { window: report.window, hidden: new Set() };
 
 function trailingMean(values, window) {
   return values.map((_, end) => {
@@ -20,10 +19,10 @@ function trailingMean(values, window) {
 }
 
 function seriesOf(metric) {
-  const window = metric === BEST ? 1 : view.window;
-  return report.runs.filter((run) => !view.hidden.has(run)).flatMap((run) =>
+  const window = metric === BEST ? 1 : smoothing();
+  return report.runs.filter((run) => !isHidden(run)).flatMap((run) =>
     Object.entries(run.curves[metric] ?? {}).map(([stage, { steps, values }]) =>
-      ({ run, stage, steps, values, smooth: stage === "eval" ? values : trailingMean(values, window) })));
+      ({ run, stage, steps, values, smooth: stage === "eval" || window === 1 ? values : trailingMean(values, window) })));
 }
 
 // Runs that differ only in seed become one series: their mean, over the steps that all of them have.
@@ -82,7 +81,7 @@ function draw(plot) {
     shapes.push(svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, String(step)));
   }
   for (const { colour, findings } of runs) {
-    const step = findings.find((finding) => finding.code === "collapse")?.step;
+    const step = findings.find((finding) => ["collapse", "recovered_collapse", "decline"].includes(finding.code))?.step;
     if (step >= first && step <= last) {
       shapes.push(svg("line", { class: "onset", stroke: colour, x1: x(step), x2: x(step), y1: top, y2: bottom }));
     }
@@ -91,7 +90,7 @@ function draw(plot) {
     shapes.push(svg("line", { class: "baseline", stroke: colour, x1: left, x2: right, y1: y(value), y2: y(value) }));
     shapes.push(svg("text", { x: left + 4, y: y(value) + 12 }, "bm25"));
   }
-  for (const { run: { colour }, stage, steps, values, smooth, band } of merged(series)) {
+  for (const { run, run: { colour }, stage, steps, values, smooth, band } of merged(series)) {
     if (band && stage !== "eval" && steps.length > 1) {
       const edge = (side) => steps.map((step, i) => `${x(step).toFixed(1)},${y(band[i][side]).toFixed(1)}`);
       const points = [...edge(0), ...edge(1).reverse()].join(" ");
@@ -102,26 +101,11 @@ function draw(plot) {
       shapes.push(...steps.map((step, i) => svg("circle", { ...look, cx: x(step), cy: y(values[i]), r: height > 200 ? 3.5 : 2.5 })));
     } else {
       shapes.push(svg("path", { class: "raw", stroke: colour, d: line(steps, values).join("") }));
-      shapes.push(svg("path", { class: "smooth", stroke: colour, d: line(steps, smooth).join("") }));
+      shapes.push(svg("path", { class: "smooth", ...stroke(run), d: line(steps, smooth).join("") }));
     }
   }
   plot.replaceChildren(svg("svg", { role: "img", "aria-label": `${plot.dataset.metric} by step` }, shapes));
-  plot.onpointermove = (event) => {
-    const across = event.clientX - plot.getBoundingClientRect().left, away = (step) => Math.abs(x(step) - across);
-    showTip(event, series, series.flatMap((one) => one.steps).reduce((a, b) => (away(b) < away(a) ? b : a)));
-  };
-  plot.onpointerleave = () => (byId("tip").hidden = true);
-}
-
-function showTip(event, series, step) {
-  const tip = byId("tip");
-  tip.replaceChildren(soft(`step ${step}`), ...series.flatMap(({ run, stage, steps, values, smooth }) => {
-    const i = steps.indexOf(step), note = stage === "eval" ? " validation" : ` raw ${number(values[i])}`;
-    return i < 0 ? [] : html("div", {}, dot(run.colour), `${run.name} `, html("b", {}, number(smooth[i])), soft(note));
-  }));
-  tip.hidden = false;
-  tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
-  tip.style.top = `${event.clientY + 14}px`;
+  addTips(plot, series, x);
 }
 
 const drawAll = () => document.querySelectorAll(".plot").forEach(draw);
@@ -144,7 +128,7 @@ function curveSections() {
   const chart = (metric) => html("div", { class: "card" },
     html("h3", { class: "one-line", title: metric },
       TITLES.has(metric) ? [TITLES.get(metric), soft(` ${metric}`)] : metric.replace(/^reward\//, "")),
-    html("div", { class: "plot", "data-metric": metric }));
+    html("div", { class: "plot", "data-metric": metric, tabindex: 0, role: "group", "aria-label": `${metric}: the arrow keys give its values` }));
   const grid = (metrics, size = "") => {
     const charts = metrics.filter((metric) => unplaced.delete(metric)).map(chart);
     return charts.length ? html("div", { class: `grid ${size}` }, charts) : null;
@@ -156,7 +140,7 @@ function curveSections() {
   const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$|best_so_far$)/.test(metric));
   const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
   const sections = [
-    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Band: the range of seeds. Rings: validation. Dashes: last good step.")],
+    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Band: the range of seeds. Rings: validation. Upright dashes: last good step.")],
       grid(rewarded ? ["reward/mean", bestMoves && BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
     ...titled(["Reward parts and scores", soft(hasBaseline ? " Dots: bm25 on the validation tasks." : "")],
       grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),
@@ -168,7 +152,11 @@ function curveSections() {
   const others = grid([...unplaced]);
   if (others) {
     sections.push(html("details", {}, html("summary", {}, "Every other metric"), others));
-    sections.at(-1).ontoggle = drawAll;
+    sections.at(-1).open = view.has("more");
+    sections.at(-1).ontoggle = ({ target }) => {
+      choose("more", target.open ? 1 : null);
+      drawAll();
+    };
   }
   return sections.length ? sections : [html("p", { class: "soft" }, "Nothing has been logged yet.")];
 }

@@ -14,6 +14,8 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 const dot = (colour) => html("span", { class: "dot", style: `background:${colour}` });
+const stroke = ({ colour, dashes }) => ({ stroke: colour, "stroke-dasharray": dashes.map((length) => 2 * length).join(" ") || "none" });
+const swatch = (run) => svg("svg", { class: "swatch", "aria-hidden": true }, svg("line", { ...stroke(run), x1: 0, x2: 30, y1: 5, y2: 5 }));
 const soft = (...children) => html("span", { class: "soft" }, ...children);
 const prose = (text) => text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 const sum = (values) => values.reduce((total, value) => total + value, 0);

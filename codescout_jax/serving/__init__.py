@@ -1,0 +1,1 @@
+"""A loaded scout, in Python and over MCP and HTTP."""
