@@ -100,7 +100,9 @@ def walk(
     Returns the slots afterwards, and the state at which each chunk started.
     """
 
-    def step(slots: jax.Array, chunk: tuple[Writes, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def step(
+        slots: jax.Array, chunk: tuple[Writes, jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         own, source, target = chunk
         # The barrier makes this a copy. A view would have XLA copy all the slots before it writes.
         slots, state = jax.lax.optimization_barrier((slots, slots[source]))

@@ -85,13 +85,12 @@ def forest_recurrence(inputs: DeltaInputs, chunks: Chunks, sizes: Recurrence) ->
     """`Recur`: each token continues from its parent."""
 
     def recur_own_rows(inputs: DeltaInputs, chunks: Chunks) -> jax.Array:
-        rows = zip(*inputs[:3], *chunks, strict=True)
-        return jnp.stack(
-            [
-                _recur_row(DeltaInputs(*row[:3], inputs.taps), Chunks(*row[3:]), sizes)
-                for row in rows
-            ]
-        )
+        rows = []
+        for row in range(len(chunks.load)):
+            own = (inputs.channels[row], inputs.log_decay[row], inputs.strength[row])
+            own_chunks = Chunks(*(array[row] for array in chunks))
+            rows.append(_recur_row(DeltaInputs(*own, inputs.taps), own_chunks, sizes))
+        return jnp.stack(rows)
 
     heads = spec("rows", None, "heads_alone")
     in_specs = (DeltaInputs(heads, heads, heads, spec("heads_alone")), spec("rows"))  # type: ignore[arg-type]

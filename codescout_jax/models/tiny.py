@@ -135,7 +135,5 @@ def _hybrid_weights() -> dict[str, np.ndarray]:
         mean = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
         if name.endswith("A_log"):
             mean = -2.0  # A state then lasts for some tens of tokens.
-        # Large weights learn slowly, so that `smoke`'s episodes still differ after its SFT.
-        spread = 0.3 if "proj" in name else 0.05
-        weights[name] = random.normal(mean, spread, shape).astype(np.float32)
+        weights[name] = random.normal(mean, 0.05, shape).astype(np.float32)
     return weights
