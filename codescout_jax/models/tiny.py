@@ -14,6 +14,8 @@ from filelock import FileLock
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from codescout_jax.models.config import Recurrence
+
 NAME = "tiny-random"
 HYBRID = "tiny-random-hybrid"
 NAMES = (NAME, HYBRID)
@@ -91,47 +93,70 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
 
-def _random_weights() -> dict[str, np.ndarray]:
+def _layer_shapes() -> dict[str, tuple[int, ...]]:
     width = _CONFIG["hidden_size"]
     inner = _CONFIG["intermediate_size"]
     head = _CONFIG["head_dim"]
     queries = _CONFIG["num_attention_heads"] * head
     keys = _CONFIG["num_key_value_heads"] * head
-    layer = {
-        "input_layernorm": (width,),
-        "post_attention_layernorm": (width,),
-        "self_attn.q_norm": (head,),
-        "self_attn.k_norm": (head,),
-        "self_attn.q_proj": (queries, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, queries),
-        "mlp.gate_proj": (inner, width),
-        "mlp.up_proj": (inner, width),
-        "mlp.down_proj": (width, inner),
+    return {
+        "input_layernorm.weight": (width,),
+        "post_attention_layernorm.weight": (width,),
+        "self_attn.q_norm.weight": (head,),
+        "self_attn.k_norm.weight": (head,),
+        "self_attn.q_proj.weight": (queries, width),
+        "self_attn.k_proj.weight": (keys, width),
+        "self_attn.v_proj.weight": (keys, width),
+        "self_attn.o_proj.weight": (width, queries),
+        "mlp.gate_proj.weight": (inner, width),
+        "mlp.up_proj.weight": (inner, width),
+        "mlp.down_proj.weight": (width, inner),
     }
-    shapes = {"embed_tokens": (_CONFIG["vocab_size"], width), "norm": (width,)}
-    shapes |= {
-        f"layers.{i}.{name}": shape
-        for i in range(_CONFIG["num_hidden_layers"])
-        for name, shape in layer.items()
+
+
+def _shapes(layers: list[dict[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
+    width = _CONFIG["hidden_size"]
+    return {
+        "model.embed_tokens.weight": (_CONFIG["vocab_size"], width),
+        "model.norm.weight": (width,),
+        **{
+            f"model.layers.{number}.{name}": shape
+            for number, layer in enumerate(layers)
+            for name, shape in layer.items()
+        },
     }
+
+
+def _random_weights() -> dict[str, np.ndarray]:
     random = np.random.RandomState(0)  # the legacy generator: its stream never changes
     weights = {}
-    for name, shape in shapes.items():
+    for name, shape in _shapes([_layer_shapes()] * _CONFIG["num_hidden_layers"]).items():
         values = random.normal(0, 0.05, shape) if len(shape) > 1 else np.ones(shape)
-        weights[f"model.{name}.weight"] = values.astype(np.float32)
+        weights[name] = values.astype(np.float32)
     return weights
 
 
 def _hybrid_weights() -> dict[str, np.ndarray]:
-    # Imported here, so that finding a model imports no JAX.
-    from codescout_jax.models.config import DecoderConfig
-    from codescout_jax.models.save import hf_shapes
-
+    sizes = Recurrence.from_hf(_HYBRID_CONFIG)
+    width = _CONFIG["hidden_size"]
+    values = sizes.value_heads * sizes.value_dim
+    attention = _layer_shapes()
+    queries, _ = attention["self_attn.q_proj.weight"]
+    attention["self_attn.q_proj.weight"] = (2 * queries, width)  # With the gate.
+    recurrent = {name: shape for name, shape in attention.items() if "self_attn" not in name} | {
+        "linear_attn.in_proj_qkv.weight": (sizes.channels, width),
+        "linear_attn.in_proj_z.weight": (values, width),
+        "linear_attn.in_proj_a.weight": (sizes.value_heads, width),
+        "linear_attn.in_proj_b.weight": (sizes.value_heads, width),
+        "linear_attn.conv1d.weight": (sizes.channels, 1, sizes.taps),
+        "linear_attn.A_log": (sizes.value_heads,),
+        "linear_attn.dt_bias": (sizes.value_heads,),
+        "linear_attn.norm.weight": (sizes.value_dim,),
+        "linear_attn.out_proj.weight": (width, values),
+    }
     random = np.random.RandomState(0)
     weights = {}
-    for name, shape in sorted(hf_shapes(DecoderConfig.from_hf(_HYBRID_CONFIG)).items()):
+    for name, shape in sorted(_shapes([recurrent] * 3 + [attention]).items()):
         mean = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
         if name.endswith("A_log"):
             mean = -2.0  # A state then lasts for some tens of tokens.
