@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from codescout_jax.analysis.falls import fall_finding
+from codescout_jax.analysis.falls import fall_finding, has_just_dropped
 from codescout_jax.analysis.findings import Finding, command
 from codescout_jax.analysis.runs import Run, episode_files
 from codescout_jax.analysis.trends import WINDOW, flat_gain, surely_above
@@ -54,7 +54,7 @@ def _flat_reward(run: Run) -> Finding | None:
     curve = run.curve()
     best = max(run.curve("reward/max"), default=math.inf)
     fit = flat_gain(curve, best)
-    if fit is None:
+    if fit is None or has_just_dropped(run):
         return None
     if 0.8 * best <= curve.mean() < best - 1e-6:
         return None  # It began near the top, as after a good warm start.

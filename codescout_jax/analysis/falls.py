@@ -13,6 +13,7 @@ from codescout_jax.analysis.trends import (
     find_fall,
     find_past_fall,
     find_slide,
+    fresh_drop,
     last_good_checkpoint,
 )
 from codescout_jax.runs.folder import RunFolder
@@ -62,32 +63,37 @@ def fall_finding(run: Run) -> Finding | None:
         evidence = f"{_fell(fall)} by step {lowest}, and has come back to {now:.3g}. {signs}"
         cure = f"The run can go on. If it falls again, start again with {change}."
         return Finding("recovered_collapse", evidence, cure, fall.last_good_step)
-    fall = find_slide(curve)
+    fall = None if has_just_dropped(run) else find_slide(curve)
     if fall:
-        first, last = fall.peak_steps
-        evidence = (
-            f"The reward slid from {fall.peak:.3g} to {fall.now:.3g} "
-            f"over steps {first} to {last}, by a fitted line."
-        )
+        evidence = f"{_fell(fall)} (the last {fall.window} steps)."
         return _with_restart(run, "decline", evidence, fall)
     return None
+
+
+def has_just_dropped(run: Run) -> bool:
+    """Whether its last few steps may be the start of a collapse."""
+    return bool(fresh_drop(run.curve(), max(run.curve("reward/max"), default=None)))
 
 
 def too_short(run: Run) -> str | None:
     """What can't be told yet of a reward in which no fall was found."""
     curve = run.curve()
-    if curve.empty or len(curve) >= FLAT_AFTER or fall_finding(run):
+    if curve.empty or fall_finding(run):
         return None
-    steps = f"{len(curve)} RL step{'s' if len(curve) > 1 else ''}"
+    drop = fresh_drop(curve, max(run.curve("reward/max"), default=None))
+    if drop:
+        before, now, count = drop
+        return (
+            f"The reward fell from {before:.3g} to {now:.3g} in the last {count} step(s). "
+            "That is too short to judge, and may be the start of a collapse."
+        )
     ends = max(min(len(curve) // 3, WINDOW), 1)
     first = curve.head(ends).mean()
     last = curve.tail(ends).mean()
-    if len(curve) >= 2 * WINDOW and last >= first:
+    if len(curve) >= FLAT_AFTER or (len(curve) >= 2 * WINDOW and last >= first):
         return None
-    moved = (
-        f" It went from {first:.3g} to {last:.3g}, which may be noise." if len(curve) > 1 else ""
-    )
-    return f"With {steps}, the reward curve is too short to judge.{moved}"
+    moved = f" It went from {first:.3g} to {last:.3g}." if len(curve) > 1 else ""
+    return f"With {len(curve)} RL step(s), the reward curve is too short to judge.{moved}"
 
 
 def sampling_lag(run: Run) -> int:
@@ -128,9 +134,9 @@ def _cause(run: Run, fall: Fall, until: int) -> tuple[str, str]:
     peak = fall.peak_steps[0]
     before = rows.loc[peak : min(fall.last_good_step, fall.peak_steps[1])].head(2 * WINDOW)
     before = before if len(before) else rows.loc[peak:].head(1)
-    after = rows.tail(min(fall.window, WINDOW))
+    after = rows.loc[min(fall.last_good_step + 1, until) :]
     # A burst of gradients can set off any of the others, so it comes first.
-    causes = [*_gradient_burst(rows, before, fall), *_risen_shares(before, after)]
+    causes = [*_gradient_burst(rows, fall), *_risen_shares(before, after)]
     if fall.last_good_step < rows.index[0] + _FIRST_UPDATES:
         causes.append(
             ("It began with the first updates, as when the rate is too high.", _LOWER_RATE)
@@ -140,13 +146,13 @@ def _cause(run: Run, fall: Fall, until: int) -> tuple[str, str]:
     return " ".join(sign for sign, _ in causes), causes[0][1]
 
 
-def _gradient_burst(
-    rows: pd.DataFrame, before: pd.DataFrame, fall: Fall
-) -> Iterator[tuple[str, str]]:
+def _gradient_burst(rows: pd.DataFrame, fall: Fall) -> Iterator[tuple[str, str]]:
     names = ["train/grad_norm", "tokens/dropped/nonfinite_gradient"]
     norms, overflows = (rows.reindex(columns=names)[name].astype(float) for name in names)
     onset = slice(fall.last_good_step - 3, fall.last_good_step + WINDOW)
-    usual = norms[norms > 0].loc[: before.index[-1]].median()
+    earlier = norms[norms > 0].loc[: fall.last_good_step]
+    # The burst may begin some steps before the reward shows it.
+    usual = earlier.iloc[:-4].median() if len(earlier) > 8 else earlier.head(2).min()
     cure = "a lower optimizer.lr and optimizer.clip_norm"
     if overflows.loc[onset].any():
         yield (
@@ -167,7 +173,9 @@ def _risen_shares(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[tuple[s
         return means.drop("tools/calls").fillna(0)
 
     old = shares(before)
-    new = shares(after)
+    starts = range(0, max(len(after) - WINDOW, 0) + WINDOW, WINDOW)
+    # The worst ten steps count, since a cause may pass and leave the damage behind.
+    new = pd.DataFrame([shares(after.iloc[: at + WINDOW].tail(WINDOW)) for at in starts]).max()
     risen = (new - old)[new - old > _LEAST_RISE].sort_values(ascending=False).index
     for name in sorted(risen, key=lambda own: own not in ("tools/not_found", "tools/timeout")):
         what, cure = (_ENDINGS | _CALLS)[name]

@@ -64,6 +64,7 @@ def write_report(
     families = {id(run): index for index, own in enumerate(seed_families(runs)) for run in own}
     data = {
         "runs": [_describe(run, families[id(run)], steps, characters) for run in runs],
+        "command": command("report", *(run.path for run in runs), "--out", out, "--step"),
         "window": default_window(runs, main_stage),
         "differences": _difference_rows(runs),
     }
@@ -122,7 +123,6 @@ def _describe(
         "colour": colour,
         "dashes": dashes,
         "too_short": too_short(run),
-        "command": command("report", run.path, "--step"),
         "stored": episode_counts(run),
         "model": run.config.model.path if run.config else None,
         "steps": {stage: int((run.metrics["stage"] == stage).sum()) for stage in STAGES},

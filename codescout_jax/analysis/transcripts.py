@@ -1,6 +1,7 @@
 """The episodes that a report shows: a sample, cut to a size that a browser opens at once."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -34,16 +35,19 @@ def sample_episodes(
 ) -> list[dict[str, Any]]:
     """Each step's worst and best, more of evenly spaced and `marked` steps, and all of `whole`.
 
-    The longest texts lose their middles until the sample has about `characters` in all.
+    The longest texts lose their middles until each of those three, and the patches, have about
+    `characters`.
     """
     files = episode_files(run)
     spaced = _evenly_spaced(files)
     skipped = run.curve("train/skipped")
     shown = []
+    # Each kind has a budget of its own, so that a long run's extremes don't crowd out the rest.
+    blocks: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for (stage, step), path in files.items():
         episodes: list[tuple[int, Episode]] = []
+        with_groups = step in marked or (stage, step) in spaced
         with skipping_damage():
-            with_groups = step in marked or (stage, step) in spaced
             rows = _chosen_rows(path, with_groups=with_groups, whole=step in whole)
             episodes = list(zip(rows, read_episodes(path, rows), strict=True))
         step_untrained = None
@@ -54,7 +58,11 @@ def sample_episodes(
         for row, episode in episodes:
             described = _describe(episode, episode.untrained or step_untrained)
             shown.append({"stage": stage, "step": step, "row": row, **described})
-    _shorten([block for episode in shown for block in episode["blocks"]], characters)
+            kind = "whole" if step in whole else "groups" if with_groups else "extremes"
+            for block in described["blocks"]:
+                blocks["patches" if block.get("diff") else kind].append(block)
+    for own in blocks.values():
+        _shorten(own, characters)
     return shown
 
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 WINDOW = 10
 _SHORTEST = 5
+_DIP = 3
 _WINDOWS = (40, 20, WINDOW, _SHORTEST)
 # A healthy run of the published recipe rises clearly between these two steps.
 FLAT_AFTER = 50
@@ -31,24 +32,25 @@ class Fall:
     last_good_step: int
 
 
-def find_fall(curve: pd.Series, best: float | None = None) -> Fall | None:
+def find_fall(
+    curve: pd.Series, best: float | None = None, windows: Sequence[int] = _WINDOWS
+) -> Fall | None:
     """The fall, if the latest steps lie far below an earlier stretch.
 
     Far means by a third, and by 5.5 standard errors. Short stretches catch a crash quickly, and
     long ones a fall that the noise hides. A run's first few steps are a stretch too, if the drop
-    from them is a fifth of `best`, the highest reward that any episode got (if that is
-    unknown, at least 2).
+    from them is large beside `best`, the highest reward that any episode got.
     """
     rewards = curve.to_numpy()
     if len(rewards) <= _SHORTEST:
         return None
-    for start, length, window in _stretches(rewards):
+    for start, length, window in _stretches(rewards, windows):
         earlier = rewards[start : start + length]
         latest = rewards[-window:]
         least = abs(earlier.mean()) / 3
         noise = _noise(rewards)
         if length < _SHORTEST:
-            least = max(least, (best or max(rewards.max(), 2)) / 5)
+            least = max(least, _large_drop(rewards, best))
             noise = _noise(rewards[length:])  # In a short run, the fall itself would swell it.
         variance = sum(max(_variance(part), noise**2) / len(part) for part in (earlier, latest))
         if earlier.mean() - latest.mean() > max(least, 5.5 * math.sqrt(variance)):
@@ -58,41 +60,83 @@ def find_fall(curve: pd.Series, best: float | None = None) -> Fall | None:
 
 
 def find_past_fall(curve: pd.Series, best: float | None = None) -> tuple[Fall, int] | None:
-    """A fall of which the latest steps have made up over half, and the step of its lowest point."""
-    for window in _WINDOWS:
+    """A fall by half, mostly made up since, and the step of its lowest point."""
+    for window in (*_WINDOWS, _DIP):
         level = curve.rolling(window).mean()
         depth = (curve.rolling(window, min_periods=1).mean().cummax() - level).iloc[:-_SHORTEST]
         if depth.isna().all():
             continue
         lowest = int(depth.idxmax())
-        fall = find_fall(curve.loc[:lowest], best)
-        if fall and curve.loc[lowest:].iloc[1:].tail(WINDOW).mean() > (fall.peak + fall.now) / 2:
+        fall = find_fall(curve.loc[:lowest], best, (*_WINDOWS, _DIP))
+        # A shallower one may be only the noise about a slide.
+        if not fall or fall.peak - fall.now < abs(fall.peak) / 2:
+            continue
+        if curve.loc[lowest:].iloc[1:].tail(WINDOW).mean() > (fall.peak + fall.now) / 2:
             return fall, lowest
     return None
 
 
 def find_slide(curve: pd.Series) -> Fall | None:
-    """A steady loss of over a tenth: a line fitted to all the steps, or to the later ones, falls.
+    """A loss of over a tenth, too small for `find_fall`: steady, or early and then level."""
+    rewards = curve.to_numpy()
+    count = len(rewards)
+    if count < 2 * WINDOW:
+        return None
+    noise = max(_noise(rewards), 1e-9)
 
-    Its `peak` and `now` are the line's ends.
-    """
-    for share in (0, 0.25, 0.5, 0.75):
-        part = curve.iloc[int(share * len(curve)) :]
+    def fall(start: int, length: int, window: int) -> Fall | None:
+        peak = rewards[start : start + length].mean()
+        now = rewards[-window:].mean()
+        steps = (int(curve.index[start]), int(curve.index[start + length - 1]))
+        last_good = int(_good_steps(curve)[-1])
+        return Fall(peak, steps, now, window, last_good) if peak - now > abs(peak) / 10 else None
+
+    for length in _opening_lengths(count):
+        window = count - max(2 * length, count // 4)  # Leaves out the way down.
+        drop = rewards[:length].mean() - rewards[-window:].mean()
+        spread = max(noise, rewards[:length].std())
+        if drop > 3.3 * spread * math.sqrt(1 / length + 1 / window) and fall(0, length, window):
+            return fall(0, length, window)
+    for start in (0, count // 4, count // 2, 3 * count // 4):
+        part = rewards[start:]
         if len(part) < 2 * WINDOW:
             break
-        gain, start = np.polyfit(np.linspace(0, 1, len(part)), part, 1)
-        # The spread about the line counts too, since a dip or a step is not a slide.
-        spread = np.std(part - np.linspace(start, start + gain, len(part)))
-        error = max(_noise(part.to_numpy()), spread) * math.sqrt(12 / len(part))
-        if -gain > max(abs(start) / 10, (4.2 if share else 3.3) * error):
-            steps = (int(part.index[0]), int(part.index[-1]))
-            return Fall(start, steps, start + gain, len(part), int(_good_steps(curve)[-1]))
+        gain, first = np.polyfit(np.linspace(0, 1, len(part)), part, 1)
+        # The spread about the line counts too, since a dip is not a slide.
+        spread = max(_noise(part), np.std(part - np.linspace(first, first + gain, len(part))))
+        if -gain > (4.2 if start else 3.1) * spread * math.sqrt(12 / len(part)):
+            return fall(start, len(part) // 4, len(part) // 4)
     return None
 
 
-def _stretches(rewards: np.ndarray) -> Iterator[tuple[int, int, int]]:
+def fresh_drop(curve: pd.Series, best: float | None = None) -> tuple[float, float, int] | None:
+    """If the last few steps are under half of the ten before: both means, and how many they are.
+
+    They are too few to be called a collapse yet.
+    """
+    rewards = curve.to_numpy()
+    for count in range(_SHORTEST - 1, 0, -1):
+        before = rewards[:-count][-WINDOW:]
+        if len(before) < 2:
+            continue
+        least = max(abs(before.mean()) / 2, _large_drop(rewards, best), 3 * _noise(before))
+        if before.mean() - rewards[-count:].max() > least:
+            return before.mean(), rewards[-count:].mean(), count
+    return None
+
+
+def _large_drop(rewards: np.ndarray, best: float | None) -> float:
+    """One that a few lucky steps near zero can't explain."""
+    return (best or max(rewards.max(), 2)) / 5
+
+
+def _opening_lengths(count: int) -> list[int]:
+    return [length for length in (3, 6, 12, 24, 48, 96) if 3 * length <= count]
+
+
+def _stretches(rewards: np.ndarray, windows: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """Where an earlier stretch starts, its length, and how many of the latest steps it faces."""
-    for window in _WINDOWS:
+    for window in windows:
         if len(rewards) >= 2 * window:
             yield (
                 int(np.convolve(rewards[:-window], np.ones(window), "valid").argmax()),
@@ -116,7 +160,7 @@ def flat_gain(curve: pd.Series, best: float = math.inf) -> tuple[float, float] |
     if count < FLAT_AFTER:
         return None
     noise = max(_noise(rewards), 1e-9)
-    if _rose_early(rewards, noise):
+    if _early_rise(rewards, noise) > 2.5 or _early_rise(-rewards, noise) > 3:
         return None
     gain = np.polyfit(np.linspace(0, 1, count), rewards, 1)[0]
     margin = 2.5 * noise * math.sqrt(12 / count)
@@ -165,15 +209,17 @@ def surely_above(share: float, trials: float, limit: float) -> bool:
     return bool(trials > 0 and share > limit + 3 * math.sqrt(limit * (1 - limit) / trials))
 
 
-def _rose_early(rewards: np.ndarray, noise: float) -> bool:
-    """Compares the first 2, 4, 8, … steps with the rest. A quick rise hardly tilts a long line."""
+def _early_rise(rewards: np.ndarray, noise: float) -> float:
+    """From the first 2, 4, 8, … steps to the rest, at most, in standard errors.
+
+    A quick change hardly tilts a long line.
+    """
     count = len(rewards)
-    for power in range(1, count.bit_length() - 1):
-        early = 2**power
-        rise = rewards[early:].mean() - rewards[:early].mean()
-        if rise > 2.5 * noise * math.sqrt(1 / early + 1 / (count - early)):
-            return True
-    return False
+    return max(
+        (rewards[early:].mean() - rewards[:early].mean())
+        / (noise * math.sqrt(1 / early + 1 / (count - early)))
+        for early in (2**power for power in range(1, count.bit_length() - 1))
+    )
 
 
 def _good_steps(curve: pd.Series) -> np.ndarray:

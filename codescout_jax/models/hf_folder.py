@@ -70,6 +70,11 @@ def write_adapter(folder: Path, source: ModelSource, tensors: Tensors) -> None:
     save_file(dict(tensors), folder / "adapter_model.safetensors", metadata={"format": "pt"})
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
     _copy_base_files(source, folder)
+    if source.config.recurrence:
+        logger.warning(
+            "This adapter names the layers as AutoModelForCausalLM does, and a model with a vision "
+            "tower would pass it over. For that, or for a server, export with --merged."
+        )
     if settings.yarn:
         logger.warning(
             "An adapter can't carry model.yarn. "

@@ -36,6 +36,7 @@ from sandboxes.threads import call_in_thread, in_thread
 
 logger = logging.getLogger(__name__)
 
+_ANTHROPIC_SETTINGS = {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"}
 _SECRETS = ("CODESCOUT_PROXY_KEY", "SGLANG_ADMIN_API_KEY")
 
 
@@ -172,9 +173,11 @@ class Launcher:
             url = f"{self._server.url}/tags/{tag}"
             endpoint = {
                 **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
-                **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self._key),
-                "ANTHROPIC_BASE_URL": url,
+                "OPENAI_API_KEY": self._key,
             }
+            # With settings of its own, the agent may be using Claude as a helper.
+            if not shared.keys() & _ANTHROPIC_SETTINGS:
+                endpoint |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": self._key}
 
             seconds = self._settings.episode_timeout_seconds
             agent = await run_command("agent", self._agent, work, shared | endpoint, issue, seconds)

@@ -20,7 +20,7 @@ from codescout_jax.errors import CodeScoutError, InfrastructureError
 from codescout_jax.proxy import reports, status
 from codescout_jax.proxy.apis.api import RECEIPT_HEADER, Exchange
 from codescout_jax.proxy.apis.chat import ChatExchange
-from codescout_jax.proxy.apis.messages import MessagesExchange
+from codescout_jax.proxy.apis.messages import MessagesExchange, TokenCount
 from codescout_jax.proxy.apis.responses import ResponsesExchange
 from codescout_jax.proxy.completions import Admitted, Answer, Completions
 from codescout_jax.proxy.setup import ProxySetup
@@ -208,7 +208,7 @@ class Server:
                 self.changed.set()
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        asked = MessagesExchange(await self._body(request)).request
+        asked = TokenCount(await self._body(request)).request
         self._check_name(asked.model)
         return web.json_response({"input_tokens": await self._completions.count(asked)})
 

@@ -10,6 +10,7 @@ import numpy as np
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.records import Group
 from codescout_jax.models.decoder import Decoder
+from codescout_jax.models.names import kept_dtype
 from codescout_jax.rollout.source import GroupSource, Position
 from codescout_jax.runtime import hosts
 from codescout_jax.runtime.background import BackgroundLoop
@@ -101,7 +102,8 @@ class Rollouts:
                 changing = weights
                 if model.lora and not is_first and not self._engine_merges():
                     changing = {name: weights[name] for name in weights if ".lora_" in name}
-                local = model.with_weights(weights | hosts.local_copy(changing, self._dtype))
+                copies = hosts.local_copy(changing, lambda name: kept_dtype(name, self._dtype))
+                local = model.with_weights(weights | copies)
                 self._on_leader(lambda: self._begin_sync(local, step))
                 self._published_step = step
             if to_the_end or is_first:

@@ -14,6 +14,7 @@ from codescout_jax.errors import CodeScoutError, StoppedError
 
 T = TypeVar("T")
 
+_LARGEST_PIECE = 2**26
 _CHUNK_BYTES = 1024**2
 
 
@@ -43,18 +44,24 @@ def from_leader(function: Callable[[], T]) -> T:
         size = 0
         while not size:  # short rounds, because a collective that waits for minutes times out
             payload = pending.result() if futures.wait([pending], timeout=1).done else b""
-            size = int(multihost_utils.broadcast_one_to_all(np.uint32(len(payload))))
-    padded = max(_CHUNK_BYTES, 1 << size.bit_length())  # few sizes, few compilations
-    received = multihost_utils.broadcast_one_to_all(
-        np.frombuffer(payload.ljust(padded, b"\0"), np.int32)
-    )
-    result, error = pickle.loads(received.tobytes()[:size])
+            halves = np.array(divmod(len(payload), 2**30), np.int32)  # JAX has no 64 bits.
+            high, low = multihost_utils.broadcast_one_to_all(halves).tolist()
+            size = high * 2**30 + low
+    # Few sizes make few compilations, and none takes much of a device's memory.
+    piece = min(max(_CHUNK_BYTES, 1 << size.bit_length()), _LARGEST_PIECE)
+    received = bytearray()
+    for start in range(0, size, piece):
+        words = np.frombuffer(payload[start : start + piece].ljust(piece, b"\0"), np.int32)
+        received += multihost_utils.broadcast_one_to_all(words).tobytes()
+    result, error = pickle.loads(received)  # It stops before the padding.
     if error:
         raise error
     return result
 
 
-def local_copy(weights: dict[str, jax.Array], dtype: np.dtype) -> dict[str, jax.Array]:
+def local_copy(
+    weights: dict[str, jax.Array], dtype_of: Callable[[str], np.dtype]
+) -> dict[str, jax.Array]:
     """A whole copy on each host's own devices, for code that runs on one host. A collective."""
     if jax.process_count() == 1:
         return weights
@@ -63,7 +70,7 @@ def local_copy(weights: dict[str, jax.Array], dtype: np.dtype) -> dict[str, jax.
     everyone = Mesh(grid, ("host", "local"))
     own = Mesh(grid[jax.process_index()], ("local",))
 
-    def localize(weight: jax.Array) -> jax.Array:
+    def localize(weight: jax.Array, dtype: np.dtype) -> jax.Array:
         split = PartitionSpec(
             *[None] * (weight.ndim - 1), None if weight.shape[-1] % own.size else "local"
         )
@@ -74,4 +81,4 @@ def local_copy(weights: dict[str, jax.Array], dtype: np.dtype) -> dict[str, jax.
             weight.shape, NamedSharding(own, split), [piece.data for piece in pieces]
         )
 
-    return {name: localize(weight) for name, weight in weights.items()}
+    return {name: localize(weight, dtype_of(name)) for name, weight in weights.items()}

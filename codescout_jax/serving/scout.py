@@ -125,7 +125,7 @@ class Scout:
 
     def _folder(self, repo: str | Path | None) -> Folder:
         """The name is only compared, so no question can have another folder opened."""
-        named = [own for own in self._folders if repo is None or str(repo) in own.names]
+        named = [own for own in self._folders if repo is None or str(Path(repo)) in own.names]
         if len(named) != 1:
             paths = ", ".join(str(own.path) for own in self._folders)
             raise QuestionError(f"Set `repo` to one of the folders that are served: {paths}.")

@@ -71,7 +71,8 @@ def train(config: Config, stop: Callable[[], bool] = lambda: False) -> Result:
         teacher = None
         if config.distill and config.steps:
             teacher = find_teacher(config.distill.teacher, base, config.context)
-        inputs = load_inputs(config, Chat.load(base.folder, config.model.template_args))
+        chat = Chat.load(base.folder, config.model.template_args)
+        inputs = load_inputs(_within_saved_states(config, base), chat)
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
         stack.callback(checkpoints.close)
         saver = Saver(checkpoints, inputs.fingerprint, base)
@@ -143,6 +144,17 @@ def _load_weights(base: ModelSource, compute: Compute, saver: Saver, seed: int) 
     logger.info("Resuming from step %d.", saver.resumed_step)
     trained, frozen = compute.split(model)
     return model.with_weights(frozen | saver.restore(saver.resumed_step, "weights", trained))
+
+
+def _within_saved_states(config: Config, base: ModelSource) -> Config:
+    """With more episodes in play, each one's recurrent state would be gone by its next turn."""
+    limit = config.engine.max_batch
+    saves_states = base.config.recurrence and config.engine.kind == "jax" and config.plays_episodes
+    if not saves_states or config.env.kind == "external" or config.rollout.concurrency <= limit:
+        return config
+    logger.info("Playing %d episodes at once (engine.max_batch), to keep their states.", limit)
+    rollout = config.rollout.model_copy(update={"concurrency": limit})
+    return config.model_copy(update={"rollout": rollout})
 
 
 def _room_for_training(config: Config, compute: Compute, base: ModelSource) -> int:

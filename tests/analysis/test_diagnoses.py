@@ -132,6 +132,8 @@ def test_no_shipped_recipe_has_a_finding(recipe):
     [
         ([2.3] * 3 + [0.2] * 60, "collapse"),
         ([2.3] + [0.0] * 5, "collapse"),
+        ([2.2] * 3 + [1.55] * 97, "decline"),
+        ([2.0] * 40 + [0.1] * 4 + [2.0] * 30, "recovered_collapse"),
         (np.linspace(2.2, 1.55, 100), "decline"),
         ([2.0] * 30 + [0.2] * 12 + [2.0] * 30, "recovered_collapse"),
     ],
@@ -142,9 +144,14 @@ def test_a_fall_is_never_called_flat(rewards, code):
 
 
 def test_a_short_run_is_not_called_healthy():
-    assert "too short to judge. It went from 2.5 to 0.5" in too_short(
-        in_memory(healthy_lines([2.5, 1.7, 0.9, 0.5]))
-    )
+    for rewards in (
+        [2.5, 1.7, 0.9, 0.5],
+        [*np.linspace(0.5, 2.2, 21), *[0.4] * 4],
+        [2.0] * 60 + [0.1] * 4,
+    ):
+        run = in_memory(healthy_lines(rewards))
+        assert "too short to judge" in too_short(run) and f"to {rewards[-1]}" in too_short(run)
+        assert codes(run) == []
     assert too_short(in_memory(HEALTHY)) is None
     assert too_short(in_memory(healthy_lines([2.3] + [0.0] * 5))) is None  # It is a collapse.
 
@@ -168,6 +175,15 @@ def test_a_collapse_names_its_cause(fault, sign, cure):
     finding = diagnose(in_memory(lines))[0]
     assert finding.code == "collapse" and sign in finding.evidence and cure in finding.cure
     assert ("exploded" in finding.evidence) == (cure == "clip_norm")
+
+
+def test_a_cause_that_came_early_or_has_passed_is_still_named():
+    lines = healthy_lines([2.3] * 3 + [0.2] * 60)
+    lines = [line | {"train/grad_norm": 500.0 if line["step"] > 1 else 1.0} for line in lines]
+    assert "from about 1 to 500" in diagnose(in_memory(lines))[0].evidence
+    lines = healthy_lines([2.3] * 30 + [0.2] * 60)
+    lines = [line | {"endings/context_limit": 0.8 * (30 < line["step"] < 60)} for line in lines]
+    assert "context limit rose from 0% to 80%" in diagnose(in_memory(lines))[0].evidence
 
 
 def test_the_start_of_rl_is_kept_and_named_when_the_first_update_ruins_it():

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -201,7 +200,9 @@ def test_episodes_are_searched_sorted_and_compared_and_a_reload_keeps_all_that(s
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
 
     assert cli(*arguments).exit_code == 0
-    assert Path(long_run.path, "report.html").read_text().count('"stage":"rl","step":2,') == 22
+    page.reload()
+    page.get_by_label("Step", exact=True).select_option("step 2")
+    assert "22 of 22 episodes" in page.inner_text("#tally")
 
 
 @pytest.mark.parametrize("width", [400, 683, 1280])

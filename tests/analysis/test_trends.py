@@ -94,12 +94,17 @@ def shape_of(kind, random):
         "noisy": (rising(steps, random.uniform(0.3, 1.1), top, random.uniform(10, 60)), None),
         "flat": (np.full(steps + 40, random.uniform(0.2, 1.8)), "flat_reward"),
         "sliding": (np.linspace(top, top * random.uniform(0.65, 0.75), steps), "decline"),
+        "settling": ([*np.linspace(top, 0.7 * top, 40), *[0.7 * top] * steps], "decline"),
+        "dipping": ([top] * 40 + [low] * 4 + [top] * (steps // 2), "recovered_collapse"),
         "collapsing": ([top] * onset + [low] * (steps - onset), "collapse"),
         "recovering": ([top] * onset + [low] * 15 + [top] * (steps // 2), "recovered_collapse"),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["rising", "noisy", "flat", "sliding", "collapsing", "recovering"])
+@pytest.mark.parametrize(
+    "kind",
+    ["rising", "noisy", "flat", "sliding", "settling", "dipping", "collapsing", "recovering"],
+)
 def test_nineteen_curves_in_twenty_get_the_right_finding(kind):
     wrong = Counter()
     for seed in range(100):

@@ -251,6 +251,7 @@ async def test_what_cant_be_served_is_refused_in_the_apis_own_shape(tmp_path):
             status, reply = await client.post(f"/v1/{route}", body)
             assert status == 400 and words in reply["error"]["message"], reply
             assert reply.get("type") == ("error" if route == "messages" else None)
+        assert (await client.post("/v1/messages/count_tokens", {"messages": begun}))[0] == 200
         assert (await client.status())["calls"]["total"] == 0
 
 
@@ -262,3 +263,14 @@ async def test_a_tool_that_takes_free_text_is_called_with_it(tmp_path):
         _, reply = await client.post("/v1/responses", {"input": "hi", "tools": tools})
     (item,) = reply["output"]
     assert (item["type"], item["input"]) == ("custom_tool_call", "*** Begin\n")
+
+
+def test_an_image_that_a_tool_gave_does_not_end_the_session():
+    result = {"type": "tool_result", "content": [{"type": "image", "source": {}}]}
+    output = {"type": "function_call_output", "output": [{"type": "input_image"}]}
+    for exchange in (
+        MessagesExchange({"messages": user([result])}),
+        ResponsesExchange({"input": [output]}),
+    ):
+        assert "image left out" in exchange.request.messages[0]["content"]
+        assert exchange.request.ignored[0].startswith("tool results: ")

@@ -27,6 +27,7 @@ def test_grpo_learns_a_later_turn_and_does_not_when_only_the_first_is_trained(tm
 @pytest.mark.integration
 def test_smoke_with_the_hybrid_model_samples_as_it_trains(tmp_path):
     overrides = [f"run_dir={tmp_path}", "model.path=tiny-random-hybrid", "data.validation=null"]
+    overrides.append("engine.max_batch=4")  # Too few states for all sixteen episodes.
     overrides.append("sft.epochs=2")  # After all eight, its episodes are too alike for a gradient.
     Training("smoke", *overrides, environment=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}).finish()
     steps = [line for line in read_metrics(tmp_path) if line["stage"] == "rl"]

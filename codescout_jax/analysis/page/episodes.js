@@ -55,7 +55,7 @@ function episodeBrowser() {
     const leftOut = stored - inSteps.length, step = (one ?? inSteps.at(-1)).step;
     tally.replaceChildren(`${inSteps.length} of ${stored} episodes are in this page, with each step's worst and best. ${leftOut} are left out.`);
     if (search.value) tally.append(` ${matching} match.`);
-    if (leftOut) tally.append(` To add all of step ${step}: `, html("code", {}, `${run().command} ${step}`));
+    if (leftOut) tally.append(` To add all of step ${step}: `, html("code", {}, `${report.command} ${step}`));
   }
   function showList() {
     const words = search.value.toLowerCase();

@@ -109,6 +109,12 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
+def placeholder(kind: str, unused: list[str]) -> str:
+    """For a tool's image or file. The model asked for it, so a refusal would end its session."""
+    unused.append(f"tool results: {kind:.40}")
+    return f"[{kind:.40} left out: only text can be shown]"
+
+
 def not_text(place: str, kind: object) -> RefusalError:
     """For an image, a file, or anything else that the model can't be shown."""
     message = f"{place} has a part of type {kind!r:.40}. Only text and tool calls are supported."

@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from codescout_jax.chat.messages import Message, Tool
-from codescout_jax.proxy.apis.api import Exchange, Json, arguments_text, call_id, not_text
+from codescout_jax.proxy.apis.api import (
+    Exchange,
+    Json,
+    arguments_text,
+    call_id,
+    not_text,
+    placeholder,
+)
 from codescout_jax.proxy.completions import Admitted, Answer
 from codescout_jax.proxy.wire import ChatRequest, RefusalError, TooLongError, checked
 
@@ -70,10 +77,11 @@ class MessagesExchange(Exchange):
     """The message's id is the receipt."""
 
     receipt_prefix = "msg_"
+    asks_for_reply = True
 
     def _read(self, body: Json) -> ChatRequest:
         asked = checked(_Request, body)
-        if asked.messages[-1].role == "assistant":
+        if asked.messages[-1].role == "assistant" and self.asks_for_reply:
             message = "The last message must be a user's: a reply can't be begun for the model."
             raise RefusalError(400, "invalid_messages", message, "messages")
         unused = [name for name in _IGNORED_FIELDS if body.get(name)]
@@ -82,7 +90,7 @@ class MessagesExchange(Exchange):
             unused.append("system: attribution")
         messages = [{"role": "system", "content": _text(system, "system")}] if system else []
         for number, own in enumerate(asked.messages):
-            messages += _chat_messages(own, f"messages.{number}")
+            messages += _chat_messages(own, f"messages.{number}", unused)
             if any(block.type == "redacted_thinking" for block in own.content):
                 unused.append("redacted_thinking")
         # A tool with no schema is one that Anthropic's servers would run, or describe.
@@ -171,15 +179,27 @@ class MessagesExchange(Exchange):
             await self._send({"type": "content_block_stop", "index": len(self._blocks) - 1})
 
 
-def _chat_messages(message: _Message, place: str) -> list[Message]:
+class TokenCount(MessagesExchange):
+    """A request to `count_tokens`."""
+
+    asks_for_reply = False
+
+
+def _chat_messages(message: _Message, place: str, unused: list[str]) -> list[Message]:
     """A user's tool results become messages of their own, before any text."""
 
     def of_type(kind: str) -> list[_Block]:
         return [block for block in message.content if block.type == kind]
 
+    def output(result: _Block) -> str:
+        parts = result.content
+        return "\n".join(
+            own.text if own.type == "text" else placeholder(own.type, unused) for own in parts
+        )
+
     if message.role != "assistant":
         results = [
-            {"role": "tool", "tool_call_id": own.tool_use_id, "content": _text(own.content, place)}
+            {"role": "tool", "tool_call_id": own.tool_use_id, "content": output(own)}
             for own in of_type("tool_result")
         ]
         rest = [block for block in message.content if block.type != "tool_result"]

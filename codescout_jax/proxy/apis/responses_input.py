@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from codescout_jax.chat.messages import Message, Tool
-from codescout_jax.proxy.apis.api import Json, not_text
+from codescout_jax.proxy.apis.api import Json, not_text, placeholder
 from codescout_jax.proxy.wire import ChatRequest, Count, RefusalError, checked
 
 _SHARED_FIELDS = ("model", "stream", "temperature", "top_p", "parallel_tool_calls", "tags")
@@ -90,7 +90,7 @@ def read_request(body: Json) -> tuple[ChatRequest, dict[str, OfferedTool]]:
     unused += [f"tools: {own.type:.40}" for own in every_tool if own not in offered.values()]
     system = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
     fields = {name: body[name] for name in _SHARED_FIELDS if name in body} | {
-        "messages": system + _messages(asked.input),
+        "messages": system + _messages(asked.input, unused),
         "tools": [_tool(name, tool) for name, tool in offered.items()],
         "tool_choice": asked.tool_choice,
         "max_tokens": asked.max_output_tokens,
@@ -114,7 +114,7 @@ def _tool(name: str, tool: OfferedTool) -> Tool:
     return {"type": "function", "function": function}
 
 
-def _messages(items: list[_Item]) -> list[Message]:
+def _messages(items: list[_Item], unused: list[str]) -> list[Message]:
     """A reply comes back as several items: its reasoning, its text and its calls, in that order."""
     messages: list[Message] = []
 
@@ -135,7 +135,10 @@ def _messages(items: list[_Item]) -> list[Message]:
             function = {"name": _shown_name(item.namespace, item.name), "arguments": arguments}
             turn()["tool_calls"].append({"id": item.call_id, "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            output = _text(item.output, place)
+            output = "\n".join(
+                own.text if own.type in _TEXT_PARTS else placeholder(own.type, unused)
+                for own in item.output
+            )
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.type != "message":
             raise not_text(place, item.type)
