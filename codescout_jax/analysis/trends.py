@@ -95,8 +95,9 @@ def find_slide(curve: pd.Series) -> Fall | None:
         window = count - max(2 * length, count // 4)  # Leaves out the way down.
         drop = rewards[:length].mean() - rewards[-window:].mean()
         spread = max(noise, rewards[:length].std())
-        if drop > 3.3 * spread * math.sqrt(1 / length + 1 / window) and fall(0, length, window):
-            return fall(0, length, window)
+        found = drop > 3.3 * spread * math.sqrt(1 / length + 1 / window) and fall(0, length, window)
+        if found:
+            return found
     for start in (0, count // 4, count // 2, 3 * count // 4):
         part = rewards[start:]
         if len(part) < 2 * WINDOW:
