@@ -35,14 +35,13 @@ def sample_episodes(
 ) -> list[dict[str, Any]]:
     """Each step's worst and best, more of evenly spaced and `marked` steps, and all of `whole`.
 
-    The longest texts lose their middles until each of those three, and the patches, have about
-    `characters`.
+    The longest texts lose their middles until the sample has about `characters` in all.
     """
     files = episode_files(run)
     spaced = _evenly_spaced(files)
     skipped = run.curve("train/skipped")
     shown = []
-    # Each kind has a budget of its own, so that a long run's extremes don't crowd out the rest.
+    # Each kind has a share of its own, so that a long run's extremes don't crowd out the rest.
     blocks: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for (stage, step), path in files.items():
         episodes: list[tuple[int, Episode]] = []
@@ -61,8 +60,10 @@ def sample_episodes(
             kind = "whole" if step in whole else "groups" if with_groups else "extremes"
             for block in described["blocks"]:
                 blocks["patches" if block.get("diff") else kind].append(block)
-    for own in blocks.values():
-        _shorten(own, characters)
+    kinds = sorted(blocks.values(), key=_length)
+    for done, own in enumerate(kinds):  # What a short kind leaves of its share goes to the others.
+        _shorten(own, characters // (len(kinds) - done))
+        characters -= _length(own)
     return shown
 
 
@@ -181,6 +182,10 @@ def _calls_match_replies(episode: Episode) -> bool:
 def _message_text(message: Message) -> str:
     parts = (message.get(key) for key in ("reasoning_content", "content", "tool_calls"))
     return "\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
+
+
+def _length(blocks: list[dict[str, Any]]) -> int:
+    return sum(len(block["text"]) + len(block.get("tail", "")) for block in blocks)
 
 
 def _shorten(blocks: list[dict[str, Any]], characters: int) -> None:

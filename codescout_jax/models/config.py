@@ -33,7 +33,6 @@ _SIZES = (
     "num_experts",
     "num_local_experts",
     "num_experts_per_tok",
-    "shared_expert_intermediate_size",
     "full_attention_interval",
     "linear_num_key_heads",
     "linear_num_value_heads",
@@ -243,6 +242,8 @@ def _check_types(hf: dict[str, Any]) -> None:
     for key, value in hf.items():
         if key in _SIZES and not (type(value) is int and value > 0):
             wanted = "a whole number above 0"
+        elif key == "shared_expert_intermediate_size" and not (type(value) is int and value >= 0):
+            wanted = "a whole number"
         elif key in ("tie_word_embeddings", "norm_topk_prob") and value not in (True, False):
             wanted = "true or false"
         elif key == "rms_norm_eps" and not (type(value) in (int, float) and value >= 0):

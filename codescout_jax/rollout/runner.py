@@ -72,6 +72,8 @@ class Runner:
             episode = await self._play(task, key, group.discarded)
             if source_of(task):
                 episode.info[SOURCE] = source_of(task)
+            if task.gold is not None and "locations" in episode.info:  # The report has no tasks.
+                episode.info["gold"] = {name: sorted(own) for name, own in vars(task.gold).items()}
             done.append(episode)
             return episode
 

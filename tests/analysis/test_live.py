@@ -67,6 +67,8 @@ def test_a_high_rate_is_diagnosed_and_the_printed_command_gives_the_model_back(t
     assert train(load_config("smoke", [*overrides, reward, "sft.epochs=11"])).finished
     run = load_run(run_dir)
     print(run.curve().tolist())
+    episode = run.groups(run.curve().index[0])[0].episodes[0]
+    assert episode.info["gold"]["functions"][0].startswith(episode.info["gold"]["files"][0])
     finding = diagnose(run)[0]
     assert finding.code == "collapse" and "rate is too high" in finding.evidence
 

@@ -112,7 +112,7 @@ def test_an_odd_folder_loads_as_in_transformers(tmp_path, seed):
     ours = {HEAD: np.asarray(model.head)}
     for name, parameter in model.parameters().items():
         stack = np.asarray(parameter.get_value())
-        ours |= {hf_name: stack[index] for index, hf_name in hf_names(name, parameter).items()}
+        ours |= {hf_name: stack[index] for index, hf_name in hf_names(model.config, name).items()}
     theirs = reference.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():

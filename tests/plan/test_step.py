@@ -39,9 +39,9 @@ def plain_gradient():
         )
         attend = partial(jax.nn.dot_product_attention, is_causal=True)
         for index in range(own.config.layers):
-            x = jax.tree.map(lambda stack, index=index: stack[index], own.layers)(
-                x, rotation, attend
-            )
+            layer = jax.tree.map(lambda stack, index=index: stack[index], own.layers)
+            inputs, gate = layer.self_attn.inputs(layer.input_layernorm(x), rotation)
+            x = layer.finish(x, layer.self_attn.output(attend(*inputs), gate))
         logprobs = jax.nn.log_softmax(own.norm(x[0]) @ own.head.T)
         return -logprobs[jnp.arange(99), row[1:100]].sum() / update.sampled
 

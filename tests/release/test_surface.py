@@ -12,6 +12,7 @@ from tests.release.surface import lost
 RELEASE = read_json(HERE / "surface.json")
 
 CHANGED_ON_PURPOSE = {
+    "codescout train": {"--config.required"},  # `--from` may stand in for it.
     # The presets name other data sets, and have room for the released CodeScout models' episodes.
     "eval_swe_bench_lite": {"data.validation", "rollout.context"},
     "eval_swe_bench_pro": {"data.validation", "rollout.context"},

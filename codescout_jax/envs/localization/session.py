@@ -113,8 +113,6 @@ class LocalizationSession:
         if self._void:
             # Kept apart, so that predictions written from `locations` score as the episode did.
             info = {"locations": [], "void": {"reason": self._void, "locations": given}}
-        if self._task.gold is not None:  # For the report, which has no task file.
-            info["gold"] = {level: sorted(names) for level, names in vars(self._task.gold).items()}
         # As in CodeScout, an episode out of turns lowers its group's mean, but has no loss.
         untrained = "turn_limit" if ending is Ending.TURN_LIMIT else None
         return Outcome(sum(parts.values()), parts, stats, info, untrained, answer=found)
