@@ -103,6 +103,8 @@ class DecodeStep:
     ) -> tuple[jax.Array, States]:
         layer = self._with_layer(weights).recurrent_layers
         inputs, gate = layer.linear_attn.inputs(layer.input_layernorm(x))
+        # Fused with the convolution, the regrouping by head fails in XLA's GPU compiler.
+        inputs = jax.lax.optimization_barrier(inputs)
         specs: Any = (_BY_HEAD, _BY_HEAD, _BY_HEAD, spec("heads"))
         mixed, states = jax.shard_map(
             recur,
