@@ -1,6 +1,6 @@
 """One update of a Qwen3.5 on a group of 8: as a forest, with nothing shared, and in transformers.
 
-The model is random, with the layers of Qwen3.5-0.8B, but only 8 of them and 32,768 tokens.
+The model is random, with the layers of Qwen3.5-0.8B, but only one block of them and 32,768 tokens.
 """
 
 import json
@@ -29,7 +29,7 @@ SHAPE = {
     "vocab_size": 32768,
     "hidden_size": 1024,
     "intermediate_size": 3584,
-    "num_hidden_layers": 8,
+    "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "linear_num_value_heads": 16,
@@ -55,7 +55,7 @@ def group_tokens(shared: bool) -> np.ndarray:
 def timed(update: Callable[[], float]) -> dict[str, float]:
     """`update` returns its gradient's norm. The first also compiles, and is not timed."""
     norms = []
-    seconds = median_seconds(lambda: norms.append(update()), repeats=2)
+    seconds = median_seconds(lambda: norms.append(update()), repeats=1)
     return {"seconds": seconds, "first_norm": norms[0]}
 
 
