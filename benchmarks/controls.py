@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from benchmarks.learning import OUT
+from benchmarks.learning import publish
 from benchmarks.real_issues import PROJECTS, evaluate, export, seconds, shown, train
 from codescout_jax.analysis import Run
 from codescout_jax.config.data import RepoSettings
@@ -57,10 +57,7 @@ def main(source: str, repos: str, runs: Path) -> None:
             "scores": shown(json.loads((folders[name] / "result.json").read_text())),
             "minus_grpo": shown(compare(folders["grpo"], folders[name])),
         }
-    text = json.dumps(results, indent=2)
-    OUT.mkdir(exist_ok=True)
-    (OUT / "controls.json").write_text(text)
-    click.echo(text)
+    publish("controls", results)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,11 @@ Each seed's student is `cpu_learning`'s short warm start. The teacher is seed 0'
 therefore runs longer.
 """
 
-import json
 from pathlib import Path
 
 import click
 
-from benchmarks.learning import OUT, codescout
+from benchmarks.learning import codescout, publish
 from codescout_jax.analysis import Run, load_run
 
 SEEDS = (0, 1)
@@ -58,10 +57,7 @@ def reward_by_episodes(run: Run) -> dict[int, float]:
 def main(runs: Path) -> None:
     trained = [train_grpo(runs, seed) for seed in SEEDS]
     trained += [train_student(runs, seed) for seed in SEEDS]
-    text = json.dumps({run.name: reward_by_episodes(run) for run in trained}, indent=2)
-    OUT.mkdir(exist_ok=True)
-    (OUT / "distillation.json").write_text(text)
-    click.echo(text)
+    publish("distillation", {run.name: reward_by_episodes(run) for run in trained})
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 The model is random, with the layers of Qwen3.5-0.8B, but only one block of them and 32,768 tokens.
 """
 
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import click
 import numpy as np
 
-from benchmarks.learning import OUT
+from benchmarks.learning import publish
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.training import LossSettings, OptimizerSettings, TrainerSettings
 from codescout_jax.episodes.records import Call, Episode, Group
@@ -127,10 +126,7 @@ def main() -> None:
         "ratio": theirs["seconds"] / forest["seconds"],
         "share_of_the_saving": time_saved / (1 - forest["tokens"] / apart["tokens"]),
     }
-    text = json.dumps(results, indent=2)
-    OUT.mkdir(exist_ok=True)
-    (OUT / "hybrid.json").write_text(text)
-    click.echo(text)
+    publish("hybrid", results)
 
 
 if __name__ == "__main__":

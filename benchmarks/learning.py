@@ -28,6 +28,14 @@ def codescout(*arguments: str) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr)
 
 
+def publish(name: str, results: dict[str, Any]) -> None:
+    """Write NAME.json to benchmarks/out, and print it."""
+    text = json.dumps(results, indent=2)
+    OUT.mkdir(exist_ok=True)
+    (OUT / f"{name}.json").write_text(text)
+    click.echo(text)
+
+
 def train(run_dir: Path, *overrides: str) -> Run:
     """A finished run is not trained again."""
     codescout("train", "--config", "cpu_learning", f"run_dir={run_dir}", *overrides)
@@ -129,9 +137,7 @@ def main(runs: Path) -> None:
     }
     OUT.mkdir(exist_ok=True)
     plot(steps, scores, start)
-    text = json.dumps(results, indent=2)
-    (OUT / "learning.json").write_text(text)
-    click.echo(text)
+    publish("learning", results)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from benchmarks.learning import OUT, codescout
+from benchmarks.learning import codescout, publish
 from codescout_jax.analysis import Run, load_run
 from codescout_jax.config.data import RepoSettings
 from codescout_jax.config.sandbox import SandboxSettings
@@ -126,10 +126,7 @@ def main(source: str, repos: str, seed: int, runs: Path) -> None:
         "grpo_minus": {name: shown(compare(folders[name], folders["grpo"])) for name in others},
         "seconds": {"grpo": seconds(run, "rl"), "control": seconds(control, "sft")},
     }
-    text = json.dumps(results, indent=2)
-    OUT.mkdir(exist_ok=True)
-    (OUT / f"real_issues_{seed}.json").write_text(text)
-    click.echo(text)
+    publish(f"real_issues_{seed}", results)
 
 
 if __name__ == "__main__":

@@ -45,18 +45,19 @@ def command(
     if out or not as_json:
         folder = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
         out = write_report(runs, out or RunFolder(folder).report, steps=steps)
+    notes = [too_short(run) for run in runs]
     if as_json:
         described = [
             {"run": given, "findings": [_as_json(finding) for finding in diagnose(run)]}
-            | ({"note": too_short(run)} if too_short(run) else {})
-            for given, run in zip(run_dirs, runs, strict=True)
+            | ({"note": note} if note else {})
+            for given, run, note in zip(run_dirs, runs, notes, strict=True)
         ]
         click.echo(json.dumps(described))
         return
-    for given, run in zip(run_dirs, runs, strict=True):
+    for given, run, note in zip(run_dirs, runs, notes, strict=True):
         _print_findings(given, diagnose(run))
-        if too_short(run):
-            click.echo(f"  {too_short(run)}")
+        if note:
+            click.echo(f"  {note}")
         _print_baseline(run)
     click.echo(f"Wrote {out}")
 
