@@ -119,3 +119,8 @@ def not_text(place: str, kind: object) -> RefusalError:
     """For an image, a file, or anything else that the model can't be shown."""
     message = f"{place} has a part of type {kind!r:.40}. Only text and tool calls are supported."
     return RefusalError(400, "invalid_messages", message, place)
+
+
+def as_parts(content: object) -> object:
+    """Clients may send a plain string in place of a list of parts."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []

@@ -9,6 +9,7 @@ from codescout_jax.proxy.apis.api import (
     Exchange,
     Json,
     arguments_text,
+    as_parts,
     call_id,
     not_text,
     placeholder,
@@ -29,10 +30,6 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 _SIGNATURE = "unsigned"  # Clients send back only thinking that has one. It is never checked.
 
 
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
-
-
 class _Block(BaseModel):
     type: str
     text: str = ""
@@ -44,7 +41,7 @@ class _Block(BaseModel):
     content: "_Blocks" = []
 
 
-_Blocks = Annotated[list[_Block], BeforeValidator(_as_blocks)]
+_Blocks = Annotated[list[_Block], BeforeValidator(as_parts)]
 
 
 class _Message(BaseModel):

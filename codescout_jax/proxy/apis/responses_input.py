@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from codescout_jax.chat.messages import Message, Tool
-from codescout_jax.proxy.apis.api import Json, not_text, placeholder
+from codescout_jax.proxy.apis.api import Json, as_parts, not_text, placeholder
 from codescout_jax.proxy.wire import ChatRequest, Count, RefusalError, checked
 
 _SHARED_FIELDS = ("model", "stream", "temperature", "top_p", "parallel_tool_calls", "tags")
@@ -22,15 +22,11 @@ class _Part(BaseModel):
     refusal: str = ""
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
-
-
 def _as_items(given: object) -> object:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-_Parts = Annotated[list[_Part], BeforeValidator(_as_parts)]
+_Parts = Annotated[list[_Part], BeforeValidator(as_parts)]
 
 
 class _Item(BaseModel):
