@@ -91,11 +91,15 @@ class RayEnv:
         checks = {
             node: node.actor.check.remote(self._packed, self._tasks) for node in nodes.values()
         }
+        # Every answer is fetched: Ray prints the traceback of a refusal that is not.
+        refusals = []
         for node, answer in checks.items():
             try:
                 self._note_sandbox(ray.get(answer))
             except RayError as error:
-                raise CodeScoutError(f"On the Ray node {node.host}: {_reason(error)}") from error
+                refusals.append(f"On the Ray node {node.host}: {_reason(error)}")
+        if refusals:
+            raise CodeScoutError("\n".join(dict.fromkeys(refusals)))
         self._ready = nodes
         cpus = sum(node.cpus for node in nodes.values())
         logger.info("Episodes run on %d Ray nodes, with %g CPUs.", len(nodes), cpus)

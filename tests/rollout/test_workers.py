@@ -76,10 +76,12 @@ from tests.sandboxes.helpers import eventually, running
 sys.path.append(sys.argv[1])
 from probe import Probe
 
-signal.signal(signal.SIGTERM, print)
+def save_and_stop(*_): ...
+
+signal.signal(signal.SIGTERM, save_and_stop)
 with pytest.raises(CodeScoutError, match="On the Ray node .*: no rg here$"):
     Placement(Probe, "ray").check([Task(str(os.getpid()), "")])
-assert signal.getsignal(signal.SIGTERM) is print
+assert signal.getsignal(signal.SIGTERM) is save_and_stop
 placement = Placement(Probe, "ray")
 placement.check([])
 task = Task("t", "", sys.argv[2])
@@ -118,6 +120,7 @@ def test_errors_and_cancellations_cross_as_they_are_and_a_dead_worker_is_replace
     command = [sys.executable, "-c", DRIVER, tmp_path, job]
     done = subprocess.run(command, env=os.environ | cluster[0], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    assert "no rg here" not in done.stderr, "Ray printed a refusal that was never fetched."
     eventually(lambda: not running(job))
 
 
