@@ -1,6 +1,6 @@
 """Rank a repository's functions for a query, asked while working on an issue.
 
-Each signal is scaled so that its best entry has 1. docs/search.md says how the weights were chosen.
+Each signal is scaled so that its best entry has 1. On the weights, see docs/localization.md.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""`file_changes` from a patch, by CodeScout's rules (see docs/tasks.md and docs/languages.md)."""
+"""`file_changes` from a patch, by CodeScout's rules (see docs/languages.md)."""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator

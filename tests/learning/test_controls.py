@@ -166,8 +166,8 @@ def test_each_turn_is_paid_what_came_after_it():
 
 
 def test_the_pages_advantage_and_a_wrong_one(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/controls.md").read_text()
-    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    code = re.search(r"## An advantage.*?```python\n(.*?)```", page, re.DOTALL)[1]
     (tmp_path / "page.py").write_text(code + "def wrong(episodes): return [[1] * 5] * 2")
     monkeypatch.syspath_prepend(tmp_path)
     pair = episode(2, 2, 1), episode(0, 1, 2)

@@ -66,7 +66,7 @@ def test_a_python_name_keeps_its_signature_and_fields(name):
 
 
 def test_the_page_of_public_names_is_true_and_holds_the_releases():
-    page = (CHECKOUT / "docs/api.md").read_text()
+    page = (CHECKOUT / "docs/extending.md").read_text()
     listed = set()
     for module, names in re.findall(r"^\| `(codescout_jax[\w.]*)` \|([^|]*)\|", page, re.MULTILINE):
         listed |= {f"{module}:{name}" for name in re.findall(r"`(\w+)", names)}

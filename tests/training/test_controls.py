@@ -36,6 +36,7 @@ from tests.sandboxes.helpers import contents
 from tests.training.helpers import ROOT, Training, read_metrics, saved_weights, without_timings
 
 PAGE = (ROOT / "docs/controls.md").read_text()
+PAGE += (ROOT / "docs/training.md").read_text().partition("## Trackers")[2].partition("\n## ")[0]
 EXAMPLES = [yaml.safe_load(text) for text in re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)]
 ATTEMPT = Attempt(Task("t", ""), Ending.FINISHED, 1, None, {}, [{"role": "user", "content": "é"}])
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}

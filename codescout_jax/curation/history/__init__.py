@@ -1,1 +1,1 @@
-"""Tasks from the fixes in a git history. Start at `mining.py`; docs/git-tasks.md has the rules."""
+"""Tasks from the fixes in a git history. Start at `mining.py`; docs/tasks.md has the rules."""
