@@ -4,7 +4,6 @@ Each is served under `/v1`, and under `/tags/TAGS/v1` for agents that let you se
 """
 
 import asyncio
-import hmac
 import logging
 import secrets
 import socket
@@ -16,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from codescout_jax.config.proxy import ProxySettings
-from codescout_jax.errors import CodeScoutError, InfrastructureError
+from codescout_jax.errors import InfrastructureError
 from codescout_jax.proxy import reports, status
 from codescout_jax.proxy.apis.api import RECEIPT_HEADER, Exchange
 from codescout_jax.proxy.apis.chat import ChatExchange
@@ -32,6 +31,7 @@ from codescout_jax.proxy.wire import (
     read_json,
     read_tags,
 )
+from codescout_jax.runtime.listening import bind, has_key
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +40,9 @@ _GRACE_SECONDS = 2.0
 """For the requests in flight when the run ends."""
 
 
-def listen(settings: ProxySettings) -> socket.socket:
+def take_port(settings: ProxySettings) -> socket.socket:
     """Bind the proxy's port, or say which setting to change."""
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        return socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        raise CodeScoutError(
-            f"The proxy can't listen on {settings.host}:{settings.port}: {error}. "
-            "Set proxy.port or proxy.host."
-        ) from error
+    return bind(settings.host, settings.port, who="The proxy", cure="Set proxy.port or proxy.host.")
 
 
 def _api_of(request: web.Request) -> type[Exchange]:
@@ -69,7 +62,7 @@ class Server:
         self._env = setup.env
         self._completions = completions
         self._store = store
-        self._keys = [key.encode(errors="surrogateescape") for key in keys]
+        self._keys = keys
         self._names = list(dict.fromkeys(["policy", setup.model_name, *setup.proxy.aliases]))
         self._runner: web.AppRunner | None = None
         self._last_warning = ""
@@ -91,7 +84,7 @@ class Server:
             app.router.add_get(f"{prefix}/status", self._status)
             app.router.add_get(f"{prefix}/models", self._models)
             app.router.add_get(f"{prefix}/models/{{name:.+}}", self._model)
-        bound = listen(self._setup.proxy)
+        bound = take_port(self._setup.proxy)
         host, port = bound.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -123,11 +116,7 @@ class Server:
             return response
 
     def _check_key(self, request: web.Request) -> None:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        offered = [key] if scheme.lower() == "bearer" else []
-        offered += request.headers.getall("x-api-key", [])
-        given = [text.strip().encode(errors="surrogateescape") for text in offered]
-        if not any(hmac.compare_digest(one, own) for one in given for own in self._keys):
+        if not has_key(request, self._keys):
             message = "Send the run's CODESCOUT_PROXY_KEY as the API key."
             raise RefusalError(401, "invalid_api_key", message)
 

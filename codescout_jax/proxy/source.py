@@ -7,7 +7,7 @@ from codescout_jax.chat.template import Chat
 from codescout_jax.engines.protocol import Engine
 from codescout_jax.episodes.records import Group
 from codescout_jax.proxy.commands import located
-from codescout_jax.proxy.server import listen
+from codescout_jax.proxy.server import take_port
 from codescout_jax.proxy.service import Proxy, open_store
 from codescout_jax.proxy.setup import ProxySetup
 from codescout_jax.rollout.runner import check_failures
@@ -17,7 +17,7 @@ from codescout_jax.tasks.task import Task
 
 def check_can_serve(setup: ProxySetup) -> None:
     """The port, the store and the agent's programs, before the weights are loaded."""
-    listen(setup.proxy).close()
+    take_port(setup.proxy).close()
     open_store(setup).close()
     if setup.env.agent:
         located(setup.env.agent, "env.agent")

@@ -1,7 +1,6 @@
 """`POST /v1/locate`."""
 
 import asyncio
-import hmac
 import ipaddress
 import logging
 import os
@@ -14,6 +13,7 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.runtime import listening
 from codescout_jax.serving.scout import QuestionError, Scout
 from sandboxes.errors import SandboxError
 
@@ -37,16 +37,7 @@ def bind(host: str, port: int) -> socket.socket:
             f"Anyone who can reach {host or 'this machine'} could search your code. "
             f"Set {KEY_VARIABLE} to a long secret, which clients then send as a bearer token."
         )
-    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        bound.bind((host, port))
-    except OSError as error:
-        bound.close()
-        raise CodeScoutError(
-            f"Can't listen on {host}:{port}: {error}. Change --port or --host."
-        ) from error
-    return bound
+    return listening.bind(host, port, who="The scout", cure="Change --port or --host.")
 
 
 async def serve(scout: Scout, bound: socket.socket) -> None:
@@ -55,7 +46,7 @@ async def serve(scout: Scout, bound: socket.socket) -> None:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if key and not _has_key(request, key):
+        if key and not listening.has_key(request, [key]):
             return _refusal(401, f"Send {KEY_VARIABLE} as a bearer token.")
         if not key and not _is_local(request):
             return _refusal(403, f"Without {KEY_VARIABLE}, only requests to localhost are served.")
@@ -91,12 +82,6 @@ async def serve(scout: Scout, bound: socket.socket) -> None:
         await asyncio.Event().wait()
     finally:
         await runner.cleanup()
-
-
-def _has_key(request: web.Request, key: str) -> bool:
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    both = (text.strip().encode(errors="surrogateescape") for text in (given, key))
-    return scheme.lower() == "bearer" and hmac.compare_digest(*both)
 
 
 def _is_local(request: web.Request) -> bool:
