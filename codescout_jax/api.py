@@ -69,5 +69,5 @@ def locate(
     from codescout_jax.serving.scout import Scout, check_query
 
     check_query(issue)
-    with Scout(model, repo, overrides) as scout:
+    with Scout(model, repo, overrides, watch=False) as scout:
         return scout.locate(issue)

@@ -48,7 +48,7 @@ def command(
     # SIGTERM becomes an exception, so that the temporary copy of the code is removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with CommandScout(model, repo, overrides) as scout:
+        with CommandScout(model, repo, overrides, watch=False) as scout:
             answer, messages = scout.search(text)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -30,8 +30,11 @@ _JUNK = (
 )
 
 
-def working_files(folder: Path, scratch: Path) -> dict[str, os.stat_result]:
-    """Tracked files that still exist, and untracked ones that are not ignored, in order."""
+def working_files(folder: Path, scratch: Path, warned_of: set[Path]) -> dict[str, os.stat_result]:
+    """Tracked files that still exist, and untracked ones that are not ignored, in order.
+
+    A path that it warns of is added to `warned_of`, and those in there are not named again.
+    """
     if not folder.is_dir():
         raise CodeScoutError(
             f"{folder} is not a folder. Name the top folder of the code to search."
@@ -42,14 +45,17 @@ def working_files(folder: Path, scratch: Path) -> dict[str, os.stat_result]:
     if not empty_git_dir.exists():
         init_verbatim(empty_git_dir)
     ours = f"{os.path.relpath(scratch, folder)}/"
-    found = {name: own for name, own in _listed(folder, empty_git_dir) if not name.startswith(ours)}
+    listed = _listed(folder, empty_git_dir, warned_of)
+    found = {name: own for name, own in listed if not name.startswith(ours)}
     large = sorted(name for name, own in found.items() if own.st_size > MAX_FILE_BYTES)
-    if large:
+    new = [name for name in large if folder / name not in warned_of]
+    if new:
+        warned_of.update(folder / name for name in new)
         logger.warning(
             "%d file(s) over %d MiB are not searched (first: %s).",
-            len(large),
+            len(new),
             MAX_FILE_BYTES >> 20,
-            large[0],
+            new[0],
         )
     files = {name: found[name] for name in sorted(found.keys() - set(large))}
     if not files:
@@ -62,11 +68,14 @@ def working_files(folder: Path, scratch: Path) -> dict[str, os.stat_result]:
     return files
 
 
-def _listed(folder: Path, empty_git_dir: Path) -> Iterator[tuple[str, os.stat_result]]:
+def _listed(
+    folder: Path, empty_git_dir: Path, warned_of: set[Path]
+) -> Iterator[tuple[str, os.stat_result]]:
     try:
         tracked = _ls_files(folder, (), "--cached")
     except GitError as error:
-        if "not a git repository" not in str(error):
+        if "not a git repository" not in str(error) and folder not in warned_of:
+            warned_of.add(folder)
             logger.warning(
                 "Git can't read %s (%s), so it is searched as a plain folder.", folder, error
             )
@@ -99,7 +108,7 @@ def _listed(folder: Path, empty_git_dir: Path) -> Iterator[tuple[str, os.stat_re
         if stat.S_ISLNK(status.st_mode) or stat.S_ISREG(status.st_mode):
             yield name, status
         elif (folder / name / ".git").exists():  # A submodule, or another repository.
-            for inner, own in _listed(folder / name, empty_git_dir):
+            for inner, own in _listed(folder / name, empty_git_dir, warned_of):
                 yield f"{name}/{inner}", own
 
 

@@ -26,6 +26,7 @@ class Folder:
         self.repo = repo
         self._scratch = scratch
         self._stamps: dict[str, tuple[int, ...]] = {}
+        self._warned_of: set[Path] = set()
         self._is_settled = False
         self._index: Index | None = None
         self._commit: str | None = None
@@ -39,7 +40,7 @@ class Folder:
     def refresh(self) -> None:
         """Look at every file's size and times."""
         began = time.time_ns()
-        files = working_files(self.path, self._scratch)
+        files = working_files(self.path, self._scratch, self._warned_of)
         stamps: dict[str, tuple[int, ...]] = {
             name: (own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns)
             for name, own in files.items()

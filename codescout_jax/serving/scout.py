@@ -61,6 +61,8 @@ class Scout:
     `model` is a hub name, a model's folder, a run's, or `bm25` for a keyword search. `repo` is a
     folder, or several, which are only read. `overrides` are settings, such as
     `"rollout.max_turns=8"`. Any thread may ask, and questions are answered one at a time.
+
+    With `watch=False` the folders are listed only once, at the start, which suits one question.
     """
 
     def __init__(
@@ -68,7 +70,10 @@ class Scout:
         model: str | Path,
         repo: str | Path | Sequence[str | Path],
         overrides: Sequence[str] = (),
+        *,
+        watch: bool = True,
     ) -> None:
+        self._watches = watch
         self._one_at_a_time = threading.Lock()
         self._is_closed = False
         with ExitStack() as resources:
@@ -87,6 +92,9 @@ class Scout:
             self._player = None
             if not is_baseline(config.model, config.eval):
                 self._player = resources.enter_context(closing(self._new_player(subject)))
+                if not watch:  # A listed file could be gone by the time the model has loaded.
+                    for folder in self._folders:
+                        folder.commit()
                 self._player.load(subject)
             self._resources = resources.pop_all()
 
@@ -115,7 +123,8 @@ class Scout:
         with self._one_at_a_time:
             if self._is_closed:
                 raise CodeScoutError("This scout has been closed.")
-            folder.refresh()
+            if self._watches:
+                folder.refresh()
             if self._player is None:
                 return _keyword_search(folder.index(self._indexes), folder, query), []
             task = Task("issue", query, folder.repo, folder.commit())

@@ -121,7 +121,7 @@ def test_the_command_prints_lines_and_flags(repo, encoding):
 
 def test_plain_ignored_and_inner_folders(repo, tmp_path, monkeypatch, caplog):
     def files(folder):
-        return list(worktree.working_files(folder, tmp_path / f"scratch-{folder.name}"))
+        return list(worktree.working_files(folder, tmp_path / f"scratch-{folder.name}", set()))
 
     plain = write(
         tmp_path / "plain",

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from unittest import mock
 
 import mcp
 import pytest
@@ -18,6 +19,8 @@ import requests
 
 import codescout_jax
 from codescout_jax.errors import CodeScoutError
+from codescout_jax.evaluation import worktree
+from codescout_jax.evaluation.player import Player
 from codescout_jax.serving import folders
 from tests.evaluation.helpers import answer, cli, completion, stand_in
 from tests.sandboxes.helpers import commit, write
@@ -57,6 +60,47 @@ def test_each_question_sees_the_folder_as_it_is_then(repo, monkeypatch):
         assert places(scout.locate("socket")) == [("new/é.py", "close_socket", 3)]
     with pytest.raises(CodeScoutError, match="closed"):
         scout.locate("socket")
+
+
+def test_a_large_file_is_warned_of_once(repo, monkeypatch, warnings):
+    monkeypatch.setattr(worktree, "MAX_FILE_BYTES", 100)
+    write(repo, {"a.bin": "x" * 200, "b.bin": "x" * 200})
+    with codescout_jax.Scout("bm25", repo) as scout:
+        scout.locate("socket")
+        write(repo, {"a.bin": "x" * 300, "c.bin": "x" * 200})
+        scout.locate("socket")
+        scout.locate("socket")
+    said = [re.match(r"(\d) file.*first: (.*)\)", own).groups() for own in warnings.messages]
+    assert said == [("2", "a.bin"), ("1", "c.bin")]
+
+
+def test_a_repository_that_git_cant_read_is_warned_of_once(repo, warnings):
+    (repo / ".git" / "index").write_text("damaged")
+    with codescout_jax.Scout("bm25", repo) as scout:
+        assert places(scout.locate("socket")) == [("net.py", "open_socket", 1)]
+    (said,) = warnings.messages
+    assert "searched as a plain folder" in said
+
+
+def test_one_question_lists_its_folder_once(repo):
+    with mock.patch.object(folders, "working_files", wraps=worktree.working_files) as listing:
+        assert codescout_jax.locate("bm25", repo, "socket").locations
+        assert listing.call_count == 1
+        done = cli("locate", "--model=bm25", "--repo", repo, "--issue=-", input="socket")
+        assert "open_socket" in done.stdout and listing.call_count == 2
+
+
+def test_one_question_outlives_a_file_that_goes_while_the_model_loads(repo, monkeypatch):
+    load = Player.load
+
+    def load_and_delete(player, subject):
+        (repo / "text.py").unlink()
+        load(player, subject)
+
+    monkeypatch.setattr(Player, "load", load_and_delete)
+    with stand_in(lambda _: answer({"file": "net.py", "function_name": "open_socket"})) as server:
+        found = codescout_jax.locate("served", repo, "Where?", [f"eval.endpoint={server.url}"])
+    assert places(found) == [("net.py", "open_socket", 1)]
 
 
 def test_a_model_sees_edits_and_nothing_outside_its_folder(repo, tmp_path):
