@@ -11,7 +11,7 @@ from codescout_jax.analysis.trends import WINDOW, flat_gain, surely_above
 from codescout_jax.analysis.turn_budget import turn_conflict
 
 _DROPPED = "tokens/dropped/"
-_DROPPED_ON_PURPOSE = ["no_advantage", "helper"]
+_DROPPED_ON_PURPOSE = ["no_advantage", "refilled", "helper"]
 _CURES_FOR_DROPS = {
     "turn_limit": (
         "Episodes that run out of turns get no loss: "

@@ -1,6 +1,6 @@
 """A reward that fell: how far, what changed with it, and which checkpoint to go back to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
@@ -18,6 +18,7 @@ from codescout_jax.analysis.trends import (
 )
 from codescout_jax.runs.folder import RunFolder
 
+_FALL_CODES = ("collapse", "recovered_collapse", "decline")
 _LOWER_RATE = "a lower optimizer.lr, or with loss.kl"
 # Each share that can rise as the reward falls: what it means, and what to start again with.
 _ENDINGS = {
@@ -75,10 +76,10 @@ def has_just_dropped(run: Run) -> bool:
     return bool(fresh_drop(run.curve(), max(run.curve("reward/max"), default=None)))
 
 
-def too_short(run: Run) -> str | None:
-    """What can't be told yet of a reward in which no fall was found."""
+def too_short(run: Run, findings: Iterable[Finding]) -> str | None:
+    """What can't be told yet of the reward, if the run's `findings` hold no fall."""
     curve = run.curve()
-    if curve.empty or fall_finding(run):
+    if curve.empty or any(finding.code in _FALL_CODES for finding in findings):
         return None
     drop = fresh_drop(curve, max(run.curve("reward/max"), default=None))
     if drop:

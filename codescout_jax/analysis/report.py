@@ -23,7 +23,7 @@ from codescout_jax.analysis.runs import (
     episode_files,
     seed_families,
 )
-from codescout_jax.analysis.transcripts import episode_counts, sample_episodes
+from codescout_jax.analysis.transcripts import sample_episodes
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.files import replacing
 from codescout_jax.runs.folder import STAGES, RunFolder
@@ -116,18 +116,19 @@ def _describe(
     # Episodes are shown from where each fault began, and from a little later.
     beginnings = {finding.step for finding in findings if finding.step is not None}
     marked = beginnings | {step + 5 for step in beginnings}
+    sample = sample_episodes(run, characters, marked, whole_steps)
     colour, dashes = look(family)
     return {
         "name": run.name,
         "family": family,
         "colour": colour,
         "dashes": dashes,
-        "too_short": too_short(run),
-        "stored": episode_counts(run),
+        "too_short": too_short(run, findings),
+        "stored": sample.stored,
         "model": run.config.model.path if run.config else None,
         "steps": {stage: int((run.metrics["stage"] == stage).sum()) for stage in STAGES},
         "checkpoints": run.checkpoints,
         "findings": [asdict(finding) for finding in findings],
         "curves": _curves(run),
-        "episodes": sample_episodes(run, characters, marked, whole_steps),
+        "episodes": sample.episodes,
     }

@@ -3,24 +3,19 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from codescout_jax.analysis.runs import Run, episode_files
 from codescout_jax.chat.messages import Message
 from codescout_jax.envs.localization.answers import Location, to_levels
 from codescout_jax.episodes.forest import common_prefix
-from codescout_jax.episodes.records import Episode
-from codescout_jax.episodes.store import (
-    DamagedEpisodesError,
-    read_episodes,
-    read_table,
-    skipping_damage,
-)
+from codescout_jax.episodes.records import Call, Episode
+from codescout_jax.episodes.store import episodes_in, read_table, skipping_damage
 from codescout_jax.runs.folder import VALIDATION
 
 _STEPS_SHOWN = {"rl": 12, VALIDATION: 4}
@@ -30,9 +25,18 @@ _SHORTEST_TEXT = 200
 _LONGEST_TEXT = 20_000
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Some of a run's episodes, as the page's script takes them."""
+
+    episodes: list[dict[str, Any]]
+    stored: dict[str, int]
+    """How many each readable file holds, by `STAGE STEP`."""
+
+
 def sample_episodes(
     run: Run, characters: int, marked: Collection[int] = (), whole: Collection[int] = ()
-) -> list[dict[str, Any]]:
+) -> Sample:
     """Each step's worst and best, more of evenly spaced and `marked` steps, and all of `whole`.
 
     The longest texts lose their middles until the sample has about `characters` in all.
@@ -41,14 +45,17 @@ def sample_episodes(
     spaced = _evenly_spaced(files)
     skipped = run.curve("train/skipped")
     shown = []
+    stored = {}
     # Each kind has a share of its own, so that a long run's extremes don't crowd out the rest.
     blocks: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for (stage, step), path in files.items():
         episodes: list[tuple[int, Episode]] = []
         with_groups = step in marked or (stage, step) in spaced
         with skipping_damage():
-            rows = _chosen_rows(path, with_groups=with_groups, whole=step in whole)
-            episodes = list(zip(rows, read_episodes(path, rows), strict=True))
+            table = read_table(path)
+            rows = _chosen_rows(table, with_groups=with_groups, whole=step in whole)
+            episodes = list(zip(rows, episodes_in(table, rows), strict=True))
+            stored[f"{stage} {step}"] = len(table)
         step_untrained = None
         if stage == VALIDATION:
             step_untrained = "validation"
@@ -64,7 +71,7 @@ def sample_episodes(
     for done, own in enumerate(kinds):  # What a short kind leaves of its share goes to the others.
         _shorten(own, characters // (len(kinds) - done))
         characters -= _length(own)
-    return shown
+    return Sample(shown, stored)
 
 
 def _evenly_spaced(stored: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
@@ -77,18 +84,9 @@ def _evenly_spaced(stored: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
     return chosen
 
 
-def episode_counts(run: Run) -> dict[str, int]:
-    """How many each file holds, by `STAGE STEP`. `sample_episodes` warns of a damaged one."""
-    counts = {}
-    for (stage, step), path in episode_files(run).items():
-        with suppress(DamagedEpisodesError):
-            counts[f"{stage} {step}"] = len(read_table(path, ["reward"]))
-    return counts
-
-
-def _chosen_rows(path: Path, *, with_groups: bool, whole: bool) -> list[int]:
+def _chosen_rows(stored: pa.Table, *, with_groups: bool, whole: bool) -> list[int]:
     """The worst and the best, one that was lost, and perhaps the most varied groups."""
-    table = read_table(path, ["group", "reward"]).to_pandas()
+    table = stored.select(["group", "reward"]).to_pandas()
     if whole:
         return table.index.tolist()
     ranked = table["reward"].dropna().sort_values(kind="stable").index
@@ -105,6 +103,7 @@ def _chosen_rows(path: Path, *, with_groups: bool, whole: bool) -> list[int]:
 def _describe(episode: Episode, untrained: str | None) -> dict[str, Any]:
     return {
         "task": episode.task_id,
+        "report": episode.info.get("report"),
         "ending": episode.ending.value,
         "reward": episode.reward,
         "parts": episode.reward_parts,
@@ -136,22 +135,8 @@ def _levels(episode: Episode) -> list[dict[str, Any]]:
 
 
 def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
-    """The transcript. Only a call's own text is marked as sampled.
-
-    That text is shown in place of the call's message when the two are sure to match.
-    """
-    calls = [
-        {"role": "assistant", "text": call.text, "sampled": len(call.sampled)}
-        for call in episode.calls
-    ]
-    is_paired = _calls_match_replies(episode)
-    for message in episode.messages:
-        if is_paired and message.get("role") == "assistant":
-            yield calls.pop(0)
-        else:
-            yield {"role": str(message.get("role")), "text": _message_text(message)}
-    # What is left is a call that the context cut short, or those of an agent that rewrote history.
-    yield from calls
+    """The transcript, the patch and the outcome. Only a call's own text is marked as sampled."""
+    yield from _proxy_turns(episode) if "proxy/forks" in episode.stats else _turns(episode)
     outcome = {
         key: value for key, value in episode.info.items() if key not in ("advantage", "gold")
     }
@@ -165,13 +150,41 @@ def _blocks(episode: Episode) -> Iterator[dict[str, Any]]:
         yield {"role": "outcome", "text": json.dumps(outcome, ensure_ascii=False)}
 
 
+def _sampled_block(call: Call) -> dict[str, Any]:
+    return {"role": "assistant", "text": call.text, "sampled": len(call.sampled)}
+
+
+def _proxy_turns(episode: Episode) -> Iterator[dict[str, Any]]:
+    """The proxy stores two messages a call: what is new in its prompt, and its reply."""
+    before = np.zeros(0, np.int32)
+    for call, new in zip(episode.calls, episode.messages[::2], strict=True):
+        kept = common_prefix(before, call.prompt)
+        role = "prompt"
+        if kept < len(before):
+            role = f"prompt, rewritten: it keeps the first {kept:,} of {len(before):,} tokens"
+        elif kept:
+            role = "prompt, continued"
+        yield {"role": role, "text": new["content"] or "(nothing was added)"}
+        yield _sampled_block(call)
+        before = np.concatenate([call.prompt, call.sampled])
+
+
+def _turns(episode: Episode) -> Iterator[dict[str, Any]]:
+    """A call's text is shown in place of its message when the two are sure to match."""
+    calls = [_sampled_block(call) for call in episode.calls]
+    is_paired = _calls_match_replies(episode)
+    for message in episode.messages:
+        if is_paired and message.get("role") == "assistant":
+            yield calls.pop(0)
+        else:
+            yield {"role": str(message.get("role")), "text": _message_text(message)}
+    # What is left is a call that the context cut short, or all, if they can't be paired.
+    yield from calls
+
+
 def _calls_match_replies(episode: Episode) -> bool:
-    replies = [
-        message.get("content") for message in episode.messages if message.get("role") == "assistant"
-    ]
-    if replies == [call.text for call in episode.calls]:
-        return True
-    if len(episode.calls) - len(replies) not in (0, 1):
+    replies = sum(message.get("role") == "assistant" for message in episode.messages)
+    if len(episode.calls) - replies not in (0, 1):
         return False
     return all(
         common_prefix(before.prompt, after.prompt) == len(before.prompt)

@@ -45,17 +45,18 @@ def command(
     if out or not as_json:
         folder = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
         out = write_report(runs, out or RunFolder(folder).report, steps=steps)
-    notes = [too_short(run) for run in runs]
+    findings = [diagnose(run) for run in runs]
+    notes = [too_short(run, own) for run, own in zip(runs, findings, strict=True)]
     if as_json:
         described = [
-            {"run": given, "findings": [_as_json(finding) for finding in diagnose(run)]}
+            {"run": given, "findings": [_as_json(finding) for finding in own]}
             | ({"note": note} if note else {})
-            for given, run, note in zip(run_dirs, runs, notes, strict=True)
+            for given, own, note in zip(run_dirs, findings, notes, strict=True)
         ]
         click.echo(json.dumps(described))
         return
-    for given, run, note in zip(run_dirs, runs, notes, strict=True):
-        _print_findings(given, diagnose(run))
+    for given, run, own, note in zip(run_dirs, runs, findings, notes, strict=True):
+        _print_findings(given, own)
         if note:
             click.echo(f"  {note}")
         _print_baseline(run)

@@ -132,9 +132,9 @@ def read_groups(path: Path, only: Collection[int] | None = None) -> list[Group]:
     return list(groups.values())
 
 
-def read_episodes(path: Path, rows: list[int]) -> list[Episode]:
-    """Those in these rows of the file."""
-    return [_episode(row) for row in read_table(path).take(pa.array(rows, pa.int64())).to_pylist()]
+def episodes_in(table: pa.Table, rows: list[int]) -> list[Episode]:
+    """Those in these rows of a file's whole table."""
+    return [_episode(row) for row in table.take(pa.array(rows, pa.int64())).to_pylist()]
 
 
 def _episode(row: dict[str, Any]) -> Episode:

@@ -62,6 +62,11 @@ def test_each_fault_gives_its_own_finding_and_no_other(fault, code, words):
     assert words in finding.message
 
 
+def test_groups_that_were_replaced_on_purpose_are_no_fault():
+    refilled = NO_DROPS | {"tokens/trained": 6400, "tokens/dropped/refilled": 19200}
+    assert codes(with_fault(refilled)) == []
+
+
 def test_a_broken_machine_is_remembered_but_early_clumsiness_is_not():
     assert codes(with_fault({"tools/not_found": 4.5}, range(20, 30))) == ["tool_failures"]
     assert codes(with_fault({"answer/wrong_paths": 0.7, "groups/no_advantage": 8}, range(30))) == []
@@ -143,6 +148,10 @@ def test_a_fall_is_never_called_flat(rewards, code):
     assert finding.code == code and "raise" not in finding.cure.lower()
 
 
+def note_on(run):
+    return too_short(run, diagnose(run))
+
+
 def test_a_short_run_is_not_called_healthy():
     for rewards in (
         [2.5, 1.7, 0.9, 0.5],
@@ -150,10 +159,15 @@ def test_a_short_run_is_not_called_healthy():
         [2.0] * 60 + [0.1] * 4,
     ):
         run = in_memory(healthy_lines(rewards))
-        assert "too short to judge" in too_short(run) and f"to {rewards[-1]}" in too_short(run)
+        note = note_on(run)
+        assert "too short to judge" in note and f"to {rewards[-1]}" in note
         assert codes(run) == []
-    assert too_short(in_memory(HEALTHY)) is None
-    assert too_short(in_memory(healthy_lines([2.3] + [0.0] * 5))) is None  # It is a collapse.
+    assert note_on(in_memory(HEALTHY)) is None
+    fallen = healthy_lines([2.3] + [0.0] * 5)
+    assert note_on(in_memory(fallen)) is None  # It is a collapse.
+    # A control gets no finding for its fall, and so must not be shown as healthy.
+    control = in_memory(fallen, ["env.frozen=true"], recipe="external_smoke")
+    assert "too short to judge" in note_on(control)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
-"""The report in a real browser."""
+"""The report in a real browser.
+
+Those of repair and outside agents are checked by the tests that train them, with `report_of`.
+"""
 
 import shlex
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from codescout_jax.analysis import load_run, write_report
+from codescout_jax.analysis import load_run
+from tests.analysis.browser import chromium, showing
 from tests.analysis.helpers import EXAMPLE, HOSTILE, episode, group, healthy_lines, write_run
 from tests.evaluation.helpers import cli
 
@@ -15,34 +17,14 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(scope="module")
 def browser():
-    program = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    assert program, "These tests need Chromium on PATH: apt-get install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program, args=["--disable-gpu", "--disable-quic"]
-        )
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens the report of some runs. The page must raise no error, and ask for nothing."""
-    page, path, errors, requests = browser.new_page(), tmp_path / "report.html", [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: requests.append(request.url.partition("#")[0]))
-
-    def open_report(*runs):
-        page.goto("about:blank")
-        page.goto(write_report(runs, path).as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert (errors, set(requests)) == ([], {path.as_uri()})
+    with showing(browser, tmp_path / "report.html") as open_report:
+        yield open_report
 
 
 def test_hostile_text_is_shown_as_text(show, tmp_path):
@@ -133,6 +115,8 @@ def test_runs_that_differ_only_in_seed_are_one_line_in_a_band(show, tmp_path):
     seeds = run("a", [1.0] * 9, "seed=0"), run("b", [2.0] * 7, "seed=1")
     plot = show(*seeds, run("other", [3.0] * 9, "loss.kl=1")).locator('[data-metric="reward/mean"]')
     assert plot.locator("path.smooth").count() == 2
+    key = plot.page.inner_text("#curves h2 >> nth=0")
+    assert "Band" in key and "Rings" not in key and "dashes" not in key
     corners = plot.locator("polygon.band").get_attribute("points").split()
     heights = {float(corner.split(",")[1]) for corner in corners}
     mean = float(plot.locator("path.smooth").first.get_attribute("d").split()[-1])
@@ -221,6 +205,10 @@ def test_many_runs_with_long_names_fit_and_stay_distinct(show, tmp_path, long_ru
     )
     assert len(set(looks)) == 10
     page.wait_for_function("document.documentElement.scrollWidth <= innerWidth", timeout=2000)
+    hidden = page.locator(".stacks .scrolls").evaluate_all(
+        "all => all.map(own => own.scrollWidth - own.clientWidth)"
+    )
+    assert hidden == [0, 0, 0]  # Of the overview and both answers.
 
     plot.focus()
     for keys, step in ((["Home"], 1), (["End"], 40), (["PageUp", "ArrowLeft"], 29)):
@@ -247,18 +235,9 @@ def test_the_headline_has_three_points_and_a_short_run_is_not_green(show, tmp_pa
     assert page.locator("#runs .good").count() == 0
 
 
-def test_a_patch_is_a_diff_and_an_outside_agents_calls_are_all_shown(show, tmp_path):
+def test_a_patchs_lines_are_not_taken_for_headers_or_markup(show, tmp_path):
     patch = "diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n@@ -1 +1 @@\n--- old\n+<b>new</b>\n"
-    repair = episode(1.0, task="fix", info={"patch": patch}, stats={"resolved": 1.0})
-    forked = episode(0.0, ["one", "two", "a title"], task="outside", info={"receipts": ["msg_1"]})
-    forked.calls.reverse()
-    lines = [line | {"resolved": 0.5} for line in healthy_lines([0.5])]
-    episodes = {("rl", 1): [group(repair, forked)]}
-    page = show(load_run(write_run(tmp_path / "a", lines, (), episodes)))
-    assert page.text_content("pre.diff") == patch
+    episodes = {("rl", 1): [group(episode(info={"patch": patch}))]}
+    page = show(load_run(write_run(tmp_path / "a", healthy_lines([0.5]), (), episodes)))
     assert page.locator(".diff .added").all_text_contents() == ["+<b>new</b>\n"]
     assert page.locator(".diff .removed").all_text_contents() == ["--- old\n"]
-    assert page.locator('[data-metric="resolved"] circle').count() == 1
-    page.get_by_role("button", name="outside").click()
-    assert page.locator("pre.trained").all_text_contents() == ["a title", "two", "one"]
-    assert "msg_1" in page.text_content("#transcript") and not page.locator(".answer").count()

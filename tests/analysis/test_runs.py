@@ -5,15 +5,18 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from unittest import mock
 
 import matplotlib
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 from codescout_jax.analysis import (
     config_differences,
     diagnose,
+    falls,
     load_run,
     load_runs,
     plot_curves,
@@ -162,7 +165,7 @@ def test_only_tokens_that_reached_the_gradient_count_as_trained(tmp_path):
     run = load_run(
         write_run(tmp_path, lines, episodes=episodes | {("eval", 2): [group(episode())]})
     )
-    reasons = [shown["untrained"] for shown in sample_episodes(run, 10_000)]
+    reasons = [shown["untrained"] for shown in sample_episodes(run, 10_000).episodes]
     assert reasons == [None, "turn_limit", "nonfinite_gradient", "validation"]
 
 
@@ -171,7 +174,7 @@ def test_calls_of_a_rewritten_history_are_not_passed_off_as_its_messages(tmp_pat
     forked.calls[1].prompt[0] = 99
     (shown,) = sample_episodes(
         load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000
-    )
+    ).episodes
     assert [block["text"] for block in shown["blocks"] if "sampled" in block] == [
         "search",
         "answer",
@@ -179,12 +182,19 @@ def test_calls_of_a_rewritten_history_are_not_passed_off_as_its_messages(tmp_pat
     assert [block["text"] for block in shown["blocks"]].count("as parsed") == 2
 
     # As the proxy writes them.
+    forked.stats["proxy/forks"] = 1
     forked.messages[1]["content"] = "search"
     forked.messages[3]["content"] = "answer"
     (shown,) = sample_episodes(
         load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]})), 10_000
-    )
+    ).episodes
     assert ["sampled" in block for block in shown["blocks"]] == [False, True, False, True]
+    assert shown["blocks"][2]["role"] == "prompt, rewritten: it keeps the first 0 of 8 tokens"
+
+    forked.calls[1].prompt[0] = 0
+    run = load_run(write_run(tmp_path, [], episodes={("rl", 1): [group(forked)]}))
+    (shown,) = sample_episodes(run, 10_000).episodes
+    assert shown["blocks"][2] == {"role": "prompt, continued", "text": "found"}
 
 
 def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tmp_path):
@@ -202,6 +212,18 @@ def test_the_page_of_a_long_run_stays_small_and_a_whole_step_can_be_asked_for(tm
     assert page.count('"stage":"rl","step":7,') == 64
     with pytest.raises(CodeScoutError, match="step 999"):
         write_report(run, tmp_path / "report.html", steps=[999])
+
+
+def test_a_report_opens_each_file_once_and_looks_for_a_fall_once(tmp_path):
+    episodes = {("rl", step): [group(*[episode()] * step)] for step in (1, 2, 3)}
+    run = load_run(write_run(tmp_path, healthy_lines([1.0] * 3), episodes=episodes))
+    with (
+        mock.patch.object(pq, "ParquetFile", wraps=pq.ParquetFile) as opening,
+        mock.patch.object(falls, "find_fall", wraps=falls.find_fall) as looking,
+    ):
+        page = write_report(run, tmp_path / "report.html").read_text()
+    assert (opening.call_count, looking.call_count) == (3, 1)
+    assert '"stored":{"rl 1":1,"rl 2":2,"rl 3":3}' in page
 
 
 def test_the_command_prints_json_or_writes_the_page(tmp_path):

@@ -15,6 +15,7 @@ from codescout_jax.config.load import load_config
 from codescout_jax.episodes.store import read_groups
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.training.train import train
+from tests.analysis.browser import report_of
 from tests.chat.helpers import tiny_chat
 from tests.proxy.helpers import HEADERS, KEY, Client, events, report_ids, serving, sync, until, user
 from tests.training.helpers import ROOT, Training, read_metrics
@@ -156,6 +157,24 @@ async def test_real_clients_reach_a_weight_update(tmp_path):
     assert (line["tokens/trained"], line["train/skipped"]) == (total, 0)
     assert line["train/grad_norm"] > 0
     assert line["policy/logprob_gap"] < 1e-4
+    await asyncio.to_thread(check_report, tmp_path / "run")
+
+
+def check_report(run_dir):
+    """In a browser: each client's episode has its name, all its calls, and its forks marked."""
+    with report_of(run_dir) as (run, page):
+        (group,) = run.groups(1)
+        assert page.locator("#episode-list button").count() == len(group.episodes) == 3
+        for episode in group.episodes:
+            page.get_by_role("button", name=episode.info["report"]).click()
+            sampled = page.locator("pre.trained").all_text_contents()
+            assert sampled == [call.text for call in episode.calls]
+            rewritten = page.locator(".role", has_text="rewritten")
+            assert rewritten.count() == episode.stats["proxy/forks"] > 0
+            first_prompt, *rest, outcome = page.locator("pre.context").all_text_contents()
+            assert first_prompt == tiny_chat().encoder.decode(episode.calls[0].prompt)
+            assert len(rest) == len(sampled) - 1 and all(rest)
+            assert json.loads(outcome)["receipts"] == episode.info["receipts"]
 
 
 @pytest.mark.integration

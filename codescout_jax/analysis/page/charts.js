@@ -4,11 +4,12 @@ const BEST = "reward/best_so_far";
 const TITLES = new Map([
   ["reward/mean", "Reward"], [BEST, "Best score so far"], ["turns/mean", "Turns"],
   ["f1/file", "File F1"], ["f1/module", "Module F1"], ["f1/function", "Function F1"],
-  ["reward/max", "Best in a step"], ["reward/std", "Reward spread"],
+  ["resolved", "Share resolved"], ["reward/max", "Best in a step"], ["reward/std", "Reward spread"],
   ["tools/invalid", "Invalid tool calls"], ["tools/not_found", "Commands not found"], ["tools/timeout", "Timeouts"],
   ["train/loss", "Loss"], ["validation/loss", "Validation loss"], ["policy/entropy", "Entropy"],
   ["train/grad_norm", "Gradient norm"], ["policy/logprob_gap", "Log-prob. gap"], ["time/step", "Seconds a step"],
 ]);
+const FALLS = ["collapse", "recovered_collapse", "decline"];
 const TIME_PARTS = { wait: "#56b4e9", update: "#009e73", sync: "#e69f00", checkpoint: "#cc79a7", validation: "#0072b2" };
 
 function trailingMean(values, window) {
@@ -81,7 +82,7 @@ function draw(plot) {
     shapes.push(svg("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, String(step)));
   }
   for (const { colour, findings } of runs) {
-    const step = findings.find((finding) => ["collapse", "recovered_collapse", "decline"].includes(finding.code))?.step;
+    const step = findings.find((finding) => FALLS.includes(finding.code))?.step;
     if (step >= first && step <= last) {
       shapes.push(svg("line", { class: "onset", stroke: colour, x1: x(step), x2: x(step), y1: top, y2: bottom }));
     }
@@ -119,8 +120,19 @@ function timeSplit(run, stage) {
   const [unit, size] = seconds < 120 ? ["s", 1] : seconds < 7200 ? ["min", 60] : ["h", 3600];
   return html("div", { class: "split" },
     html("h3", {}, run.name, soft(` ${stage.toUpperCase()}, ${number(seconds / size)} ${unit}`)),
-    html("div", { class: "bar" }, shown.map(([, colour, share]) => html("div", { style: `flex:${share};background:${colour}` }))),
+    html("div", { class: "bar" }, shown.map(([, colour, share]) => html("div", { style: `flex:${100 * share};background:${colour}` }))),
     shown.map(([name, colour, share]) => soft(dot(colour), `${name} ${Math.round(100 * share)}%`)));
+}
+
+// What the marks mean, of those that these runs have.
+function marks() {
+  const { runs } = report;
+  return [
+    "Bold: trailing mean. Faint: raw.",
+    new Set(runs.map((run) => run.family)).size < runs.length && "Band: the range of seeds.",
+    runs.some((run) => Object.values(run.curves).some((stages) => stages.eval)) && "Rings: validation.",
+    runs.some((run) => run.findings.some((finding) => FALLS.includes(finding.code))) && "Upright dashes: last good step.",
+  ].filter(Boolean).join(" ");
 }
 
 function curveSections() {
@@ -140,9 +152,9 @@ function curveSections() {
   const parts = [...unplaced].filter((metric) => /^reward\/(?!std$|max$|best_so_far$)/.test(metric));
   const splits = report.runs.flatMap((run) => [timeSplit(run, "sft"), timeSplit(run, "rl")]).filter(Boolean);
   const sections = [
-    ...titled(["Curves", soft(" Bold: trailing mean. Faint: raw. Band: the range of seeds. Rings: validation. Upright dashes: last good step.")],
+    ...titled(["Curves", soft(` ${marks()}`)],
       grid(rewarded ? ["reward/mean", bestMoves && BEST] : ["train/loss", "validation/loss", "reward/mean"], "large")),
-    ...titled(["Reward parts and scores", soft(hasBaseline ? " Dots: bm25 on the validation tasks." : "")],
+    ...titled(["Reward parts and scores", soft(hasBaseline ? " Dotted line: bm25 on the validation tasks." : "")],
       grid([...parts, "f1/file", "f1/module", "f1/function", "resolved"])),
     ...titled(["Turns and tool errors", soft(" in an episode")],
       grid(["turns/mean", "tools/invalid", "tools/not_found", "tools/timeout"])),

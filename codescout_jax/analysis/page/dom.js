@@ -29,6 +29,7 @@ function number(value, digits = 3) {
 }
 
 function table([head, ...rows]) {
-  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  // Where a narrow page stacks a row's cells, each shows its heading.
+  const row = (tag, cells) => html("tr", {}, cells.map((cell, i) => html(tag, { "data-heading": head[i] }, cell)));
   return html("div", { class: "card scrolls" }, html("table", {}, row("th", head), rows.map((own) => row("td", own))));
 }

@@ -29,7 +29,7 @@ function episodeBrowser() {
 
   function entry(episode) {
     const button = html("button", { "data-id": episode.id },
-      html("div", { class: "one-line" }, html("b", {}, number(episode.reward)), ` ${episode.task}`),
+      html("div", { class: "one-line" }, html("b", {}, number(episode.reward)), ` ${episodeName(episode)}`),
       html("div", { class: "soft one-line" }, `${stepName(episode)} · ${episode.turns} turn${episode.turns === 1 ? "" : "s"} · ${episode.ending}`));
     button.onclick = () => {
       choose("episode", episode.id);
@@ -59,7 +59,7 @@ function episodeBrowser() {
   }
   function showList() {
     const words = search.value.toLowerCase();
-    const texts = (one) => [one.task, one.ending, ...one.levels.flatMap((level) => level.right ?? []),
+    const texts = (one) => [episodeName(one), one.ending, ...one.levels.flatMap((level) => level.right ?? []),
       ...one.blocks.flatMap((block) => [block.text, block.tail ?? ""])];
     const inSteps = run().episodes.filter((one) => !stepChoice.selectedIndex || stepName(one) === stepChoice.value);
     const matching = inSteps.filter((one) => texts(one).some((text) => text.toLowerCase().includes(words)));

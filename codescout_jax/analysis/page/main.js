@@ -3,7 +3,7 @@
 // The latest validation's F1 at the three levels: the model's, or with the prefix "bm25/" the keyword search's.
 function latestF1(run, prefix) {
   const scores = ["file", "module", "function"].map((level) => run.curves[`${prefix}f1/${level}`]?.eval?.values.at(-1));
-  return scores.includes(undefined) ? "–" : scores.map((score) => score.toFixed(2)).join(" / ");
+  return scores.includes(undefined) ? "–" : html("span", { class: "point" }, scores.map((score) => score.toFixed(2)).join(" / "));
 }
 
 const hasBaseline = report.runs.some((run) => run.curves["bm25/f1/file"]);
@@ -33,7 +33,7 @@ function overviewRow(run) {
     headline(run),
     ...(hasBaseline ? [latestF1(run, ""), latestF1(run, "bm25/")] : []),
     html("div", { class: "name" }, run.model ?? "–"),
-    steps.join(" + ") || "0",
+    html("span", { class: "point" }, steps.join(" + ") || "0"),
     (saved.length > 5 ? [saved[0], "…", ...saved.slice(-3)] : saved).join(", ") || "–",
   ];
 }
@@ -64,7 +64,8 @@ document.title = `${report.runs.map((run) => run.name).join(", ")} · ${document
 byId("legend").append(...report.runs.map(legendEntry));
 const f1Headings = hasBaseline ? ["File / module / function F1", "bm25 on the same tasks"] : [];
 byId("runs").append(
-  table([["Run", "Findings", "Validation", ...f1Headings, "Model", "Steps", "Checkpoints"], ...report.runs.map(overviewRow)]),
+  html("div", { class: "overview stacks" },
+    table([["Run", "Findings", "Validation", ...f1Headings, "Model", "Steps", "Checkpoints"], ...report.runs.map(overviewRow)])),
   ...report.runs.flatMap((run) => run.findings.map((finding) => findingCard(run, finding))),
   ...report.runs.filter((run) => run.too_short).map((run) => html("p", { class: "soft note" }, `${run.name}: ${run.too_short}`)));
 if (report.differences.length > 1) byId("runs").append(html("h2", {}, "Config differences"), table(report.differences));

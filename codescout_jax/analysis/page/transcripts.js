@@ -1,16 +1,18 @@
 // One episode: its answer beside the right one, its patch, and its turns.
 
 const stepName = ({ stage, step }) => `${stage === "eval" ? "validation at step" : "step"} ${step}`;
+// The attempts of outside agents at one task differ only in the ids of their reports.
+const episodeName = ({ task, report }) => (report ? `${task} · ${report}` : task);
 
 function answerTable(levels) {
   // A tick or a cross beside each name says whether the other side has it.
   const names = (own, others) => (own.length ? own : ["–"]).map((name) => {
     const found = own.length && others ? others.includes(name) : null;
-    return html("div", { class: found == null ? "soft" : found ? "good" : "bad" }, found == null ? name : `${found ? "✓" : "✗"} ${name}`);
+    return html("div", { class: found == null ? "soft" : found ? "good" : "bad" }, found == null ? name : `${found ? "✓" : "✗"}\u00a0${name}`);
   });
   const rows = levels.map(({ level, given, right, f1 }) =>
     [level, names(given, right), right ? names(right, given) : soft("not recorded"), number(f1)]);
-  return html("div", { class: "answer" }, table([["Level", "Given", "Right", "F1"], ...rows]));
+  return html("div", { class: "answer stacks" }, table([["Level", "Given", "Right", "F1"], ...rows]));
 }
 
 function diffLines(text) {
@@ -36,7 +38,7 @@ function transcript(episode) {
     ];
   }
   return [
-    html("h3", {}, episode.task), html("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),
+    html("h3", {}, episodeName(episode)), html("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),
     ...(episode.levels.length ? [answerTable(episode.levels)] : []),
     ...episode.blocks.filter((own) => own.diff).flatMap(block),
     ...episode.blocks.filter((own) => !own.diff).flatMap(block),

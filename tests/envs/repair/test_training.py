@@ -17,6 +17,7 @@ from codescout_jax.models import tiny
 from codescout_jax.rollout.agent import play
 from codescout_jax.rollout.policies import ScriptPolicy
 from codescout_jax.training.train import train
+from tests.analysis.browser import report_of
 from tests.envs.repair.helpers import CALC_FIX, make_env, shown, task_of
 
 PAGE = (Path(__file__).parents[3] / "docs" / "extending.md").read_text()
@@ -83,6 +84,33 @@ def test_the_cpu_recipe_takes_updates_from_test_rewards(tmp_path, python):
     for step in steps:
         parts = [step[f"reward/{name}"] for name in ("maintenance", "progress", "resolved")]
         assert step["reward/mean"] == pytest.approx(sum(parts))
+    check_report(tmp_path / "run")
+
+
+def check_report(run_dir):
+    """In a browser: a mended bug's patch, the tests that another attempt failed, and the charts."""
+    with report_of(run_dir) as (run, page):
+
+        def first_shown(order):
+            page.get_by_label("Order").select_option(order)
+            *_, step, row = page.get_attribute("#transcript", "data-id").split("-")
+            return [own for group in run.groups(int(step)) for own in group.episodes][int(row)]
+
+        page.get_by_label("Step", exact=True).select_option("all steps")
+        best = first_shown("best first")
+        assert best.stats["resolved"] and page.text_content("pre.diff") == best.info["patch"]
+        (removed,) = page.locator(".diff .removed").all_text_contents()
+        (added,) = page.locator(".diff .added").all_text_contents()
+        assert removed + added in best.info["patch"]
+        sampled = page.locator("pre.trained, pre.untrained").all_text_contents()
+        assert sampled == [call.text for call in best.calls]
+        assert page.locator(".answer").count() == 0
+
+        worst = first_shown("worst first")
+        assert worst.info["not_passed"][0] in page.text_content("#transcript")
+        assert page.locator('[data-metric="resolved"] path.smooth').count() == 1
+        titles = page.locator("#curves .grid h3").all_text_contents()
+        assert len(set(titles)) == len(titles)  # `resolved` is a share, and a part of the reward.
 
 
 @pytest.mark.parametrize(
