@@ -28,6 +28,7 @@ from codescout_jax.models.kernels.check import self_check
 from codescout_jax.models.kernels.choose import Kernels, kernel_routes
 from codescout_jax.models.kernels.timing import fastest_route
 from codescout_jax.models.load import compute_dtype, is_trained
+from codescout_jax.models.products import compiler_options
 from codescout_jax.models.recurrence import cut_into_chunks, forest_recurrence
 from codescout_jax.models.sharding import sharding, shards
 from codescout_jax.runtime import hosts
@@ -176,8 +177,9 @@ class TrainStep:
         self.new_moments = jax.jit(init, out_shardings=moments)
         self.new_gradient = jax.jit(optax.tree.zeros_like, out_shardings=weights)
         self.norm = jax.jit(optax.tree.norm)
-        self.score = jax.jit(self._score, out_shardings=everywhere)
-        self.accumulate = jax.jit(
+        jit = partial(jax.jit, compiler_options=compiler_options(compute.mesh))
+        self.score = jit(self._score, out_shardings=everywhere)
+        self.accumulate = jit(
             self._accumulate, donate_argnums=0, out_shardings=(weights, everywhere)
         )
         self.apply = jax.jit(

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from codescout_jax.config.model import LoraSettings
+from codescout_jax.models.products import product
 from codescout_jax.models.sharding import constrain, spec
 
 Axis = tuple[str | None, int]
@@ -95,31 +96,7 @@ def adapter_for(name: str, lora: LoraSettings | None) -> LoraSettings | None:
 
 
 def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
-    matrix = weight[...].astype(x.dtype)
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    on_cpu = device is not None and device.device_kind == "cpu"
-    widens = matrix.shape[0] > matrix.shape[1]
-    return _widen(x, matrix) if on_cpu and widens else _product(x, matrix)
-
-
-def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, matrix)
-
-
-def _widen_backward(
-    kept: tuple[jax.Array, jax.Array], d_out: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """XLA's CPU product transposes its left operand, slowly. This makes that the narrow one."""
-    x, matrix = kept
-    barrier = jax.lax.optimization_barrier
-    narrow = barrier(barrier(x).reshape(-1, x.shape[-1]).T)
-    d_x = d_out @ matrix
-    d_matrix = barrier(narrow @ d_out.reshape(-1, len(matrix))).T
-    return d_x, d_matrix
-
-
-_widen = jax.custom_vjp(_product)
-_widen.defvjp(lambda x, matrix: (_product(x, matrix), (x, matrix)), _widen_backward)
+    return product(x, weight[...].astype(x.dtype))
 
 
 class RMSNorm(nnx.Module):

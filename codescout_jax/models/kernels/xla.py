@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 _HIDDEN = -1e30  # finite, so that a tile which hides everything from a query gives no NaN
+_KEYS_A_STEP = 256  # With fewer, a CPU runs each product on one core.
 
 
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -66,12 +67,37 @@ def attend_row(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array, tile: 
 _dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def _scores(q: jax.Array, k: jax.Array, ends: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-    """Query tile i against key tile j: [kv_heads, queries, keys]."""
+def _steps(ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`visible_tiles`, with the key tiles in steps: [tiles, steps, tiles a step], and [tiles]."""
+    order, counts = visible_tiles(ends)
+    tiles, tile = ends.shape
+    together = 2 if tile < _KEYS_A_STEP else 1
+    # A tile past the last is hidden from every query.
+    padded = jnp.pad(order, ((0, 0), (0, -tiles % together)), constant_values=tiles)
+    return padded.reshape(tiles, -1, together), -(-counts // together)
+
+
+def _joined(x: jax.Array, step: jax.Array) -> jax.Array:
+    """These tiles of keys or values, end to end. Slices are copied faster than a gather would."""
+    return jnp.concatenate([x[j] for j in step], axis=1)
+
+
+def _added(total: jax.Array, step: jax.Array, joined: jax.Array) -> jax.Array:
+    """Add [kv_heads, head_dim, keys] to the tiles that `_joined` took."""
+    for j, part in zip(step, jnp.split(joined, len(step), axis=-1), strict=True):
+        total = jax.lax.dynamic_update_index_in_dim(total, total[j] + part, j, axis=0)
+    return total
+
+
+def _scores(
+    q: jax.Array, keys: jax.Array, ends: jax.Array, i: jax.Array, step: jax.Array
+) -> jax.Array:
+    """Query tile i against the joined keys of a step: [kv_heads, queries, keys]."""
     tile = ends.shape[1]
     query = (i * tile + jnp.arange(q.shape[1]) // (q.shape[1] // tile))[:, None]
-    visible = (j * tile + jnp.arange(tile) <= query) & (query < ends[j])
-    return jnp.where(visible, _dot("hqd,hkd->hqk", q, k[j]) * q.shape[-1] ** -0.5, _HIDDEN)
+    key = (step[:, None] * tile + jnp.arange(tile)).ravel()
+    visible = (key <= query) & (query < ends[step].ravel())
+    return jnp.where(visible, _dot("hqd,hkd->hqk", q, keys) * q.shape[-1] ** -0.5, _HIDDEN)
 
 
 Arrays = tuple[jax.Array, ...]
@@ -79,23 +105,23 @@ Arrays = tuple[jax.Array, ...]
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> tuple[jax.Array, Arrays]:
     def query_tile(inputs: Arrays) -> Arrays:
-        i, queries, keys_seen, count = inputs
+        i, queries, steps, count = inputs
 
-        def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
+        def add_keys(n: jax.Array, state: Arrays) -> Arrays:
             out, peak, total = state
-            scores = _scores(queries, k, ends, i, keys_seen[n])
+            scores = _scores(queries, _joined(k, steps[n]), ends, i, steps[n])
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - new_peak)
             fade = jnp.exp(peak - new_peak)
-            out = out * fade + _dot("hqk,hkd->hqd", weights.astype(v.dtype), v[keys_seen[n]])
+            out = out * fade + _dot("hqk,hkd->hqd", weights.astype(v.dtype), _joined(v, steps[n]))
             return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*queries.shape[:2], 1), jnp.float32)
         start = jnp.zeros(queries.shape, jnp.float32), zeros + _HIDDEN, zeros
-        out, peak, total = jax.lax.fori_loop(0, count, add_key_tile, start)
+        out, peak, total = jax.lax.fori_loop(0, count, add_keys, start)
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
-    out, log_sum = jax.lax.map(query_tile, (jnp.arange(len(q)), q, *visible_tiles(ends)))
+    out, log_sum = jax.lax.map(query_tile, (jnp.arange(len(q)), q, *_steps(ends)))
     out, log_sum = checkpoint_name((out, log_sum), "attention")  # for trainer.remat=keep_attention
     return out, (q, k, v, ends, out, log_sum)
 
@@ -105,29 +131,32 @@ def _backward(kept: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax
     baseline = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
 
     def query_tile(d_keys_values: Arrays, inputs: Arrays) -> tuple[Arrays, jax.Array]:
-        i, queries, d_mixed, own_log_sum, own_baseline, keys_seen, count = inputs
+        i, queries, d_mixed, own_log_sum, own_baseline, steps, count = inputs
+        # A product would transpose one operand at every step. These are the smaller, and stay.
+        queries_t, d_mixed_t = jax.lax.optimization_barrier((queries.mT, d_mixed.mT))
 
-        def add_key_tile(n: jax.Array, state: Arrays) -> Arrays:
+        def add_keys(n: jax.Array, state: Arrays) -> Arrays:
             dq, dk, dv = state
-            j = keys_seen[n]
-            weights = jnp.exp(_scores(queries, k, ends, i, j) - own_log_sum)
-            d_weights = _dot("hqd,hkd->hqk", d_mixed, v[j])
+            step = steps[n]
+            keys = _joined(k, step)
+            weights = jnp.exp(_scores(queries, keys, ends, i, step) - own_log_sum)
+            d_weights = _dot("hqd,hkd->hqk", d_mixed, _joined(v, step))
             d_scores = (weights * (d_weights - own_baseline) * q.shape[-1] ** -0.5).astype(q.dtype)
             return (
-                dq + _dot("hqk,hkd->hqd", d_scores, k[j]),
-                dk.at[j].add(_dot("hqk,hqd->hkd", d_scores, queries)),
-                dv.at[j].add(_dot("hqk,hqd->hkd", weights.astype(q.dtype), d_mixed)),
+                dq + _dot("hqk,hkd->hqd", d_scores, keys),
+                _added(dk, step, _dot("hdq,hqk->hdk", queries_t, d_scores)),
+                _added(dv, step, _dot("hdq,hqk->hdk", d_mixed_t, weights.astype(q.dtype))),
             )
 
         start: Arrays = (jnp.zeros(queries.shape, jnp.float32), *d_keys_values)
-        dq, dk, dv = jax.lax.fori_loop(0, count, add_key_tile, start)
+        dq, dk, dv = jax.lax.fori_loop(0, count, add_keys, start)
         return (dk, dv), dq.astype(q.dtype)
 
-    zeros = jnp.zeros(k.shape, jnp.float32)
-    tiles = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *visible_tiles(ends))
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)
+    tiles = (jnp.arange(len(q)), q, d_out, log_sum, baseline, *_steps(ends))
     totals: Arrays = (zeros, zeros)
     (dk, dv), dq = jax.lax.scan(query_tile, totals, tiles)
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
+    return dq, dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None
 
 
 @jax.custom_vjp
