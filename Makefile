@@ -28,8 +28,9 @@ COMMA := ,
 
 .PHONY: quickstart install lock programs docs lint test test-integration test-accel test-tpu bench
 
+# XLA takes fresh memory for each program on a CPU, and huge pages spare it most of the page faults.
 quickstart: install
-	$(BIN)/python launch/train.py --config configs/quickstart.yaml
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python launch/train.py --config configs/quickstart.yaml
 
 install: .venv/.installed programs
 

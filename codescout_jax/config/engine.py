@@ -35,6 +35,9 @@ class EngineSettings(Settings):
     """SGLang servers to attach to. With none, the trainer starts its own."""
     max_batch: PositiveInt = 16
     """`jax` only: the requests decoded together."""
+    guessed_tokens: NonNegativeInt = 7
+    """`jax` only: how far ahead a reply is guessed from earlier text. A right guess saves a
+    step, and no guess changes what is sampled. 0 is off."""
     cache_tokens: PositiveInt | None = None
     """`jax` only: the size of the KV cache. By default, what the free memory holds, up to
     `max_batch` full contexts."""

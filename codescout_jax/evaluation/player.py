@@ -35,6 +35,7 @@ class Player:
     """Plays tasks with a model in an engine, a model at an endpoint, or the keyword search.
 
     Nothing starts until the first `load`. One engine then serves every checkpoint of a run.
+    If `repeatable`, a CPU gives the same bits whatever was played before, and whenever.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Player:
         evaluation: EvalSettings,
         log_dir: Path,
         stop: Callable[[], bool] = lambda: False,
+        repeatable: bool = True,
     ) -> None:
         self._placement = placement
         self._model = model
@@ -57,6 +59,7 @@ class Player:
         self._evaluation = evaluation
         self._log_dir = log_dir
         self._stop = stop
+        self._repeatable = repeatable
         self._is_baseline = is_baseline(model, evaluation)
 
         self._loop = BackgroundLoop()
@@ -158,7 +161,7 @@ class Player:
             context=self._rollout.context,
             log_dir=self._log_dir,
             training=sends_weights,
-            lock_step=jax.default_backend() == "cpu",
+            lock_step=self._repeatable and jax.default_backend() == "cpu",
         )
         self.run(engine.start())
 

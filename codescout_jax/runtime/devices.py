@@ -36,6 +36,8 @@ def trainer_environment(
     wanted = {
         "JAX_COMPILATION_CACHE_DIR": str(cache_folder),
         "JAX_COMPILATION_CACHE_MAX_SIZE": str(4 * 1024**3),
+        # The sampler has dozens of programs, each under JAX's own threshold of a second.
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
     }
     if not any(name in environment for name in _FRACTION_VARIABLES):
         wanted[_FRACTION_VARIABLES[0]] = str(MEMORY_FRACTION)

@@ -165,6 +165,7 @@ class Scout:
             evaluation=config.eval,
             log_dir=RunFolder(config.run_dir).server_logs,
             stop=lambda: self._is_closed,
+            repeatable=False,  # The engine keeps its cache and guesses between questions.
         )
 
 

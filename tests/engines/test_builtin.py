@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.engines.builtin.engine import BuiltinEngine
+from codescout_jax.engines.builtin.forward import PagedDecoder
 from codescout_jax.engines.builtin.sampling import Draws, sample
 from codescout_jax.engines.protocol import Request
 from codescout_jax.errors import CodeScoutError
@@ -106,6 +107,57 @@ def test_a_groups_prompt_and_earlier_turns_are_read_once_with_no_new_shapes(mode
 
     asyncio.run(main())
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 320])
+def test_guesses_save_steps_and_change_no_token(models, cache_tokens):
+    model = models[0][0]
+    prompt = prompt_of(110)
+
+    async def main(guessed_tokens):
+        async with serving(model, guessed_tokens=guessed_tokens, cache_tokens=cache_tokens) as own:
+            first = await own.generate(request(prompt, 60))
+            # A repeat is guessed right. A cooler one is guessed right in part, and then wrong.
+            again = [
+                request(prompt, 37),
+                request(prompt, 60, stop=(int(first.tokens[29]),)),
+                request(prompt, 60, temperature=0.59),
+                request(prompt, 60, seed=1),  # A twin of the first two, until it draws otherwise.
+            ]
+            drawn = await asyncio.gather(*map(own.generate, again))
+            # This reads the pages that the guesses filled.
+            again.append(request([*prompt, *drawn[2].tokens, 7]))
+            drawn.append(await own.generate(again[-1]))
+            return again, drawn, own.drain_metrics().get("engine/guessed_tokens", 0)
+
+    requests, guessed, saved = asyncio.run(main(7))
+    _, plain, none_saved = asyncio.run(main(0))
+    for asked, ours, theirs in zip(requests, guessed, plain, strict=True):
+        assert (ours.tokens.tolist(), ours.finish) == (theirs.tokens.tolist(), theirs.finish)
+        assert_drawn_from(models, asked.prompt, ours, asked.sampling.temperature)
+    assert none_saved == 0
+    assert saved == 0 if model.config.recurrence else saved > 20
+
+
+def test_twins_share_rows_until_they_part_and_each_draws_what_it_would_alone(models, monkeypatch):
+    prompt = prompt_of(45)
+    requests = [request(prompt, 40, seed, temperature=0.1) for seed in range(8)]
+    rows = []
+    draw = PagedDecoder.draw
+    monkeypatch.setattr(
+        PagedDecoder, "draw", lambda self, x, *rest: rows.append(len(x)) or draw(self, x, *rest)
+    )
+
+    async def main():
+        async with serving(models[0][0], max_batch=8, guessed_tokens=0) as engine:
+            together = await asyncio.gather(*map(engine.generate, requests))
+            return together, list(rows), [await engine.generate(own) for own in requests]
+
+    together, widths, alone = asyncio.run(main())
+    assert (widths[0], widths[-1]) == (8 if models[0][0].config.recurrence else 4, 8)
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours.tokens.tolist() == theirs.tokens.tolist()
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
 
 
 async def first_step(engine):

@@ -44,20 +44,21 @@ def traced_step(config, devices, dtype, paged, rows, width):
     layer, recurrent, unstacked = {}, {}, {}
     for name, weight in shapes.parameters().items():
         if "in_block" in weight.axes:
-            order = -1 if weight.ndim == 4 else 1
-            recurrent[name] = like(weight.shape[2:][::order], dtype, *weight.axes[2:][::order])
+            recurrent[name] = like(weight.shape[2:], dtype, *weight.axes[2:])
         elif weight.axes[0] == "layers":
-            layer[name] = like(weight.shape[:0:-1], dtype, *weight.axes[:0:-1])
+            layer[name] = like(weight.shape[1:], dtype, *weight.axes[1:])
         else:
             unstacked[name] = like(weight.shape, dtype, *weight.axes)
     cache = tuple(
         like(shape, dtype, *paged.cache_axes) for shape in paged.cache_shapes(config, 2048)
     )
     tokens = np.zeros((rows, width), np.int32)
-    work = paged.passes(tokens, np.ones((rows, 320), np.int32))[0]
-    slots, work = jax.tree.map(
-        lambda x: like(x.shape, x.dtype), (Slots(tokens, tokens, tokens), work)
+    work = paged.passes(tokens, np.ones((rows, 320), np.int32))[0]  # The rows share a block.
+    seats = np.zeros((8 * rows, 1), np.int32)
+    slots = (
+        Slots(tokens, seats, seats, seats[:, 0]) if width == 1 else Slots(tokens, tokens, tokens)
     )
+    slots, work = jax.tree.map(lambda x: like(x.shape, x.dtype), (slots, work))
     traced = {}
 
     def call(name, *arguments, **options):
@@ -74,7 +75,8 @@ def traced_step(config, devices, dtype, paged, rows, width):
             states = jax.tree.map(lambda own: like(own.shape, own.dtype, None, "heads"), states)
             call("recurrent_layer", recurrent, states, x, Hops(*np.zeros((3, rows), np.int32)))
         if width == 1:
-            call("sample", unstacked, x, Draws(*np.ones((4, rows), np.float32)), truncate=True)
+            draws = Draws(np.ones(8 * rows, np.float32), *np.ones((3, rows), np.float32), slots.row)
+            call("sample", unstacked, x, draws, truncate=True)
     return traced
 
 
@@ -166,10 +168,38 @@ def test_paged_attention_matches_dense_attention_over_scattered_pages(paged, wid
         np.testing.assert_allclose(ours[row], expected, atol=0.03)
 
 
-def test_a_batch_costs_its_tokens_and_not_its_longest_row():
-    lengths = np.array([[128 * 16 - 1], *[[5]] * 15], np.int32)
-    passes = BlockAttention(16, min_blocks=1).passes(lengths, np.ones((16, 128), np.int32))
-    assert len(passes) == 2  # 31 blocks, 16 at a time
+def test_a_batch_costs_its_distinct_blocks_and_not_its_longest_row():
+    def blocks(positions, tables):
+        passes = BlockAttention(16, min_blocks=1).passes(np.array(positions)[:, None], tables)
+        return sum((work.rows[:, 0] < 16).sum() for work in passes)
+
+    tables = np.arange(1, 16 * 128 + 1).reshape(16, 128)
+    assert blocks([128 * 16 - 1, *[5] * 15], tables) == 16 + 15
+    tables[:, :80] = tables[0, :80]
+    assert blocks([1300] * 16, tables) == 2 * 10 + 16  # The prompt, for each eight rows.
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_row_meets_each_of_its_blocks_once_however_they_are_shared(seed):
+    random = np.random.default_rng(seed)
+    rows = int(random.choice([4, 8, 32]))
+    tables = np.arange(1, rows * 32 + 1).reshape(rows, 32)
+    for row in range(1, rows):
+        shared = random.integers(33)
+        tables[row, :shared] = tables[random.integers(row), :shared]
+    positions = random.integers(32 * 16, size=(rows, 1))
+
+    met = [
+        (row, start, *pages)
+        for work in BlockAttention(16, min_blocks=4).passes(positions, tables)
+        for readers, start, pages in zip(*work, strict=True)
+        for row in readers[readers < rows]
+    ]
+    assert sorted(met) == [
+        (row, start, *tables[row, start // 16 :][:8])
+        for row in range(rows)
+        for start in range(0, positions[row, 0] + 1, 128)
+    ]
 
 
 def test_the_cache_takes_what_training_leaves_of_an_80_gb_gpu():

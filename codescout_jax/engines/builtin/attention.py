@@ -21,17 +21,21 @@ from codescout_jax.models.kernels.paths import UNSEEN
 logger = logging.getLogger(__name__)
 
 PAGES_A_BLOCK = 8
+READERS = 8
+"""The most rows that attend to one copy of a block."""
 
 Cache = tuple[jax.Array, ...]
 """One layer's keys and values."""
 
 
 class Slots(NamedTuple):
-    """Where each token of a batch is. Each array is [rows, width]."""
+    """Where each token of a batch is, and where its key and value go."""
 
-    position: Any
-    page: Any
-    offset: Any
+    position: Any  # [rows, width]
+    page: Any  # [seats, width]
+    offset: Any  # [seats, width]
+    row: Any = None
+    """[seats]: the row that fills each seat. Without it, each row is a seat."""
 
 
 class Mixture(NamedTuple):
@@ -48,6 +52,8 @@ class PagedAttention(Protocol):
 
     cache_axes: tuple[str | None, ...]
     """The logical axes of each of a cache's arrays."""
+    shares_reads: bool
+    """Whether rows that have the same pages read them once."""
 
     def cache_shapes(self, config: DecoderConfig, pages: int) -> list[tuple[int, ...]]:
         """Of one layer's arrays."""
@@ -56,7 +62,7 @@ class PagedAttention(Protocol):
         """The work of a batch, from positions [rows, width] and page tables [rows, pages]."""
 
     def write(self, cache: Cache, k: jax.Array, v: jax.Array, slots: Slots) -> Cache:
-        """Store keys and values [rows, width, kv_heads, head_dim]."""
+        """Store keys and values [seats, width, kv_heads, head_dim]."""
 
     def attend(
         self, q: jax.Array, cache: Cache, slots: Slots, work: Any, before: Mixture
@@ -69,7 +75,7 @@ def choose_attention(
 ) -> PagedAttention:
     """For a model whose heads are split among `ways` devices like this one."""
     if device.platform == "cpu":
-        return BlockAttention(page_size(device), min_blocks=1)
+        return BlockAttention(page_size(device), min_blocks=4)
     if device.platform == "tpu":
         own_heads = config.kv_heads // ways
         heads_tile = own_heads in (1, 2, 4) or own_heads % 8 == 0
@@ -110,17 +116,22 @@ def _by_kv_head(q: jax.Array, kv_heads: int) -> jax.Array:
 
 
 class Blocks(NamedTuple):
-    """One pass: runs of pages, each with the row that attends to it."""
+    """One pass: runs of pages, each with the rows that attend to it."""
 
-    row: Any  # [blocks]
+    rows: Any  # [blocks, 1 or READERS], padded with the number of rows
     start: Any  # [blocks]: the position of its first key
     pages: Any  # [blocks, PAGES_A_BLOCK]
 
 
 class BlockAttention:
-    """Lists the blocks of all the rows end to end, so a batch costs its tokens, not its longest."""
+    """Lists the blocks of all the rows end to end, so a batch costs its tokens, not its longest.
+
+    Decoding is bound by memory. So a block that several rows need is read once for all of them: a
+    group's prompt, or the context of a stream's guesses.
+    """
 
     cache_axes: tuple[str | None, ...] = ("heads",)
+    shares_reads = True
 
     def __init__(self, page_size: int, min_blocks: int) -> None:
         self._page_size = page_size
@@ -137,17 +148,23 @@ class BlockAttention:
         starts = np.arange(by_block.shape[1], dtype=np.int32) * span
         is_needed = (starts <= positions[:, -1:]) & (by_block[..., 0] != SCRATCH_PAGE)
         row, column = np.nonzero(is_needed)
+        each = Blocks(row.astype(np.int32)[:, None], starts[column], by_block[row, column])
+        rows, width = positions.shape
+        if width > 1:
+            return self._cut(each, rows, size=rows)
+        alone, shared = _share(each, rows)
+        return self._cut(alone, rows, size=rows // 2) + self._cut(shared, rows, size=rows // 4)
 
-        size = max(len(tables), self._min_blocks)
-        spare = (0, -len(row) % size)
-        after_every_query = by_block.shape[1] * span
-        blocks = Blocks(
-            np.pad(row.astype(np.int32), spare),
-            np.pad(starts[column], spare, constant_values=after_every_query),
-            np.pad(by_block[row, column], (spare, (0, 0)), constant_values=SCRATCH_PAGE),
+    def _cut(self, blocks: Blocks, rows: int, size: int) -> list[Blocks]:
+        size = max(size, self._min_blocks)
+        spare = (0, -len(blocks.start) % size)
+        padded = Blocks(
+            np.pad(blocks.rows, (spare, (0, 0)), constant_values=rows),
+            np.pad(blocks.start, spare),
+            np.pad(blocks.pages, (spare, (0, 0)), constant_values=SCRATCH_PAGE),
         )
-        firsts = range(0, len(blocks.row), size)
-        return [Blocks(*(part[first : first + size] for part in blocks)) for first in firsts]
+        firsts = range(0, len(padded.start), size)
+        return [Blocks(*(part[first : first + size] for part in padded)) for first in firsts]
 
     def write(self, cache: Cache, k: jax.Array, v: jax.Array, slots: Slots) -> Cache:
         """See PagedAttention."""
@@ -161,26 +178,51 @@ class BlockAttention:
         _, width, _, head_dim = q.shape
         kv_heads = len(cache[0])
         queries = _by_kv_head(q, kv_heads)
+        blocks, readers = work.rows.shape
+
+        def of_readers(x: jax.Array) -> jax.Array:  # To [blocks, heads, readers × queries, ...].
+            own = x.at[work.rows].get(mode="clip").swapaxes(1, 2)
+            return own.reshape(blocks, x.shape[1], -1, x.shape[-1])
+
+        def by_reader(x: jax.Array) -> jax.Array:  # Back. A scatter then drops the padding.
+            return x.reshape(blocks, kv_heads, readers, -1, x.shape[-1]).swapaxes(1, 2)
 
         at = (jnp.arange(kv_heads)[:, None], work.pages[:, None, :])
-        by_block = (len(work.row), kv_heads, -1, head_dim)
-        k = cache[0][at].reshape(by_block)
-        v = cache[1][at].reshape(by_block)
-        query_positions = jnp.repeat(slots.position, queries.shape[2] // width, axis=1)[work.row]
+        k = cache[0][at].reshape(blocks, kv_heads, -1, head_dim)
+        v = cache[1][at].reshape(k.shape)
+        query_positions = jnp.repeat(slots.position, queries.shape[2] // width, axis=1)
         key_positions = work.start[:, None] + jnp.arange(k.shape[2])
-        visible = key_positions[:, None, None, :] <= query_positions[:, None, :, None]
-        scores = _dot("bhqd,bhkd->bhqk", queries[work.row], k) * head_dim**-0.5
+        visible = key_positions[:, None, None] <= of_readers(query_positions[:, None, :, None])
+        scores = _dot("bhqd,bhkd->bhqk", of_readers(queries), k) * head_dim**-0.5
         scores = jnp.where(visible, scores, UNSEEN)
 
-        peak = before.peak.at[work.row].max(scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - peak[work.row])
+        peak = before.peak.at[work.rows].max(by_reader(scores.max(-1, keepdims=True)))
+        weights = jnp.exp(scores - of_readers(peak))
         fade = jnp.exp(before.peak - peak)
         mixed = _dot("bhqk,bhkd->bhqd", weights.astype(v.dtype), v)
+        total = weights.sum(-1, keepdims=True)
         return Mixture(
-            out=(before.out * fade).at[work.row].add(mixed),
+            out=(before.out * fade).at[work.rows].add(by_reader(mixed)),
             peak=peak,
-            total=(before.total * fade).at[work.row].add(weights.sum(-1, keepdims=True)),
+            total=(before.total * fade).at[work.rows].add(by_reader(total)),
         )
+
+
+def _share(each: Blocks, rows: int) -> tuple[Blocks, Blocks]:
+    """From blocks with a row each: those that no other row has, and the rest, grouped."""
+    order = np.lexsort(each.pages.T)
+    each = Blocks(*(part[order] for part in each))
+    firsts = np.flatnonzero(np.diff(each.pages, axis=0, prepend=-1).any(axis=1))
+    counts = np.diff(firsts, append=len(order))
+    rank = np.arange(len(order)) - np.repeat(firsts, counts)
+    is_alone = np.repeat(counts == 1, counts)
+
+    seat = rank[~is_alone] % READERS
+    leaders = np.flatnonzero(~is_alone)[seat == 0]
+    readers = np.full((len(leaders), READERS), rows, np.int32)
+    readers[np.cumsum(seat == 0) - 1, seat] = each.rows[~is_alone, 0]
+    alone = Blocks(*(part[is_alone] for part in each))
+    return alone, Blocks(readers, each.start[leaders], each.pages[leaders])
 
 
 def _dot(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -191,6 +233,7 @@ class TpuAttention:
     """JAX's ragged paged attention kernel, which reads the pages in place, in one pass."""
 
     cache_axes: tuple[str | None, ...] = (None, None, "heads")
+    shares_reads = False
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size

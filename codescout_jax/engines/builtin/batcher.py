@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import takewhile
 
 import jax
@@ -11,42 +10,22 @@ import numpy as np
 
 from codescout_jax.engines.builtin.attention import PAGES_A_BLOCK, page_size
 from codescout_jax.engines.builtin.forward import PagedDecoder, sampler_mesh
-from codescout_jax.engines.builtin.pages import SCRATCH_PAGE, PagePool, page_key
-from codescout_jax.engines.builtin.sampling import Draws
-from codescout_jax.engines.builtin.states import Hops, StatePool, Trail
-from codescout_jax.engines.protocol import Generation, Request
+from codescout_jax.engines.builtin.guesses import Guess, Guesser, fit
+from codescout_jax.engines.builtin.memory import prompt_rows, token_rows
+from codescout_jax.engines.builtin.pages import PagePool, page_key
+from codescout_jax.engines.builtin.states import Hops, StatePool
+from codescout_jax.engines.builtin.streams import (
+    BatchShape,
+    Row,
+    Stream,
+    draws_for,
+    seats_of,
+    twins_among,
+)
+from codescout_jax.engines.protocol import Generation
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.delta_rule import EMPTY
-
-
-@dataclass(eq=False)
-class Stream:
-    """A request in progress. While it runs, the cache holds all of its tokens but the last."""
-
-    request: Request
-    cancelled: bool = False
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    """The `page_key` of each of its full pages."""
-    trail: Trail | None = None
-    """While it runs, in a model with recurrent layers."""
-
-    def __post_init__(self) -> None:
-        self.tokens: list[int] = self.request.prompt.tolist()
-        self.random = np.random.default_rng(self.request.seed)
-
-    def result(self) -> Generation | None:
-        """None until it has drawn a stop token or reached its limit."""
-        stopped = self.tokens[-1] in self.request.stop_ids
-        if not stopped and len(self.logprobs) < self.request.max_new_tokens:
-            return None
-        sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
-        logprobs = np.array(self.logprobs, np.float32)
-        versions = np.array(self.versions, np.int32)
-        return Generation(sampled, logprobs, versions, "stop" if stopped else "length")
 
 
 class Batcher:
@@ -64,18 +43,24 @@ class Batcher:
         context: int,
         max_batch: int,
         cache_tokens: int,
+        guessed_tokens: int = 0,
     ) -> None:
         self._page = page_size(devices[0])
         pages = -(-cache_tokens // self._page) + 1
-        self._table_width = -(-context // (self._page * PAGES_A_BLOCK)) * PAGES_A_BLOCK
         self._max_batch = max_batch
-        # The only row counts that are ever compiled.
-        powers = range(2, max_batch.bit_length() + 2)
-        self._row_counts = sorted({min(2**power, max_batch) for power in powers})
         mesh = sampler_mesh(like.config, devices)
         self._decoder = PagedDecoder(like.config, like.lora, mesh, dtype, pages, max_batch)
         self._pool = PagePool(pages)
         self._states = StatePool(max_batch) if like.config.recurrence else None
+        # A recurrent state can't be taken back after a wrong guess, and is a stream's own.
+        can_guess = self._decoder.shares_reads and not self._states
+        self._guessed_tokens = guessed_tokens if can_guess else 0
+        self._guesser = Guesser()
+        seats = None if self._states else max_batch * (1 + self._guessed_tokens)
+        table_width = -(-context // (self._page * PAGES_A_BLOCK)) * PAGES_A_BLOCK
+        self._prompts = BatchShape(prompt_rows(max_batch), self._page, self._page, table_width)
+        most_rows = token_rows(max_batch, self._guessed_tokens)
+        self._replies = BatchShape(most_rows, 1, self._page, table_width, seats)
         self._running: list[Stream] = []
         self.queue: deque[Stream] = deque()
         self.version: int | None = None
@@ -90,18 +75,22 @@ class Batcher:
         """Take new weights. The cache is emptied, and running streams read their tokens again."""
         while self._running:
             self._retract()
-        self.forget()
+        self._forget_cache()
         self._decoder.load(model)
         self.version = version
 
     def forget(self) -> None:
-        """Stop reusing what is in the cache now."""
+        """Let no earlier request affect the next, even in the last bits of a result."""
+        self._forget_cache()
+        self._guesser = Guesser()
+
+    def _forget_cache(self) -> None:
         self._pool.forget()
         if self._states:
             self._states.forget()
 
     def step(self) -> list[tuple[Stream, Generation]]:
-        """Draw one token for each stream that fits, and return those that finished."""
+        """Draw at least one token for each stream that fits, and return those that finished."""
         for stream in [stream for stream in self._running if stream.cancelled]:
             self._stop(stream)
         self._make_room()
@@ -114,11 +103,12 @@ class Batcher:
             result = stream.result()
             if result:
                 finished.append((stream, result))
+                self._guesser.remember(stream.text, len(result.tokens))
                 self._stop(stream)
         return finished
 
     def _missing_pages(self, stream: Stream) -> int:
-        return -(-len(stream.tokens) // self._page) - len(stream.pages)
+        return max(-(-len(stream.tokens) // self._page) - len(stream.pages), 0)
 
     def _make_room(self) -> None:
         """Give each running stream a place for its next token, retracting some if need be."""
@@ -130,7 +120,7 @@ class Batcher:
 
     def _admit(self) -> None:
         """Start queued streams while they fit, and read what the cache lacks of their prompts."""
-        unread: list[tuple[Stream, int]] = []
+        unread: list[Row] = []
         while self.queue and len(self._running) < self._max_batch:
             stream = self.queue[0]
             if stream.cancelled:
@@ -153,44 +143,76 @@ class Batcher:
             if self._states:
                 stream.trail = self._states.start(stream.keys, cached)
             starts = range(cached * self._page, len(stream.tokens) - 1, self._page)
-            unread += [(stream, start) for start in starts]
+            unread += [Row([stream], at, stream.tokens[at : at + self._page]) for at in starts]
             self.counts["engine/prompt_tokens"] += len(stream.tokens)
             self.counts["engine/cached_tokens"] += cached * self._page
             self._running.append(self.queue.popleft())
         while unread:
-            full_batches = [count for count in self._row_counts if count <= len(unread)]
+            full_batches = [count for count in self._prompts.row_counts if count <= len(unread)]
             take = max(full_batches, default=len(unread))
             rows = unread[:take]
-            tokens, positions, tables = self._batch(rows, self._page)
-            hops = self._hops([self._prompt_hop(*row) for row in rows if self._states], len(tokens))
-            self._decoder.read(tokens, positions, tables, hops)
+            tokens, slots, tables = self._prompts.arrays(rows)
+            hops = [self._prompt_hop(row.twins[0], row.start) for row in rows if self._states]
+            self._decoder.read(tokens, slots, tables, self._hops(hops, len(tokens)))
             unread = unread[take:]
 
     def _decode(self) -> None:
+        """One row for the last token of each set of twins, and one for each guess at the next."""
         streams = self._running
-        last_tokens = [(stream, len(stream.tokens) - 1) for stream in streams]
-        tokens, positions, tables = self._batch(last_tokens, 1)
+        groups = [[own] for own in streams] if self._states else twins_among(streams, self._page)
+        guesses = fit([*map(self._guess, groups)], self._replies.row_counts)
+        rows = []
+        for twins, guessed in zip(groups, guesses, strict=True):
+            known = twins[0].tokens
+            for position, token in enumerate([known[-1], *guessed], len(known) - 1):
+                rows.append(Row(twins, position, [token]))
+
+        tokens, slots, tables = self._replies.arrays(rows)
         settings = [stream.request.sampling for stream in streams]
-        draws = np.ones((len(Draws._fields), len(tokens)), np.float32)
-        for row, (stream, own) in enumerate(zip(streams, settings, strict=True)):
-            uniform = stream.random.random(dtype=np.float32)
-            draws[:, row] = (uniform, own.temperature, own.top_k or np.inf, own.top_p)
         truncate = any(own.temperature and (own.top_k or own.top_p < 1) for own in settings)
         hops = self._hops([self._token_hop(own) for own in streams if self._states], len(tokens))
-        hidden = self._decoder.read(tokens, positions, tables, hops)
-        drawn, logprobs = self._decoder.draw(hidden, Draws(*draws), truncate)
-        if not np.isfinite(logprobs[: len(streams)]).all():
+        hidden = self._decoder.read(tokens, slots, tables, hops)
+        drawn, logprobs = self._decoder.draw(hidden, draws_for(rows, slots), truncate)
+        seats = seats_of(rows)
+        if not np.isfinite(logprobs[: len(seats)]).all():
             raise CodeScoutError(
                 f"The weights of policy version {self.version} give logits that are not finite."
             )
+
+        moved: set[Stream] = set()
+        for seat, (index, stream) in enumerate(seats):
+            row = rows[index]
+            if stream in moved:
+                # A guess counts only if it, and each before it, is what the stream really drew.
+                if stream.is_done or stream.tokens[row.start :] != row.tokens:
+                    continue
+                self.counts["engine/guessed_tokens"] += 1
+            moved.add(stream)
+            self._append(stream, int(drawn[seat]), float(logprobs[seat]))
+
+    def _guess(self, twins: list[Stream]) -> Guess:
+        """As far as all of them may go. They get the pages for it, if those are spare."""
+        left = min(len(own.uniforms) - len(own.logprobs) - 1 for own in twins)
+        if not (self._guessed_tokens and left):
+            return Guess([], 0.0)
+        guess = self._guesser.guess(twins[0].text, min(self._guessed_tokens, left))
+        known = len(twins[0].tokens)
+        for stream in twins:
+            is_short = known + len(guess.tokens) > len(stream.pages) * self._page
+            if is_short and self._pool.available > len(self._running):
+                stream.pages.append(self._pool.allocate())
+        room = min(len(own.pages) for own in twins) * self._page - known
+        return guess._replace(tokens=guess.tokens[:room])
+
+    def _append(self, stream: Stream, token: int, logprob: float) -> None:
         assert self.version is not None
-        for stream, token, logprob in zip(streams, drawn.tolist(), logprobs.tolist(), strict=False):
-            if len(stream.tokens) % self._page == 0:
-                self._hash_full_pages(stream, len(stream.tokens))
-                self._pool.publish(stream.pages[-1], stream.keys[-1])
-            stream.tokens.append(token)
-            stream.logprobs.append(logprob)
-            stream.versions.append(self.version)
+        if len(stream.tokens) % self._page == 0:
+            self._hash_full_pages(stream, len(stream.tokens))
+            self._pool.publish(stream.pages[len(stream.keys) - 1], stream.keys[-1])
+        stream.tokens.append(token)
+        stream.text += chr(token)
+        stream.logprobs.append(logprob)
+        stream.versions.append(self.version)
 
     def _prompt_hop(self, stream: Stream, start: int) -> Hops:
         trail = stream.trail
@@ -212,21 +234,6 @@ class Batcher:
     def _hops(self, hops: list[Hops], rows: int) -> Hops | None:
         padding = [Hops(EMPTY, EMPTY, 0)] * (rows - len(hops))
         return Hops(*np.array(hops + padding, np.int32).T) if self._states else None
-
-    def _batch(
-        self, rows: list[tuple[Stream, int]], width: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Tokens, positions and page tables for `width` tokens from each (stream, start)."""
-        count = next(count for count in self._row_counts if count >= len(rows))
-        tokens = np.zeros((count, width), np.int32)
-        starts = np.zeros((count, 1), np.int32)
-        tables = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
-        for row, (stream, start) in enumerate(rows):
-            own = stream.tokens[start : start + width]
-            tokens[row, : len(own)] = own
-            starts[row] = start
-            tables[row, : len(stream.pages)] = stream.pages
-        return tokens, starts + np.arange(width, dtype=np.int32), tables
 
     def _hash_full_pages(self, stream: Stream, length: int) -> None:
         for start in range(len(stream.keys) * self._page, length - self._page + 1, self._page):

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from codescout_jax.config.engine import EngineSettings
-from codescout_jax.engines.builtin.batcher import Batcher, Stream
+from codescout_jax.engines.builtin.batcher import Batcher
 from codescout_jax.engines.builtin.memory import Footprint, device_memory
+from codescout_jax.engines.builtin.streams import Stream
 from codescout_jax.engines.protocol import Generation, Request
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.config import DecoderConfig
@@ -158,6 +159,7 @@ class BuiltinEngine:
             context=context,
             max_batch=settings.max_batch,
             cache_tokens=tokens,
+            guessed_tokens=settings.guessed_tokens,
         )
 
     async def _serve(self) -> None:

@@ -23,7 +23,6 @@ from codescout_jax.engines.builtin.attention import (
     choose_attention,
     empty_mixture,
     finish,
-    page_size,
 )
 from codescout_jax.engines.builtin.sampling import Draws, sample
 from codescout_jax.engines.builtin.states import Hops, States, recur, slot_count, state_shapes
@@ -31,6 +30,7 @@ from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.mixers import DeltaInputs, Rotation, rotation_at
 from codescout_jax.models.names import kept_dtype, layers_of
+from codescout_jax.models.products import product
 from codescout_jax.models.save import layer_copy
 from codescout_jax.models.sharding import make_mesh, sharding, shards, spec
 
@@ -69,8 +69,11 @@ class DecodeStep:
         self, weights: Weights, cache: Cache, x: jax.Array, rotation: Rotation, slots: Slots
     ) -> tuple[jax.Array, jax.Array | None, Cache, Mixture]:
         """The queries, any gate, the cache with the new keys and values, and attention's start."""
-        layer = self._with_layer(weights).layers
+        layer = self._holding(weights).layers
         (q, k, v), gate = layer.self_attn.inputs(layer.input_layernorm(x), rotation)
+        if slots.row is not None:
+            k = k[slots.row]
+            v = v[slots.row]
         by_cache = spec(*self._attention.cache_axes)
         write = jax.shard_map(
             self._attention.write,
@@ -95,13 +98,13 @@ class DecodeStep:
     def _end_layer(
         self, weights: Weights, x: jax.Array, q: jax.Array, gate: jax.Array | None, mixture: Mixture
     ) -> jax.Array:
-        layer = self._with_layer(weights).layers
+        layer = self._holding(weights).layers
         return layer.finish(x, layer.self_attn.output(finish(mixture, q), gate))
 
     def _recurrent_layer(
         self, weights: Weights, states: States, x: jax.Array, hops: Hops
     ) -> tuple[jax.Array, States]:
-        layer = self._with_layer(weights).recurrent_layers
+        layer = self._holding(weights).recurrent_layers
         inputs, gate = layer.linear_attn.inputs(layer.input_layernorm(x))
         # Fused with the convolution, the regrouping by head fails in XLA's GPU compiler.
         inputs = jax.lax.optimization_barrier(inputs)
@@ -119,11 +122,8 @@ class DecodeStep:
     ) -> tuple[jax.Array, jax.Array]:
         model = self._holding(unstacked)
         hidden = model.norm(x[:, 0])
-        logits = jnp.einsum("rw,vw->rv", hidden, model.head, preferred_element_type=jnp.float32)
+        logits = product(hidden, model.head, jnp.float32)
         return sample(logits, draws, truncate)
-
-    def _with_layer(self, weights: Weights) -> Decoder:
-        return self._holding(jax.tree.map(_flipped, weights))
 
     def _holding(self, weights: Weights) -> Decoder:
         return self._shapes.with_weights(self._shapes.weights() | weights)
@@ -145,8 +145,8 @@ class PagedDecoder:
         self._shapes = Decoder(config, lora)
         self._mesh = mesh
         self._dtype = dtype
-        self._page_size = page_size(device)
         self._attention = choose_attention(config, device, dtype, shards("heads", mesh))
+        self.shares_reads = self._attention.shares_reads
         self.programs = DecodeStep(self._shapes, self._attention)
 
         placement = sharding(mesh, *self._attention.cache_axes)
@@ -179,21 +179,18 @@ class PagedDecoder:
                 placement = sharding(self._mesh, *parameter.axes[len(index) :])
                 home = self._unstacked if layer is None else self._layers[layer]
                 home.pop(name, None)  # The old copy is dropped first, to make room.
-                weight = jax.device_put(layer_copy(weights[name], index, dtype), placement)
-                home[name] = _flipped(weight) if index else weight
+                home[name] = jax.device_put(layer_copy(weights[name], index, dtype), placement)
         jax.block_until_ready((self._layers, self._unstacked))
 
     def read(
-        self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray, hops: Hops | None
+        self, tokens: np.ndarray, slots: Slots, tables: np.ndarray, hops: Hops | None
     ) -> jax.Array:
         """Put tokens in the cache, and return the last layer's output for each.
 
-        `tokens` and `positions` are [rows, width], and `tables` is [rows, pages]. A row sees what
+        `tokens` is [rows, width], and `tables` is [rows, pages]. A row sees what
         earlier rows of the same batch wrote.
         """
-        column, offset = np.divmod(positions, self._page_size)
-        slots = Slots(positions, np.take_along_axis(tables, column, axis=1), offset)
-        passes = self._attention.passes(positions, tables)
+        passes = self._attention.passes(slots.position, tables)
         # These reach the devices once, and not once a layer.
         slots, passes, hops = jax.device_put((slots, passes, hops), sharding(self._mesh))
 
@@ -215,12 +212,7 @@ class PagedDecoder:
         return x
 
     def draw(self, x: jax.Array, draws: Draws, truncate: bool) -> tuple[np.ndarray, np.ndarray]:
-        """After `read` of tokens [rows, 1]: the next ones and their log-probabilities, [rows]."""
+        """After `read` of tokens [rows, 1]: the next ones and their log-probabilities, [seats]."""
         with jax.set_mesh(self._mesh):
             drawn = self.programs.sample(self._unstacked, x, draws, truncate=truncate)
         return jax.device_get(drawn)
-
-
-def _flipped(weight: jax.Array) -> jax.Array:
-    """Layers keep matrices as [in, out], which a CPU multiplies by a few rows much faster."""
-    return weight.T if weight.ndim == 2 else weight

@@ -50,8 +50,8 @@ class Footprint:
             for weight in Decoder(config, lora).parameters().values()
         )
         page = page_size(devices[0])
-        scores = max(max_batch, 16) * config.heads // ways * page * PAGES_A_BLOCK * page
-        logits = max_batch * config.vocab_size
+        scores = prompt_rows(max_batch) * config.heads // ways * page * PAGES_A_BLOCK * page
+        logits = token_rows(max_batch, guessed_tokens=1) * config.vocab_size
         temporaries = 4 * max(3 * scores, 8 * logits)  # A few copies, in float32.
         states = 0
         if config.recurrence:
@@ -70,6 +70,16 @@ class Footprint:
             return settings.cache_tokens
         free = (1 - _HEADROOM) * limit - taken - self.weights - self.temporaries - self.states
         return min(max(int(free / self.a_token), 0), settings.max_batch * context)
+
+
+def prompt_rows(max_batch: int) -> int:
+    """The most pages of prompts that are read at once. With fewer, the weights' reading shows."""
+    return max(max_batch, 16)
+
+
+def token_rows(max_batch: int, guessed_tokens: int) -> int:
+    """The most rows of a decoding step."""
+    return max(2 * max_batch, 8) if guessed_tokens else max_batch
 
 
 def cache_bytes_a_token(config: DecoderConfig, dtype: jnp.dtype, ways: int) -> int:

@@ -1,4 +1,4 @@
-"""Draw one token a row."""
+"""Draw tokens from rows of logits."""
 
 from typing import NamedTuple
 
@@ -8,22 +8,25 @@ from jax.typing import ArrayLike
 
 
 class Draws(NamedTuple):
-    """How to draw each row's token. Each array is [rows]."""
+    """How to draw each seat's token. The settings are [rows]."""
 
     uniform: ArrayLike
-    """In [0, 1), from the request's own generator, so that the rest of the batch has no effect."""
+    """[seats], in [0, 1). From the request's own generator, so that the batch has no effect."""
     temperature: ArrayLike
     top_k: ArrayLike
     top_p: ArrayLike
+    row: ArrayLike | None = None
+    """[seats]: the row that each draws from. Without it, each row is a seat."""
 
 
 def sample(logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, jax.Array]:
-    """Tokens and their log-probabilities, each [rows], from logits [rows, vocab].
+    """Tokens and their log-probabilities, each [seats], from logits [rows, vocab].
 
     `truncate` turns on top-k and top-p.
     """
-    columns = [jnp.asarray(array)[:, None] for array in draws]
+    columns = [jnp.asarray(array)[:, None] for array in draws[:4]]
     uniform, temperature, top_k, top_p = columns
+    rows = jnp.arange(len(logits)) if draws.row is None else jnp.asarray(draws.row)
     logprobs = jax.nn.log_softmax(logits / jnp.where(temperature > 0, temperature, 1))
     weights = jnp.exp(logprobs)
     if truncate:
@@ -34,19 +37,21 @@ def sample(logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, 
         kept &= mass_before < top_p * ranked.sum(1, keepdims=True)
         lightest_kept = jnp.where(kept, ranked, 1).min(1, keepdims=True)
         weights = jnp.where(weights >= lightest_kept, weights, 0)
-    tokens = jnp.where(temperature[:, 0] > 0, _inverse_cdf(weights, uniform), logits.argmax(-1))
-    return tokens, jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
+    drawn = _inverse_cdf(weights, rows, uniform)
+    tokens = jnp.where(temperature[rows, 0] > 0, drawn, logits.argmax(-1)[rows])
+    return tokens, logprobs[rows, tokens]
 
 
-def _inverse_cdf(weights: jax.Array, uniform: jax.Array, block: int = 256) -> jax.Array:
-    """Draw from weights [rows, vocab] with uniform [rows, 1]: a block first, then a token in it.
+def _inverse_cdf(
+    weights: jax.Array, rows: jax.Array, uniform: jax.Array, block: int = 256
+) -> jax.Array:
+    """Draw from these `rows` of weights, with uniform [seats, 1]: a block, then a token in it.
 
     That is far cheaper than noise, or a running sum, over the whole vocabulary.
     """
-    rows = jnp.arange(len(weights))
     padded = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % block)))
     blocks = padded.reshape(len(weights), -1, block)
-    totals = blocks.sum(-1)
+    totals = blocks.sum(-1)[rows]
     which, rest = _locate(totals, uniform * totals.sum(-1, keepdims=True))
     return which * block + _locate(blocks[rows, which], rest)[0]
 

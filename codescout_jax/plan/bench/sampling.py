@@ -7,7 +7,8 @@ import numpy as np
 
 from codescout_jax.config.model import MeshSettings, ModelSettings
 from codescout_jax.config.rollout import Sampling
-from codescout_jax.engines.builtin.batcher import Batcher, Stream
+from codescout_jax.engines.builtin.batcher import Batcher
+from codescout_jax.engines.builtin.streams import Stream
 from codescout_jax.engines.protocol import Request
 from codescout_jax.models.config import DecoderConfig
 from codescout_jax.models.load import compute_dtype
