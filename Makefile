@@ -72,7 +72,7 @@ test-accel: .venv-accel/.installed-cuda .venv-newest/.installed .venv-rented/.in
 test-tpu: .venv-accel/.installed
 	.venv-accel/bin/$(PYTEST) -m tpu tests/models/kernels tests/plan
 
-bench: install .venv-trl/.installed .venv-tunix/.installed
+bench: install .venv-trl/.installed .venv-tunix/.installed .venv-llama/.installed
 	$(BIN)/python -m benchmarks.run $(BENCHMARKS)
 
 $(BIN)/uv:
@@ -142,9 +142,14 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --target $(@D)/five swebench==5.0.2
 	touch $@
 
-.venv-trl/.installed: | .venv-trl/bin/python
+# With this project, whose tools and rewards TRL is given.
+.venv-trl/.installed: $(PROJECT_FILES) | .venv-trl/bin/python
 	.venv-trl/bin/pip install --quiet --no-compile $(TORCH)
-	$(INSTALL) trl==1.20.0
+	$(call install_locked,,trl==1.20.0 gguf)
+	touch $@
+
+.venv-llama/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge "llama.cpp=9222=cpu*"
 	touch $@
 
 .venv-tunix/.installed: | .venv-tunix/bin/python

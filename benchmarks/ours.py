@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import workloads
+from codescout_jax.config.engine import EngineSettings
 from codescout_jax.config.rollout import Sampling
 from codescout_jax.config.root import Config
 from codescout_jax.engines.builtin.engine import BuiltinEngine
@@ -146,11 +148,12 @@ def matmul_peak() -> dict[str, Any]:
     )
 
 
-async def _rollout(model: str) -> dict[str, Any]:
+@asynccontextmanager
+async def _engine(model: str, settings: EngineSettings) -> AsyncIterator[BuiltinEngine]:
     config = _config(model)
     decoder = load_model(ModelSource.open(config.model), make_mesh(config.mesh))
     engine = BuiltinEngine(
-        config.engine,
+        settings,
         decoder.config,
         jax.devices(),
         jnp.dtype("float32"),
@@ -159,7 +162,11 @@ async def _rollout(model: str) -> dict[str, Any]:
     )
     await engine.start()
     await engine.update_weights(decoder, 0)
+    yield engine
+    await engine.close()
 
+
+async def _rollout(engine: BuiltinEngine) -> dict[str, Any]:
     async def play(episode: dict[str, Any], seed: int, temperature: float) -> list[int]:
         tokens: list[int] = []
         with engine.caller():
@@ -177,15 +184,38 @@ async def _rollout(model: str) -> dict[str, Any]:
     greedy = await play_all(0)  # The warm-up. Both sides must agree on these tokens.
     start = time.perf_counter()
     await play_all(1)  # In lock step the cache starts empty again, so the warm-up gives no help.
-    seconds = time.perf_counter() - start
-    await engine.close()
-    return {"seconds": seconds, "check": greedy}
+    return {"seconds": time.perf_counter() - start, "check": greedy}
 
 
-def rollout(model: str) -> dict[str, Any]:
-    """Time the built-in engine on the workload's episodes, all played at once."""
-    return asyncio.run(_rollout(model))
+async def _decode(engine: BuiltinEngine) -> dict[str, Any]:
+    async def complete(tokens: int) -> list[list[int]]:
+        requests = [
+            Request(np.array(prompt, np.int32), tokens, (), Sampling(temperature=0), seed)
+            for seed, prompt in enumerate(workloads.decode_prompts())
+        ]
+        replies = await asyncio.gather(*map(engine.generate, requests))
+        return [reply.tokens.tolist() for reply in replies]
+
+    await complete(workloads.DECODED)  # This reads the prompts, and compiles.
+    seconds = []
+    for _ in range(workloads.REPEATS):
+        start = time.perf_counter()
+        tokens = await complete(workloads.DECODED)
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": min(seconds), "check": tokens}
+
+
+def sample(model: str, work: str) -> dict[str, Any]:
+    """Time the built-in engine on the `rollout` episodes, or on the `decode` streams."""
+    # These streams repeat themselves, and are repeated, so guesses would flatter us.
+    settings = EngineSettings(guessed_tokens=0) if work == "decode" else EngineSettings()
+
+    async def run() -> dict[str, Any]:
+        async with _engine(model, settings) as engine:
+            return await {"rollout": _rollout, "decode": _decode}[work](engine)
+
+    return asyncio.run(run())
 
 
 if __name__ == "__main__":
-    workloads.serve({"update": update, "rollout": rollout, "peak": matmul_peak})
+    workloads.serve({"update": update, "sample": sample, "peak": matmul_peak})

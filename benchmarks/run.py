@@ -12,15 +12,21 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
 
+from codescout_jax.config.data import RepoSettings
+
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "benchmarks" / "out"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LITE = "adityasoni17/SWE-bench_Lite-code-search:test"
 PYTHONS = {
     "torch_peers": ROOT / ".venv-trl/bin/python",
+    "trl_step": ROOT / ".venv-trl/bin/python",
+    "llama_peer": ROOT / ".venv-trl/bin/python",
     "tunix_peer": ROOT / ".venv-tunix/bin/python",
 }
 
@@ -71,6 +77,11 @@ def row(
 def _same_norms(ours: list[float], theirs: list[float]) -> bool:
     """The gradient norm of every update, so the later ones check the optimizer too."""
     return all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(ours, theirs, strict=True))
+
+
+def _mostly_the_same(ours: list[Any], theirs: list[Any]) -> bool:
+    """Token for token, in three sequences of four. Rounding may tip a close call in the others."""
+    return fmean(a == b for a, b in zip(ours, theirs, strict=True)) >= 0.75
 
 
 def against(
@@ -137,7 +148,48 @@ def rollout() -> Iterator[Result]:
     for label, keep_cache in settings.items():
         peer = measure("torch_peers", "rollout", model=MODEL, keep_cache=keep_cache)
         peers[f"transformers {{version}}, {label}"] = peer
-    yield against("rollout", measure("ours", "rollout", model=MODEL), peers, same=list.__eq__)
+    ours = measure("ours", "sample", model=MODEL, work="rollout")
+    yield against("rollout", ours, peers, same=list.__eq__)
+
+
+def decode() -> Iterator[Result]:
+    """The built-in engine against llama.cpp's server, on 16 streams."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.gguf"
+        measure("llama_peer", "write_gguf", model=MODEL, path=path)
+        peers = {}
+        for flash in ("on", "off"):
+            peer = measure("llama_peer", "decode", path=path, flash=flash)
+            peers[f"llama.cpp {{version}}, flash attention {flash}"] = peer
+    ours = measure("ours", "sample", model=MODEL, work="decode")
+    yield against("decode", ours, peers, same=_mostly_the_same)
+
+
+def _same_steps(ours: list[Any], theirs: list[Any]) -> bool:
+    """Each step's episodes mostly agree. Some agree wholly, and then so do their gradients."""
+    norms = []
+    for (episodes, norm), (their_episodes, their_norm) in zip(ours, theirs, strict=True):
+        if not _mostly_the_same(episodes, their_episodes):
+            return False
+        if episodes == their_episodes and norm:
+            norms.append((norm, their_norm))
+    return bool(norms) and _same_norms(*map(list, zip(*norms, strict=True)))
+
+
+def rl_step() -> Iterator[Result]:
+    """Whole steps on real issues, rollouts with tools and then the update, against TRL's."""
+    options = click.get_current_context().params
+    shared = {"folder": str(OUT / "rl_step"), "repos": options["repos"]}
+    measure("rl_step", "prepare", tasks=options["tasks"], **shared)
+    ours = measure("rl_step", "ours", **shared)
+    peers = {}
+    for size in (1, 4):
+        peer = measure("trl_step", "run", tasks=tuple(ours["tasks"]), micro_batch=size, **shared)
+        peers[f"TRL {{version}}, micro-batch {size}"] = peer
+    result = against("rl_step", ours, peers, same=_same_steps)
+    yield result
+    fastest = min(peers.values(), key=lambda peer: peer["seconds"])
+    yield row("rl_step_memory", ours["peak_gib"], fastest["peak_gib"], result["peer_name"], "GiB")
 
 
 def tunix_update() -> Iterator[Result]:
@@ -179,10 +231,12 @@ def packing() -> Iterator[Result]:
 
 
 def growth() -> Iterator[Result]:
-    """How time and memory grow with ten times the tasks, episodes or steps."""
+    """How time and memory grow at ten times the usual size."""
     for name, factors in measure("systems", "growth").items():
         for cost, factor in factors.items():
             yield row(f"{cost}_at_10x_{name}", factor, 10, "linear growth", "×")
+    for name, factor in measure("scaling", "steps").items():
+        yield row(f"step_at_10x_{name}", factor, 10, "linear growth", "×")
 
 
 BENCHMARKS = {
@@ -192,6 +246,8 @@ BENCHMARKS = {
         sft_update,
         forked_update,
         rollout,
+        decode,
+        rl_step,
         sandbox_start,
         tunix_update,
         staleness,
@@ -203,7 +259,9 @@ BENCHMARKS = {
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
-def main(names: tuple[str, ...]) -> None:
+@click.option("--tasks", default=LITE, help="For rl_step: SWE-bench Lite, with `file_changes`.")
+@click.option("--repos", default=RepoSettings().source, help="For rl_step: as repos.source.")
+def main(names: tuple[str, ...], **options: str) -> None:
     """Run all the benchmarks, or those named. Keep the machine otherwise idle."""
     OUT.mkdir(exist_ok=True)
     results = []

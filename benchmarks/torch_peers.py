@@ -16,7 +16,9 @@ from datasets import Dataset
 from benchmarks import workloads
 
 
-class _Clock(transformers.TrainerCallback):
+class Clock(transformers.TrainerCallback):
+    """Times each step, with any sampling."""
+
     def __init__(self) -> None:
         self.seconds: list[float] = []
 
@@ -27,11 +29,11 @@ class _Clock(transformers.TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def _load(model: str) -> Any:
+def load(model: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
-def _arguments(micro_batch: int, rows: int) -> dict[str, Any]:
+def trainer_arguments(micro_batch: int, rows: int) -> dict[str, Any]:
     return {
         "output_dir": tempfile.gettempdir(),
         "per_device_train_batch_size": micro_batch,
@@ -51,7 +53,7 @@ def _arguments(micro_batch: int, rows: int) -> dict[str, Any]:
 
 
 def _timed(trainer: Any) -> dict[str, Any]:
-    clock = _Clock()
+    clock = Clock()
     trainer.add_callback(clock)
     trainer.train()
     norms = [line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line]
@@ -77,10 +79,13 @@ def grpo(model: str, micro_batch: int) -> dict[str, Any]:
         return given
 
     settings = trl.GRPOConfig(
-        **_arguments(micro_batch, 8), num_generations=8, loss_type="grpo", scale_rewards="none"
+        **trainer_arguments(micro_batch, 8),
+        num_generations=8,
+        loss_type="grpo",
+        scale_rewards="none",
     )
     prompts = Dataset.from_dict({"prompt": ["?"] * len(batches)})
-    network = _load(model)
+    network = load(model)
     trainer = trl.GRPOTrainer(network, reward, settings, train_dataset=prompts, rollout_func=replay)
     return _timed(trainer)
 
@@ -97,12 +102,12 @@ def sft(model: str, micro_batch: int, packed: bool = False) -> dict[str, Any]:
             labels = [token if sampled else -100 for token, sampled in pairs]
             rows.append({"input_ids": sequence["ids"], "labels": labels})
     settings = trl.SFTConfig(
-        **_arguments(micro_batch, 8),
+        **trainer_arguments(micro_batch, 8),
         max_length=None,
         padding_free=packed,
         train_sampling_strategy="sequential",
     )
-    return _timed(trl.SFTTrainer(_load(model), settings, train_dataset=Dataset.from_list(rows)))
+    return _timed(trl.SFTTrainer(load(model), settings, train_dataset=Dataset.from_list(rows)))
 
 
 def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
@@ -111,7 +116,7 @@ def rollout(model: str, keep_cache: bool) -> dict[str, Any]:
     With `keep_cache`, keys and values are carried from turn to turn, and the tokens that a row
     generated past its own count are masked out.
     """
-    network = _load(model)
+    network = load(model)
     episodes = workloads.rollout_episodes()
 
     def left_padded(rows: list[list[int]]) -> torch.Tensor:

@@ -18,6 +18,8 @@ Batch = list[Sequence]
 BATCHES = 3
 LEARNING_RATE = 1e-6
 PROMPT = 256
+DECODED = 64
+REPEATS = 2
 
 
 def _text(rng: random.Random, length: int) -> list[int]:
@@ -93,6 +95,12 @@ def rollout_episodes() -> list[dict[str, Any]]:
         for prompt in prompts
         for _ in range(8)
     ]
+
+
+def decode_prompts() -> list[list[int]]:
+    """16 streams that share nothing. Each is read first, and then DECODED tokens are timed."""
+    rng = random.Random(4)
+    return [_text(rng, PROMPT + 1) for _ in range(16)]
 
 
 def matmul_peak(
