@@ -269,7 +269,8 @@ def _lay_out(paths: list[_Path], episodes: Sequence[Episode], forest: Forest, ro
         forest.depths[row, new] = np.arange(shared, len(path.tokens))
         places = np.concatenate([places[:shared], np.arange(new.start, new.stop, dtype=np.int32)])
         if forest.routes is not None:
-            _write_routes(episodes[path.episode].calls[: path.turn + 1], places, forest.routes[row])
+            calls = episodes[path.episode].calls[: path.turn + 1]
+            _write_routes(calls, places, shared, forest.routes[row])
         previous = path.tokens
         used = new.stop
 
@@ -288,9 +289,14 @@ def _lay_out(paths: list[_Path], episodes: Sequence[Episode], forest: Forest, ro
     return used
 
 
-def _write_routes(calls: list[Call], places: Ids, routes: Array) -> None:
-    """Those of the last call's path, which lies at `places`. Each call continues the one before."""
-    for call in calls:
+def _write_routes(calls: list[Call], places: Ids, written: int, routes: Array) -> None:
+    """Those of the last call's path, which lies at `places`. Each call continues the one before.
+
+    Earlier paths have given routes to the first `written` places.
+    """
+    for call in reversed(calls):
+        end = len(call.prompt) + len(call.sampled) - 1
+        if end <= written:
+            return
         if call.routes is not None:
-            end = len(call.prompt) + len(call.sampled) - 1
             routes[places[end - len(call.routes) : end]] = call.routes

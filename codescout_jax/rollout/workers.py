@@ -30,7 +30,7 @@ try:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as missing:
     raise CodeScoutError(
-        "rollout.workers=ray needs Ray: pip install 'codescout-jax[ray]'"
+        "rollout.workers=ray needs Ray. Run `pip install '.[ray]'` in the checkout."
     ) from missing
 
 logger = logging.getLogger(__name__)

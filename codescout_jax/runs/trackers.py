@@ -25,7 +25,7 @@ def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         if importlib.util.find_spec(name) is None:
             raise CodeScoutError(
-                f"trackers: {name} is missing. pip install 'codescout-jax[{name}]'"
+                f"trackers: {name} is missing. Run `pip install '.[{name}]'` in the checkout."
             )
 
 
