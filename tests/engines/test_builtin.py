@@ -160,6 +160,22 @@ def test_twins_share_rows_until_they_part_and_each_draws_what_it_would_alone(mod
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
 
 
+def test_in_lock_step_a_used_engine_gives_the_bits_of_a_new_one(models):
+    """As after a resume. Its pages have other numbers, and the rows here span several blocks."""
+
+    async def play(engine, seed):
+        with engine.caller():
+            own = [*prompt_of(130), *prompt_of(140 + seed, seed + 1)]
+            return (await engine.generate(request(own, 8, seed))).logprobs.tolist()
+
+    async def main():
+        async with serving(models[0][0], lock_step=True) as engine:
+            return [await asyncio.gather(*(play(engine, n) for n in range(4))) for _ in range(4)]
+
+    new, *used = asyncio.run(main())
+    assert used == [new] * 3
+
+
 async def first_step(engine):
     """Waits on the batcher's lock, since polling would take a core from the compiler."""
     while "engine/prompt_tokens" not in engine.drain_metrics():

@@ -210,7 +210,9 @@ class BlockAttention:
 
 def _share(each: Blocks, rows: int) -> tuple[Blocks, Blocks]:
     """From blocks with a row each: those that no other row has, and the rest, grouped."""
-    order = np.lexsort(each.pages.T)
+    # By first use. Page numbers differ after a resume, and the order decides the sums' last bits.
+    _, first_use, block = np.unique(each.pages, axis=0, return_index=True, return_inverse=True)
+    order = np.argsort(first_use[block], kind="stable")
     each = Blocks(*(part[order] for part in each))
     firsts = np.flatnonzero(np.diff(each.pages, axis=0, prepend=-1).any(axis=1))
     counts = np.diff(firsts, append=len(order))
