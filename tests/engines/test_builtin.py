@@ -165,7 +165,7 @@ def test_in_lock_step_a_used_engine_gives_the_bits_of_a_new_one(models):
 
     async def play(engine, seed):
         with engine.caller():
-            own = [*prompt_of(130), *prompt_of(140 + seed, seed + 1)]
+            own = prompt_of(300, seed)
             return (await engine.generate(request(own, 8, seed))).logprobs.tolist()
 
     async def main():
