@@ -1,21 +1,19 @@
 """Inputs times a weight matrix, in the form and with the options that suit the device."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-_FEW_ROWS = 64
 _barrier = jax.lax.optimization_barrier  # Without it, XLA would put the operands back.
 
 
 def product(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    """From `x` [..., in] and `matrix` [out, in] to [..., out], summed in `dtype`."""
+    """From `x` [rows, tokens, in] and `matrix` [out, in] to [rows, tokens, out], in `dtype`."""
     if not _on_cpu():
         return _plain(x, matrix, dtype)
-    if math.prod(x.shape[:-1]) <= _FEW_ROWS:
+    is_decoding = x.shape[1] == 1
+    if is_decoding:
         # XLA's CPU product repacks its right operand, so that should be the small one.
         columns = _barrier(jnp.moveaxis(x, -1, 0))
         turned = jnp.einsum("oi,i...->o...", matrix, columns, preferred_element_type=dtype)

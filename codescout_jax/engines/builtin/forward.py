@@ -121,8 +121,7 @@ class DecodeStep:
         self, unstacked: Weights, x: jax.Array, draws: Draws, truncate: bool
     ) -> tuple[jax.Array, jax.Array]:
         model = self._holding(unstacked)
-        hidden = model.norm(x[:, 0])
-        logits = product(hidden, model.head, jnp.float32)
+        logits = product(model.norm(x), model.head, jnp.float32)[:, 0]
         return sample(logits, draws, truncate)
 
     def _holding(self, weights: Weights) -> Decoder:
