@@ -12,6 +12,12 @@ PROJECT_FILES := pyproject.toml setup.py uv.lock
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 PYTEST := pytest -n 2 --dist loadgroup
 CORE_TESTS := tests/models tests/engines/test_builtin.py tests/learning tests/runtime tests/training
+# Of those, one of each kind: the model, its gradient, the engine and a whole run.
+FEW_CORE_TESTS := tests/models/test_attention.py tests/models/test_decoder.py \
+  tests/learning/test_gradients.py::test_every_row_width_is_right_and_none_compiles_after_the_first_update \
+  tests/engines/test_builtin.py::test_twins_share_rows_until_they_part_and_each_draws_what_it_would_alone \
+  tests/training/test_runs.py::test_a_run_folder_holds_what_the_docs_say
+ACCEL_TESTS := tests/models/kernels tests/plan tests/engines/test_decode_step.py
 
 # Without bytecode, each of the many processes that the tests start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +32,7 @@ $(INSTALL) --constraints $(@D)/locked.txt --editable ".$(if $(1),[$(subst $() ,$
 endef
 COMMA := ,
 
-.PHONY: quickstart install lock programs docs lint test test-integration test-accel test-tpu bench
+.PHONY: quickstart install lock programs docs lint test integration-tools test-integration test-accel test-tpu test-slow bench
 
 # XLA takes fresh memory for each program on a CPU, and huge pages spare it most of the page faults.
 quickstart: install
@@ -55,22 +61,30 @@ lint: .venv/.installed-test
 test: .venv/.installed-test programs
 	$(BIN)/$(PYTEST) -m "not integration and not accel"
 
-# Real SGLang servers, agents, a browser, OCI images, Ray, installs of the package itself, and long trainings.
-# Docker, Podman and Apptainer are each tested if installed. .ci/run installs all three.
-test-integration: .venv/.installed-test .venv-clients/.installed .venv-agents/.installed .venv-harbor/.installed .venv-swebench/.installed programs
+integration-tools: .venv/.installed-test .venv-clients/.installed .venv-agents/.installed .venv-harbor/.installed .venv-swebench/.installed programs
 	@bash launch/install_programs.sh chromium:chromium fc-list:fontconfig skopeo:skopeo umoci:umoci
 	PYTHON=$(PYTHON) launch/install_sglang.sh cpu
-	$(BIN)/$(PYTEST) -m integration
 
-# On Python 3.12 and the newest JAX that we allow: compile the recipes for GPUs, and run the core tests again.
+# Real SGLang servers, agents, a browser, OCI images, Ray, an install of the package itself, and long trainings.
+# Docker, Podman and Apptainer are each tested if installed. .ci/run installs all three.
+test-integration: integration-tools
+	$(BIN)/$(PYTEST) -m "integration and not slow"
+
+# On Python 3.12 and the newest JAX that we allow: compile recipes for GPUs, and run a few core tests again.
 # Rented images often come with JAX 0.11, so `bench` is run on that too.
 test-accel: .venv-accel/.installed-cuda .venv-newest/.installed .venv-rented/.installed programs
-	.venv-accel/bin/$(PYTEST) -m "accel and not tpu" tests/models/kernels tests/plan tests/engines/test_decode_step.py
+	.venv-accel/bin/$(PYTEST) -m "accel and not tpu and not slow" $(ACCEL_TESTS)
 	.venv-rented/bin/$(PYTEST) tests/models/kernels/test_cudnn.py tests/plan/test_bench.py -k "cudnn or every_case"
-	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
+	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(FEW_CORE_TESTS)
 
 test-tpu: .venv-accel/.installed
 	.venv-accel/bin/$(PYTEST) -m tpu tests/models/kernels tests/plan
+
+# What the targets above leave out, to save CI's time.
+test-slow: integration-tools .venv-accel/.installed-cuda .venv-newest/.installed
+	$(BIN)/$(PYTEST) -m "integration and slow"
+	.venv-accel/bin/$(PYTEST) -m "accel and slow" $(ACCEL_TESTS)
+	.venv-newest/bin/$(PYTEST) -m "not integration and not accel" $(CORE_TESTS)
 
 bench: install .venv-trl/.installed .venv-tunix/.installed .venv-llama/.installed
 	$(BIN)/python -m benchmarks.run $(BENCHMARKS)

@@ -21,7 +21,7 @@ def run(*command, **options):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_smoke_runs_from_an_installed_package(tmp_path, route):
     source = tmp_path / "source"
     venv = tmp_path / "venv"

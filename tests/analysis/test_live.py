@@ -54,11 +54,12 @@ def test_a_collapse_is_said_once_stops_the_run_and_keeps_its_checkpoint_across_a
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_a_high_rate_is_diagnosed_and_the_printed_command_gives_the_model_back(tmp_path):
     run_dir = tmp_path / "it's a run"
     overrides = [
         f"run_dir={run_dir}",
-        "optimizer.lr=0.05",
+        "optimizer.lr=0.5",  # A lower one ruins it on some CPUs and not on others.
         "steps=7",
         "checkpoint={every: 100, keep: 1}",
     ]

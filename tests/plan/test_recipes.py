@@ -4,23 +4,26 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 pytestmark = [pytest.mark.accel, pytest.mark.timeout(1200)]  # the TPU compiler takes minutes
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 RECIPES = {
     "4b": ("codescout_4b", "Qwen3-4B-Instruct-2507", 8, 4, 40_960),
-    "14b": ("codescout_14b", "Qwen3-14B", 8, 4, 50_000),
-    "1_7b": ("codescout_1_7b", "Qwen3-1.7B", 8, 4, 32_768),
+    "14b": slow("codescout_14b", "Qwen3-14B", 8, 4, 50_000),
+    "1_7b": slow("codescout_1_7b", "Qwen3-1.7B", 8, 4, 32_768),
     "tpu": pytest.param(
         "codescout_4b_tpu", "Qwen3-4B-Instruct-2507", 8, 8, 40_960, marks=pytest.mark.tpu
     ),
-    "sft_2": ("openthoughts_sft_4b", "Qwen3-4B", 2, 2, 32_768),
-    "sft_4": ("openthoughts_sft_4b", "Qwen3-4B", 4, 4, 32_768),
-    "sft_8": ("openthoughts_sft_4b", "Qwen3-4B", 8, 8, 32_768),
+    "sft_2": slow("openthoughts_sft_4b", "Qwen3-4B", 2, 2, 32_768),
+    "sft_4": slow("openthoughts_sft_4b", "Qwen3-4B", 4, 4, 32_768),
+    "sft_8": slow("openthoughts_sft_4b", "Qwen3-4B", 8, 8, 32_768),
     "hybrid": ("codescout_qwen3_5_4b", "Qwen3.5-4B-text", 8, 4, 40_960),
-    "32b": ("swe_repair_32b", "Qwen3-32B", 8, 4, 32_768),
+    "32b": slow("swe_repair_32b", "Qwen3-32B", 8, 4, 32_768),
     "30b": ("external_agent_coder_30b", "Qwen3-Coder-30B-A3B-Instruct", 8, 4, 131_072),
 }
 
@@ -64,8 +67,8 @@ def test_the_recipe_fits_at_full_context(
     ("recipe", "model", "device", "kernels", "dtype"),
     [
         ("codescout_4b_one_gpu", "Qwen3-4B-Instruct-2507", None, "mosaic-gpu", "bfloat16"),
-        ("codescout_qwen3_5_4b_one_gpu", "Qwen3.5-4B-text", None, "mosaic-gpu", "bfloat16"),
-        ("quickstart_gpu", "Qwen3-0.6B", None, "xla", "float32"),
+        slow("codescout_qwen3_5_4b_one_gpu", "Qwen3.5-4B-text", None, "mosaic-gpu", "bfloat16"),
+        slow("quickstart_gpu", "Qwen3-0.6B", None, "xla", "float32"),
         ("codescout_4b_one_gpu", "Qwen3-4B-Instruct-2507", "a100", "cudnn", "bfloat16"),
     ],
 )

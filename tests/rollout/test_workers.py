@@ -126,6 +126,7 @@ def test_errors_and_cancellations_cross_as_they_are_and_a_dead_worker_is_replace
 
 @pytest.mark.integration
 @pytest.mark.xdist_group("ray")
+@pytest.mark.slow
 def test_two_nodes_give_the_rewards_of_a_local_run_even_if_one_dies(cluster, tmp_path):
     variables, second = cluster
     python = small_environment(tmp_path / "venv")

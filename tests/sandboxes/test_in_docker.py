@@ -73,6 +73,7 @@ def test_the_leak_and_cheat_tests_pass(inside):
 @pytest.mark.parametrize(
     ("inside", "recipe"), [("root", "smoke"), ("user", "repair_smoke")], indirect=["inside"]
 )
+@pytest.mark.slow
 def test_a_recipe_trains_and_records_the_back_end(inside, recipe):
     # Elsewhere the recipes run whole. Here one step of each stage meets the sandbox.
     short = ["steps=1", "sft.epochs=1", "sft.scripted_tasks=2", "rollout.group_size=2"]

@@ -173,7 +173,7 @@ print(json.dumps(store.get_logs("codescout", run)))
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("left_out", ["distill", "refill"])
+@pytest.mark.parametrize("left_out", ["distill", pytest.param("refill", marks=pytest.mark.slow)])
 def test_with_the_controls_on_every_token_is_counted_and_kill_9_changes_nothing(tmp_path, left_out):
     """A teacher trains flat groups, so the two exclude each other."""
     small = {"group_size": 2, "groups_per_step": 3, "max_turns": 2, "max_new_tokens": 8}
@@ -216,6 +216,7 @@ def test_with_the_controls_on_every_token_is_counted_and_kill_9_changes_nothing(
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_a_sweeps_branches_equal_whole_runs_and_leave_their_parent_alone(tmp_path):
     short = ["sft.epochs=1", "sft.scripted_tasks=4", "rollout.max_new_tokens=8", "steps=2"]
     short += ["data.validation=null", "loss.kl=0.1", "checkpoint={every: 1, keep: null}"]

@@ -25,6 +25,7 @@ def test_grpo_learns_a_later_turn_and_does_not_when_only_the_first_is_trained(tm
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_smoke_with_the_hybrid_model_samples_as_it_trains(tmp_path):
     overrides = [f"run_dir={tmp_path}", "model.path=tiny-random-hybrid", "data.validation=null"]
     overrides.append("engine.max_batch=4")  # Too few states for all sixteen episodes.

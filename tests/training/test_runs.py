@@ -139,6 +139,7 @@ def test_resuming_with_other_settings_or_data_is_refused(whole):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_two_hosts_train_save_and_resume_on_another_mesh_and_agree_with_one(
     whole, tmp_path, monkeypatch
 ):

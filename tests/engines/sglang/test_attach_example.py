@@ -71,6 +71,7 @@ def check_as_teacher(url, tmp_path):
 
 @pytest.mark.integration
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_it_trains_adapters_with_the_model_and_the_device_swapped(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = str(placeholder.getsockname()[1])

@@ -56,6 +56,7 @@ async def serving(folder, model, lora=None, **settings):
 @pytest.mark.integration
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+@pytest.mark.slow
 def test_a_server_samples_from_the_weights_and_adapters_that_it_is_sent(tmp_path, family):
     lora = None
     if family == "qwen2":

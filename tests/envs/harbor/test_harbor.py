@@ -272,6 +272,7 @@ def test_a_solution_of_several_files_is_typed_whole(task_with):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_the_recipe_trains_and_its_run_is_evaluated(tmp_path):
     run = tmp_path / "run"
     codescout_jax.train({"extends": "harbor_smoke", "run_dir": str(run)})
