@@ -18,7 +18,8 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from benchmarks import workloads
 
-SERVER = Path(__file__).parents[1] / ".venv-llama/bin/llama-server"
+INSTALLED = Path(__file__).parents[1] / ".venv-llama"
+SERVER = INSTALLED / "bin/llama-server"
 
 
 def write_gguf(model: str, path: str) -> dict[str, Any]:
@@ -108,8 +109,10 @@ def decode(path: str, flash: str) -> dict[str, Any]:
             seconds.append(time.perf_counter() - start)
             if any(reply["timings"]["prompt_n"] > 1 for reply in replies):
                 raise RuntimeError("The server read a prompt again, so this is not decoding alone.")
-        version = client.get("/props").json()["build_info"].partition("-")[0]
     tokens = [reply["tokens"] for reply in replies]
+    # This build calls itself version 1, so the package is asked.
+    (package,) = (INSTALLED / "conda-meta").glob("llama.cpp-*.json")
+    version = json.loads(package.read_text())["version"]
     return {"seconds": min(seconds), "check": tokens, "version": version}
 
 
