@@ -93,8 +93,11 @@ def against(
     """Every setting of the peer must agree with us, and its fastest is the one that counts."""
     for peer_name, peer in peers.items():
         if not same(ours["check"], peer["check"]):
+            both = OUT / "disagreement.json"
+            both.write_text(json.dumps({"ours": ours["check"], "peer": peer["check"]}))
             raise click.ClickException(
-                f"{name}: {peer_name} computed {peer['check']}, and we {ours['check']}."
+                f"{name}: {peer_name.format(**peer)} computed something else than we did. "
+                f"Both results are in {both}."
             )
     late = ours.get("late_compilations")
     if late:

@@ -5,10 +5,12 @@ token is drawn with the random number that our engine would use, so both play th
 """
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -93,6 +95,16 @@ class _Generate:
             self._waiting.pop(request).set_result(drawn)
 
 
+class _SkipTiedSteps(transformers.TrainerCallback):
+    """When every group ties, we make no update. AdamW would still move, by its momentum."""
+
+    def on_pre_optimizer_step(self, *arguments: Any, **parts: Any) -> None:
+        network = parts["model"]
+        gradients = [own.grad for own in network.parameters() if own.grad is not None]
+        if not any(gradient.any() for gradient in gradients):
+            network.zero_grad(set_to_none=True)
+
+
 def _as_row(episode: Episode) -> dict[str, Any]:
     ids = [*episode.calls[-1].prompt.tolist(), *episode.calls[-1].sampled.tolist()]
     mask = np.zeros(len(ids), int)
@@ -130,6 +142,7 @@ def run(folder: str, repos: str, tasks: list[str], micro_batch: int) -> dict[str
     )
     runner = Runner(env, new_policy, limits, engine.caller, IssueLimit(limits, chat))
     steps: list[list[Group]] = []
+    waits: list[float] = []
     loop = asyncio.Runner()
 
     def play(prompts: list[str], trainer: Any) -> dict[str, Any]:
@@ -138,7 +151,9 @@ def run(folder: str, repos: str, tasks: list[str], micro_batch: int) -> dict[str
             runner.play_group(by_id[tasks[place]], limits.group_size, (config.seed, 0, place))
             for place in range(first, first + limits.groups_per_step)
         ]
+        start = time.perf_counter()
         steps.append(loop.run(together(groups)))
+        waits.append(time.perf_counter() - start)
         rows = [_as_row(episode) for group in steps[-1] for episode in group.episodes]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
@@ -154,13 +169,15 @@ def run(folder: str, repos: str, tasks: list[str], micro_batch: int) -> dict[str
     )
     prompts = Dataset.from_dict({"prompt": tasks})
     clock = Clock()
+    callbacks = [clock, _SkipTiedSteps()]
     trainer = trl.GRPOTrainer(
-        network, reward, settings, train_dataset=prompts, rollout_func=play, callbacks=[clock]
+        network, reward, settings, train_dataset=prompts, rollout_func=play, callbacks=callbacks
     )
     with loop:
         trainer.train()
     norms = [line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line]
-    return rl_step.outcome(clock.seconds, steps, norms) | {"version": trl.__version__}
+    details = {"version": trl.__version__, "time/wait": fmean(waits[1:])}
+    return rl_step.outcome(clock.seconds, steps, norms) | details
 
 
 if __name__ == "__main__":
