@@ -159,7 +159,7 @@ $(BIN)/uv:
 # With this project, whose tools and rewards TRL is given.
 .venv-trl/.installed: $(PROJECT_FILES) | .venv-trl/bin/python
 	.venv-trl/bin/pip install --quiet --no-compile $(TORCH)
-	$(call install_locked,,trl==1.20.0 gguf)
+	$(call install_locked,,trl==1.20.0 gguf httpx)
 	touch $@
 
 .venv-llama/.installed:
