@@ -59,7 +59,7 @@ def test_a_high_rate_is_diagnosed_and_the_printed_command_gives_the_model_back(t
     run_dir = tmp_path / "it's a run"
     overrides = [
         f"run_dir={run_dir}",
-        "optimizer.lr=0.5",  # A lower one ruins it on some CPUs and not on others.
+        "optimizer.lr=0.5",  # At 0.05 the reward can come back by chance.
         "steps=7",
         "checkpoint={every: 100, keep: 1}",
     ]
