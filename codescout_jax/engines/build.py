@@ -27,7 +27,7 @@ def build_engine(
 ) -> Engine:
     """An engine that is not yet started.
 
-    Only SGLang reads `log_dir` and `training`, and only the built-in one the last two.
+    Only SGLang reads `log_dir`, and only the built-in one the last two.
     """
     dtype = compute_dtype(source.settings, devices[0])
     if settings.kind == "sglang":
@@ -45,5 +45,6 @@ def build_engine(
         dtype,
         context=context,
         lock_step=lock_step,
+        training=training,
         trainer_bytes=trainer_bytes,
     )

@@ -25,6 +25,7 @@ from codescout_jax.learning.step import Compute, Method, TrainState, TrainStep
 from codescout_jax.models.decoder import Decoder, Weights
 from codescout_jax.models.names import kept_dtype
 from codescout_jax.models.sharding import sharding
+from codescout_jax.runtime.heap import trim_heap
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Scorer:
         blank = jax.tree.map(lambda _: forest.targets.sampler_logprob, terms)
         for width in layout.budgets:
             program.lower(*weights, *self._on_devices(forest, blank, 0, width)).compile()
+        trim_heap()  # Of the compiler's leavings.
 
     def _micro_batches(self, forest: Forest, *terms: Terms) -> Iterator[tuple[Any, ...]]:
         layout = self.compute.layout

@@ -31,7 +31,7 @@ def models(tmp_path_factory, request):
 
 
 @asynccontextmanager
-async def serving(model, devices=1, lock_step=False, **settings):
+async def serving(model, devices=1, lock_step=False, training=False, **settings):
     settings = EngineSettings(**{"max_batch": 4} | settings)
     engine = BuiltinEngine(
         settings,
@@ -40,6 +40,7 @@ async def serving(model, devices=1, lock_step=False, **settings):
         jnp.dtype("float32"),
         context=320,
         lock_step=lock_step,
+        training=training,
     )
     await engine.start()
     try:
@@ -160,7 +161,8 @@ def test_twins_share_rows_until_they_part_and_each_draws_what_it_would_alone(mod
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
 
 
-def test_in_lock_step_a_used_engine_gives_the_bits_of_a_new_one(models):
+@pytest.mark.parametrize("training", [False, True])
+def test_in_lock_step_a_used_engine_gives_the_bits_of_a_new_one(models, training):
     """As after a resume. Its pages have other numbers, and the rows here span several blocks."""
 
     async def play(engine, seed):
@@ -169,11 +171,33 @@ def test_in_lock_step_a_used_engine_gives_the_bits_of_a_new_one(models):
             return (await engine.generate(request(own, 8, seed))).logprobs.tolist()
 
     async def main():
-        async with serving(models[0][0], lock_step=True) as engine:
+        async with serving(models[0][0], lock_step=True, training=training) as engine:
             return [await asyncio.gather(*(play(engine, n) for n in range(4))) for _ in range(4)]
 
     new, *used = asyncio.run(main())
     assert used == [new] * 3
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_in_lock_step_a_trainer_gets_the_memory_of_the_cache_between_batches(models, training):
+    model = models[0][0]
+    tokens = 64_000
+    config = model.config
+    cache_bytes = tokens * 2 * config.attention_layers * config.kv_heads * config.head_dim * 4
+
+    def held():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    async def main():
+        async with serving(model, lock_step=True, training=training, cache_tokens=tokens) as engine:
+            with engine.caller():
+                await engine.generate(request(prompt_of(40)))
+                during = held()
+            await asyncio.sleep(0)
+            await engine.update_weights(model, 1)  # It waits for whatever the engine has begun.
+            return during - held()
+
+    assert asyncio.run(main()) / cache_bytes == pytest.approx(int(training), abs=0.05)
 
 
 async def first_step(engine):

@@ -26,6 +26,7 @@ from codescout_jax.engines.protocol import Generation
 from codescout_jax.errors import CodeScoutError
 from codescout_jax.models.decoder import Decoder
 from codescout_jax.models.delta_rule import EMPTY
+from codescout_jax.runtime.heap import trim_heap
 
 
 class Batcher:
@@ -77,12 +78,19 @@ class Batcher:
             self._retract()
         self._forget_cache()
         self._decoder.load(model)
+        trim_heap()  # Of the old weights.
         self.version = version
 
     def forget(self) -> None:
         """Let no earlier request affect the next, even in the last bits of a result."""
         self._forget_cache()
         self._guesser = Guesser()
+
+    def rest(self) -> None:
+        """Forget, and leave the cache's memory to others until the next request."""
+        self.forget()
+        self._decoder.free_cache()
+        trim_heap()
 
     def _forget_cache(self) -> None:
         self._pool.forget()

@@ -28,8 +28,9 @@ class BuiltinEngine:
     """An `Engine` that samples in this process, on the trainer's devices.
 
     In lock step, a batch starts only when every caller is waiting, so what it holds never depends
-    on timing. `trainer_bytes` is the most that training will hold on a device, which the cache must
-    leave room for.
+    on timing. If it is `training` too, the cache's memory is the trainer's while nobody calls.
+    `trainer_bytes` is the most that training will hold on a device, which the cache must leave room
+    for.
     """
 
     merges_adapters = False
@@ -43,6 +44,7 @@ class BuiltinEngine:
         *,
         context: int,
         lock_step: bool = False,
+        training: bool = False,
         trainer_bytes: int = 0,
     ) -> None:
         cache_tokens = settings.cache_tokens
@@ -53,6 +55,7 @@ class BuiltinEngine:
         self.max_tokens = context
         self._vocab_size = config.vocab_size
         self._lock_step = lock_step
+        self._training = training
         self._settings = settings
         self._devices = devices
         self._dtype = dtype
@@ -113,14 +116,14 @@ class BuiltinEngine:
     @contextmanager
     def caller(self) -> Iterator[None]:
         """Count an episode among those that lock step waits for."""
-        # Reusing the cache changes the last bits of a result, and a resumed run has an empty one.
-        # So in lock step the first caller empties it, and a resumed run repeats exactly.
-        self._start_cold |= self._lock_step and not self._callers
         self._callers += 1
         try:
             yield
         finally:
             self._callers -= 1
+            # Reusing the cache changes the last bits of a result, and a resumed run has an empty
+            # one. So in lock step the last caller empties it, and a resumed run repeats exactly.
+            self._start_cold |= self._lock_step and not self._callers
             self._changed.set()
 
     def drain_metrics(self) -> dict[str, float]:
@@ -168,6 +171,7 @@ class BuiltinEngine:
             async with self._batcher_lock:
                 batcher = self._batcher
                 if batcher:
+                    await self._forget_if_due(batcher)
                     self._take_arrivals(batcher)
                 if not batcher or batcher.version is None or not batcher.busy:
                     self._changed.clear()
@@ -180,15 +184,17 @@ class BuiltinEngine:
                 self._counts.update(batcher.counts)
                 batcher.counts.clear()
 
+    async def _forget_if_due(self, batcher: Batcher) -> None:
+        if self._start_cold and not batcher.busy:
+            await self._in_thread(batcher.rest if self._training else batcher.forget)
+            self._start_cold = False
+
     def _take_arrivals(self, batcher: Batcher) -> None:
         self._arrivals = [stream for stream in self._arrivals if not stream.cancelled]
         if self._lock_step:
             if batcher.busy or len(self._arrivals) < self._callers:
                 return
             self._arrivals.sort(key=lambda stream: (stream.request.affinity, stream.request.seed))
-        if self._start_cold:
-            batcher.forget()
-            self._start_cold = False
         batcher.queue += self._arrivals
         self._arrivals = []
 

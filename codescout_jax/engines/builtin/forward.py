@@ -148,12 +148,8 @@ class PagedDecoder:
         self.shares_reads = self._attention.shares_reads
         self.programs = DecodeStep(self._shapes, self._attention)
 
-        placement = sharding(mesh, *self._attention.cache_axes)
-        shapes = self._attention.cache_shapes(config, pages)
-        self._caches: dict[int, Cache] = {
-            layer: tuple(jnp.zeros(shape, dtype, device=placement) for shape in shapes)
-            for layer in range(config.period - 1, config.layers, config.period)
-        }
+        self._pages = pages
+        self._caches = self._empty_caches()
         self._states: dict[int, States] = {}
         if config.recurrence:
             empty = partial(jnp.zeros_like, device=sharding(mesh, None, "heads"))
@@ -162,6 +158,19 @@ class PagedDecoder:
                 self._states[layer] = jax.tree.map(empty, like)
         self._layers: list[Weights] = [{} for _ in range(config.layers)]
         self._unstacked: Weights = {}  # The embeddings, the final norm and the head.
+
+    def _empty_caches(self) -> dict[int, Cache]:
+        config = self._shapes.config
+        placement = sharding(self._mesh, *self._attention.cache_axes)
+        shapes = self._attention.cache_shapes(config, self._pages)
+        return {
+            layer: tuple(jnp.zeros(shape, self._dtype, device=placement) for shape in shapes)
+            for layer in range(config.period - 1, config.layers, config.period)
+        }
+
+    def free_cache(self) -> None:
+        """Give up the KV cache's memory. The next `read` starts an empty one."""
+        self._caches = {}
 
     def load(self, model: Decoder) -> None:
         """Take a copy of the weights. Under adapters the rest is frozen, and is copied only once.
@@ -189,6 +198,7 @@ class PagedDecoder:
         `tokens` is [rows, width], and `tables` is [rows, pages]. A row sees what
         earlier rows of the same batch wrote.
         """
+        self._caches = self._caches or self._empty_caches()
         passes = self._attention.passes(slots.position, tables)
         # These reach the devices once, and not once a layer.
         slots, passes, hops = jax.device_put((slots, passes, hops), sharding(self._mesh))
