@@ -18,6 +18,7 @@ from typing import Any
 import click
 
 from codescout_jax.config.data import RepoSettings
+from codescout_jax.runtime.devices import trainer_environment
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "benchmarks" / "out"
@@ -42,7 +43,8 @@ def measure(side: str, job: str, **arguments: Any) -> Result:
     log = OUT / "last.log"
     python = PYTHONS.get(side, sys.executable)
     command = [python, "-m", f"benchmarks.{side}", job, json.dumps(arguments), out]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | trainer_environment(os.environ)  # For the compilation cache.
+    environment |= {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with log.open("w") as file:
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
     if done.returncode:
@@ -114,11 +116,14 @@ def grpo_update() -> Iterator[Result]:
         peer = measure("torch_peers", "grpo", model=MODEL, micro_batch=size)
         peers[f"TRL {{version}}, micro-batch {size}"] = peer
     yield against("grpo_update", ours, peers)
-    peak = measure("ours", "peak")["flops_per_second"]
-    torch_peak = measure("torch_peers", "peak")["flops_per_second"]
-    share = 100 * ours["flops_per_second"] / peak
+    ours_rates = measure("ours", "peak")
+    torch_rates = measure("torch_peers", "peak")
+    share = 100 * ours["flops_per_second"] / ours_rates["flops_per_second"]
     yield row("share_of_matmul_peak", share, 70, "the aim", "%", more_is_better=True)
-    yield row("matmul_peak", peak / 1e9, torch_peak / 1e9, "torch", "GFLOP/s", more_is_better=True)
+    rates = {"matmul_peak": "flops_per_second", "matmul_mean": "mean_flops_per_second"}
+    for name, key in rates.items():
+        pair = (ours_rates[key] / 1e9, torch_rates[key] / 1e9)
+        yield row(name, *pair, "torch", "GFLOP/s", more_is_better=True)
 
 
 def sft_update() -> Iterator[Result]:
@@ -189,10 +194,10 @@ def rl_step() -> Iterator[Result]:
     for size in (1, 4):
         peer = measure("trl_step", "run", tasks=tuple(ours["tasks"]), micro_batch=size, **shared)
         peers[f"TRL {{version}}, micro-batch {size}"] = peer
-    result = against("rl_step", ours, peers, same=_same_steps)
-    yield result
-    fastest = min(peers.values(), key=lambda peer: peer["seconds"])
-    yield row("rl_step_memory", ours["peak_gib"], fastest["peak_gib"], result["peer_name"], "GiB")
+    yield against("rl_step", ours, peers, same=_same_steps)
+    name, leanest = min(peers.items(), key=lambda item: item[1]["peak_gib"])
+    peer_name = name.format(**leanest)
+    yield row("rl_step_memory", ours["peak_gib"], leanest["peak_gib"], peer_name, "GiB")
 
 
 def tunix_update() -> Iterator[Result]:

@@ -106,14 +106,21 @@ def decode_prompts() -> list[list[int]]:
 def matmul_peak(
     square: Callable[[int], Any], multiply: Callable[[Any, Any], Any]
 ) -> dict[str, Any]:
-    """The best rate of a library's own float32 product, over a few sizes."""
-    rates = []
+    """The best rate of a library's own float32 product over a few sizes, and its mean rate.
+
+    On a shared machine they lie far apart, and no long job can pass the mean.
+    """
+    flops = []
+    seconds = []
     for matrix in map(square, (1024, 2048, 4096)):
-        for _ in range(4):
+        multiply(matrix, matrix)
+        for _ in range(8):
             start = time.perf_counter()
             multiply(matrix, matrix)
-            rates.append(2 * len(matrix) ** 3 / (time.perf_counter() - start))
-    return {"flops_per_second": max(rates)}
+            seconds.append(time.perf_counter() - start)
+            flops.append(2 * len(matrix) ** 3)
+    rates = [work / taken for work, taken in zip(flops, seconds, strict=True)]
+    return {"flops_per_second": max(rates), "mean_flops_per_second": sum(flops) / sum(seconds)}
 
 
 def serve(jobs: dict[str, Callable[..., dict[str, Any]]]) -> None:
