@@ -76,9 +76,10 @@ def sleeper():
 
 def running(command):
     wanted = command.replace(" ", "\0").encode() + b"\0"
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    # Not `glob`: it looks into each folder, and raises if that process is ending.
+    for folder in Path("/proc").iterdir():
         with suppress(OSError):
-            if path.read_bytes() == wanted:
+            if folder.name.isdigit() and (folder / "cmdline").read_bytes() == wanted:
                 return True
     return False
 
