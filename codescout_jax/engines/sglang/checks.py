@@ -58,7 +58,10 @@ def _room(engine: EngineSettings, model: ModelSettings) -> str:
 
     automatic = "float32" if engine.device == "cpu" else "bfloat16"
     dtype = automatic if model.compute_dtype == "auto" else model.compute_dtype
-    source = ModelSource.open(model, weights=False)
+    try:
+        source = ModelSource.open(model, weights=False)
+    except CodeScoutError as error:
+        raise CodeScoutError(f"Not checked, because the model can't be read. {error}") from error
     needed = room_needed(hf_shapes(source.config), dtype)
     check_room(engine.weights_dir, needed)
     return (

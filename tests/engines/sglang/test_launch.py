@@ -126,6 +126,13 @@ def test_doctor_checks_what_a_config_needs(tmp_path, monkeypatch):
     )
     assert (status, list(found)) == (0, ["SGLang", "shared memory"])
 
+    status, found = findings(
+        "engine.device=cpu", f"engine.python={python}", f"model.path={tmp_path}/absent"
+    )
+    assert status == 1
+    assert "the model can't be read" in found["shared memory"]
+    assert f"{tmp_path}/absent" in found["shared memory"]
+
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     status, found = findings(f"engine.python={sys.executable}", f"engine.weights_dir={tmp_path}")
