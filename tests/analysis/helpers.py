@@ -101,3 +101,8 @@ def group(*episodes):
 def fading_reward(attempt, run_dir: str, last_good: int):
     """1 up to a step of the run, and 0 after it."""
     return float(len((Path(run_dir) / "metrics.jsonl").read_text().splitlines()) < last_good)
+
+
+def valid_call_reward(attempt):
+    """1 for a tool call that can be read. A ruined model may repeat the tag, but writes no JSON."""
+    return float(attempt.stats["tools/calls"] > attempt.stats["tools/invalid"])

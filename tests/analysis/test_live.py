@@ -59,13 +59,13 @@ def test_a_high_rate_is_diagnosed_and_the_printed_command_gives_the_model_back(t
     run_dir = tmp_path / "it's a run"
     overrides = [
         f"run_dir={run_dir}",
-        "optimizer.lr=0.5",  # At 0.05 the reward can come back by chance.
+        "optimizer.lr=0.5",
         "steps=7",
-        "checkpoint={every: 100, keep: 1}",
+        "checkpoint={every: 1000, keep: 1}",
     ]
-    # Any tool call earns the reward, so it is high until the model is ruined.
-    reward = "rewards=[{fn: multiturn_reward, args: {minimal_turns: 2, maximal_turns: 9}}]"
-    assert train(load_config("smoke", [*overrides, reward, "sft.epochs=11"])).finished
+    # After this much SFT some calls are valid and some are not, so the first step has a gradient.
+    reward = "rewards=[{fn: 'tests.analysis.helpers:valid_call_reward'}]"
+    assert train(load_config("smoke", [*overrides, reward, "sft.epochs=45"])).finished
     run = load_run(run_dir)
     print(run.curve().tolist())
     episode = run.groups(run.curve().index[0])[0].episodes[0]
